@@ -1,0 +1,96 @@
+"""Checks of types, shapes and options. They read no values and no addresses, so they also run while tracing."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pypto_moe.kernels.tiling.problem import MAX_TOKENS
+
+MAX_WIDTH = 16384  # of the hidden and intermediate axes
+MAX_EXPERTS = 1024
+
+FP32 = (torch.float32,)
+INT8 = (torch.int8,)
+INT32 = (torch.int32,)
+HALF = (torch.bfloat16, torch.float16)
+FLOAT = (*HALF, *FP32)
+FP32_OR_BF16 = (torch.float32, torch.bfloat16)
+
+# A size, or the name of an axis whose size is free.
+Shape = tuple[int | str, ...]
+
+
+def _shape_text(shape: Sequence[object]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], shape: Shape, device: torch.device | None) -> torch.Size:
+    """Check one tensor and return its shape. `device` is that of the op's first tensor, or None for that tensor."""
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {value.dtype}")
+    actual = value.shape
+    if len(actual) != len(shape):
+        raise ValueError(f"{name} must have shape {_shape_text(shape)}, got {_shape_text(actual)}")
+    for size, wanted in zip(actual, shape):  # noqa: B905 (strict=True costs a tenth of the whole check)
+        if type(wanted) is not str and size != wanted:
+            raise ValueError(f"{name} must have shape {_shape_text(shape)}, got {_shape_text(actual)}")
+    if device is None:
+        if value.device.type not in ("npu", "cpu", "meta"):
+            raise ValueError(f"{name} must be on an NPU or the CPU, got {value.device}")
+    elif value.device != device:
+        raise ValueError(f"{name} must be on {device} like the other tensors, got {value.device}")
+    return actual
+
+
+def output(name: str, value: torch.Tensor | None, dtype: torch.dtype, shape: tuple[int, int], device: torch.device) -> torch.Tensor:
+    """The caller's output tensor, checked, or a new one."""
+    if value is None:
+        return torch.empty(shape, dtype=dtype, device=device)
+    tensor(name, value, (dtype,), shape, device)
+    return value
+
+
+def size(name: str, axis: str, value: int, most: int, least: int = 1) -> None:
+    if not least <= value <= most:
+        raise ValueError(f"{name} must have {least} to {most} {axis}, got {value}")
+
+
+def token_matrix(name: str, value: Any, dtypes: tuple[torch.dtype, ...], axis: str, widest: int) -> tuple[int, int]:
+    """Check the tensor that fixes an op's device and token count, and return its shape."""
+    num_tokens, width = tensor(name, value, dtypes, ("T", axis), None)
+    size(name, "tokens", num_tokens, MAX_TOKENS, least=0)
+    size(name, "columns", width, widest)
+    return num_tokens, width
+
+
+def integer(name: str, value: Any, least: int, most: int) -> int:
+    if isinstance(value, bool | torch.Tensor) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    number = operator.index(value)
+    if not least <= number <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, got {number}")
+    return number
+
+
+def real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, float | int | torch.SymFloat | torch.SymInt):
+        raise TypeError(f"{name} must be a float, got {type(value).__name__}")
+    if not math.isfinite(number := float(value)):
+        raise ValueError(f"{name} must be finite, got {number}")
+    return number
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be a bool, got {type(value).__name__}")
+    return value
+
+
+def one_of(name: str, value: Any, options: tuple[Any, ...]) -> None:
+    if value not in options:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, options))}, got {value!r}")

@@ -1,0 +1,75 @@
+"""Checks of strides, layouts and overlap. PyPTO sees only a pointer and a shape, and would misread anything else."""
+
+import torch
+
+from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.runtime.cpu import fits_nz
+
+
+def _require_row_major(name: str, tensor: torch.Tensor) -> None:
+    if npu.holds(tensor) and (layout := npu.storage_format(tensor)) not in npu.ROW_MAJOR_FORMATS:
+        raise ValueError(f"{name} must have the ND layout, got NPU format {layout}")
+
+
+def _require_contiguous(name: str, tensor: torch.Tensor) -> None:
+    if not tensor.is_contiguous():
+        raise ValueError(f"{name} must be contiguous, got shape {list(tensor.shape)} with strides {list(tensor.stride())}")
+
+
+def activation(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """A per-call input, copied if it is strided."""
+    _require_row_major(name, tensor)
+    return tensor.contiguous()
+
+
+def dense(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """An output, or a parameter that must not be copied on each call."""
+    _require_contiguous(name, tensor)
+    _require_row_major(name, tensor)
+    return tensor
+
+
+def row(name: str, vector: torch.Tensor) -> torch.Tensor:
+    """A 1-D parameter as [1, n]. A reshape inside the kernel would cost a scheduling stage."""
+    _require_contiguous(name, vector)
+    return vector.unsqueeze(0)
+
+
+def weight(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """A matmul weight, ND or NZ."""
+    _require_contiguous(name, tensor)
+    if not npu.holds(tensor) or (layout := npu.storage_format(tensor)) in npu.ROW_MAJOR_FORMATS:
+        return tensor
+    if layout != npu.FORMAT_NZ:
+        raise ValueError(f"{name} must have the ND or NZ layout, got NPU format {layout}")
+    if not fits_nz(tensor):
+        raise ValueError(
+            f"{name} must be ND at shape {list(tensor.shape)}, got NZ: PyPTO takes NZ only with rows in multiples of 16 "
+            "and columns in multiples of 32 bytes. pypto_moe.to_nz leaves such a weight ND."
+        )
+    return tensor
+
+
+def window(name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """An output that may be a column slice, as the matrix that holds it and its first column there."""
+    _require_row_major(name, tensor)
+    (rows, columns), (pitch, step) = tensor.shape, tensor.stride()
+    if pitch > columns and (step == 1 or columns == 1):
+        offset = int(tensor.storage_offset())
+        first = offset % pitch
+        end = (offset - first + rows * pitch) * tensor.element_size()
+        if first + columns <= pitch and end <= tensor.untyped_storage().nbytes():
+            return tensor.as_strided((rows, pitch), (pitch, 1), offset - first), first
+    if not tensor.is_contiguous():
+        raise ValueError(f"{name} must be contiguous or a column slice of a contiguous matrix, got strides {[pitch, step]}")
+    return tensor, 0
+
+
+def require_disjoint(names: tuple[str, ...], tensors: tuple[torch.Tensor, ...], num_outputs: int) -> None:
+    """The last `num_outputs` of these contiguous tensors must share no memory with any other."""
+    spans = [(start := tensor.data_ptr(), start + tensor.nbytes) for tensor in tensors]
+    for index in range(len(spans) - num_outputs, len(spans)):
+        start, end = spans[index]
+        for other in range(index):
+            if spans[other][0] < end and start < spans[other][1]:
+                raise ValueError(f"{names[index]} must have memory of its own, but it overlaps {names[other]}")

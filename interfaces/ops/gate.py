@@ -1,0 +1,34 @@
+"""`gate`: the router's matmul."""
+
+import torch
+from torch import Tensor
+
+from pypto_moe.interfaces import checks, memory
+from pypto_moe.interfaces.library import allow_in_graph, operator
+from pypto_moe.interfaces.ops import common
+from pypto_moe.kernels.tiling.problem import Problem, bucket
+
+
+@operator("router_logits_out")
+def _gate(hidden_states: Tensor, gate_weight: Tensor, router_logits_out: Tensor) -> None:
+    num_tokens, hidden = hidden_states.shape
+    if num_tokens == 0:
+        return
+    tensors = {
+        "hidden_states": memory.activation("hidden_states", hidden_states),
+        "gate_weight": memory.dense("gate_weight", gate_weight),
+        "router_logits_out": memory.dense("router_logits_out", router_logits_out),
+    }
+    operands = common.gate_operands(hidden_states, gate_weight)
+    common.launch_rowwise(Problem("gate", bucket(num_tokens), hidden, gate_weight.shape[0], 0, operands), tensors, 1)
+
+
+@allow_in_graph
+def gate(hidden_states: Tensor, gate_weight: Tensor, router_logits_out: Tensor | None = None) -> Tensor:
+    """fp32 logits [T, E] of `hidden_states` [T, H] and `gate_weight` [E, H]."""
+    num_tokens, hidden = checks.token_matrix("hidden_states", hidden_states, checks.FLOAT, "H", checks.MAX_WIDTH)
+    device = hidden_states.device
+    num_experts = common.check_gate_weight(gate_weight, hidden, device)
+    logits = checks.output("router_logits_out", router_logits_out, torch.float32, (num_tokens, num_experts), device)
+    _gate(hidden_states, gate_weight, logits)
+    return logits

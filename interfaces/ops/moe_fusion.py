@@ -1,0 +1,119 @@
+"""`moe_fusion`: gate, routing and shared expert in one launch."""
+
+from typing import Any
+
+from torch import Tensor
+
+from pypto_moe.interfaces import checks, memory
+from pypto_moe.interfaces.library import allow_in_graph, operator
+from pypto_moe.interfaces.ops import common
+from pypto_moe.interfaces.routing import cached_routing, check_options
+from pypto_moe.kernels.tiling.problem import Problem, bucket
+
+
+@operator("topk_weights", "topk_ids", "ffn_res")
+def _moe_fusion(
+    hidden_states: Tensor,
+    gate_weight: Tensor,
+    bias: Tensor | None,
+    w13: Tensor,
+    w13_scale: Tensor,
+    w2: Tensor,
+    w2_scale: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    ffn_res: Tensor,
+    top_k: int,
+    renormalize: bool,
+    scoring: str,
+    groups: int,
+    kept_groups: int,
+    group_score: str,
+    factor: float,
+) -> None:
+    num_tokens, hidden = hidden_states.shape
+    if num_tokens == 0:
+        return
+    weights, weights_column = memory.window("topk_weights", topk_weights)
+    ids, ids_column = memory.window("topk_ids", topk_ids)
+    tensors = {
+        "hidden_states": memory.activation("hidden_states", hidden_states),
+        "gate_weight": memory.dense("gate_weight", gate_weight),
+        "e_score_bias": common.optional_row("e_score_bias", bias, hidden_states),
+        **common.ffn_tensors(w13, w13_scale, w2, w2_scale),
+        "topk_weights": weights,
+        "topk_ids": ids,
+        "ffn_res": memory.dense("ffn_res", ffn_res),
+    }
+    routing = cached_routing(
+        top_k, renormalize, scoring, groups, kept_groups, group_score, factor, bias is not None, weights_column, ids_column
+    )
+    operands = common.gate_operands(hidden_states, gate_weight)
+    problem = Problem("moe_fusion", bucket(num_tokens), hidden, gate_weight.shape[0], w2.shape[0], operands)
+    common.launch_rowwise(problem, tensors, 3, routing, weights=(3, 5))
+
+
+@allow_in_graph
+def moe_fusion(
+    gate_weight: Tensor,
+    hidden_states: Tensor,
+    top_k: int,
+    renormalize: bool,
+    topk_group: int | None,
+    num_expert_group: int | None,
+    e_score_bias: Tensor | None,
+    w13: Tensor,
+    w13_scale: Tensor,
+    w2: Tensor,
+    w2_scale: Tensor,
+    topk_weights: Tensor | None = None,
+    topk_ids: Tensor | None = None,
+    ffn_res: Tensor | None = None,
+    *,
+    scoring_func: str = "sigmoid",
+    group_score: str | None = None,
+    routed_scaling_factor: float = 1.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`gate`, `select_experts` and `ffn_shared_expert_quant` as one kernel. Returns weights, ids and the FFN's result."""
+    num_tokens, hidden = checks.token_matrix("hidden_states", hidden_states, checks.HALF, "H", checks.MAX_WIDTH)
+    device, bias = hidden_states.device, e_score_bias
+    num_experts = common.check_gate_weight(gate_weight, hidden, device)
+    if bias is not None:
+        checks.tensor("e_score_bias", bias, checks.FP32_OR_BF16, (num_experts,), device)
+    options = check_options(
+        num_experts, bias, top_k, renormalize, topk_group, num_expert_group, scoring_func, group_score, routed_scaling_factor
+    )
+    common.check_ffn(w13, w13_scale, w2, w2_scale, hidden, device)
+    weights, ids = common.topk_outputs(topk_weights, topk_ids, (num_tokens, options.top_k), device)
+    result = checks.output("ffn_res", ffn_res, hidden_states.dtype, (num_tokens, hidden), device)
+    _moe_fusion(hidden_states, gate_weight, bias, w13, w13_scale, w2, w2_scale, weights, ids, result, *options)
+    return weights, ids, result
+
+
+def moe_fusion_pto(
+    gate_layer: Any,
+    hidden_states: Tensor,
+    share_layer: Any,
+    top_k: int,
+    renormalize: bool,
+    topk_group: int | None = None,
+    num_expert_group: int | None = None,
+    e_score_correction_bias: Tensor | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`moe_fusion` with the weights of vLLM's gate and shared-expert modules."""
+    gate_weight, ffn = layer_weights(gate_layer, share_layer)
+    routing = top_k, renormalize, topk_group, num_expert_group, e_score_correction_bias
+    return moe_fusion(gate_weight, hidden_states, *routing, *ffn, **keywords)
+
+
+def layer_weights(gate_layer: Any, share_layer: Any) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """The gate weight, and w13, its scale, w2 and its scale."""
+    if not hasattr(gate_layer, "weight"):
+        raise TypeError(f"gate_layer must have a weight, got a {type(gate_layer).__name__} without one")
+    for name in ("gate_up_proj", "down_proj"):
+        for part in ("weight", "weight_scale"):
+            if not hasattr(getattr(share_layer, name, None), part):
+                raise TypeError(f"share_layer must have {name}.{part}, got a {type(share_layer).__name__} without it")
+    up, down = share_layer.gate_up_proj, share_layer.down_proj
+    return gate_layer.weight, (up.weight, up.weight_scale.flatten(), down.weight, down.weight_scale.flatten())

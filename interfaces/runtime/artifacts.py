@@ -1,0 +1,126 @@
+"""Reads the files that PyPTO 0.2.0 leaves in a worker's folder."""
+
+import csv
+import ctypes
+import json
+import math
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pypto
+
+from pypto_moe.interfaces.runtime.results import Access, Op, Operand, Profile, Task, Trace
+
+TENSOR_GRAPH, BLOCK_GRAPH = 0, 3  # a function's "graphtype" in program.json
+DTYPES = {int(dtype): name.removeprefix("DT_") for name, dtype in pypto.DataType.__members__.items()}
+
+
+def _find(folder: Path, pattern: str) -> Path:
+    ctypes.CDLL(None).fflush(None)
+    for path in folder.glob(f"output_*/{pattern}"):
+        return path
+    raise RuntimeError(f"PyPTO wrote no {pattern}")
+
+
+def _logs(folder: Path) -> list[Path]:
+    return sorted(folder.glob("debug/*/*.log"))
+
+
+def clear(folder: Path) -> None:
+    for path in [*folder.glob("output_*"), *folder.glob("run/*")]:
+        shutil.rmtree(path)
+    for path in _logs(folder):
+        path.unlink()
+
+
+def logged_errors(folder: Path) -> list[str]:
+    ctypes.CDLL(None).fflush(None)
+    lines = (line for log in _logs(folder) for line in log.read_text(errors="replace").splitlines())
+    return [line[:500] for line in lines if line.startswith("[ERROR]")]
+
+
+def output_bytes(folder: Path, index: int) -> bytes:
+    return _find(folder, f"verify_*/tensor_graph/tensor_graph~{index}~[0-9]*.data").read_bytes()
+
+
+def _rows(path: Path) -> list[dict[str, str]]:
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def checkpoint_failures(folder: Path, checkpoints: list[str]) -> list[str]:
+    """The verifier never raises, and writes no row at all for a checkpoint that threw."""
+    brief = _find(folder, "verify_*/verify_result_brief.csv")
+    rows = _rows(brief)
+    failures = [
+        f"{row['passName']} {row['ioflag']}: {row['errorCount']} values differ, by up to {row['maxAbsDiff']}"
+        for row in rows
+        if row["verifyResult"] != "PASS"
+    ]
+    counts = {name: sum(row["passName"].endswith(name) for row in rows) for name in checkpoints}
+    failures += [f"{name}: {count} results compared" for name, count in counts.items() if count < max(1, *counts.values())]
+    exceptions = brief.with_name("verify_exception.log").read_text(errors="replace").splitlines()
+    return failures + [line for line in exceptions if line.startswith("[VERIFY]")]
+
+
+def _functions(folder: Path, graph_type: int) -> list[dict[str, Any]]:
+    program = json.loads(_find(folder, "program.json").read_text())
+    return [function for function in program["functions"] if function["graphtype"] == graph_type]
+
+
+def _ops(function: dict[str, Any]) -> Iterator[Op]:
+    storage = {raw["rawmagic"]: raw for raw in function["rawtensors"]}
+    operands = {}
+    for tensor in function["tensors"]:
+        raw = storage[tensor["rawtensor"]]
+        operands[tensor["magic"]] = Operand(DTYPES[raw["datatype"]], tuple(tensor["shape"]), raw["format"] == 1)
+    for op in function["operations"]:
+        yield Op(
+            op["opcode"],
+            tuple(operands[magic] for magic in op["ioperands"]),
+            tuple(operands[magic] for magic in op["ooperands"]),
+            {name.removeprefix("op_attr_"): value for name, value in op.get("op_attr", {}).items()},
+            tuple(op.get("tile", {}).get("vec", ())),
+            f"{Path(op['file']).name}:{op['line']}" if "file" in op else "",
+        )
+
+
+def instructions(folder: Path) -> list[Op]:
+    return [op for function in _functions(folder, BLOCK_GRAPH) for op in _ops(function) if op.outputs]
+
+
+def trace(folder: Path) -> Trace:
+    ops = [op for function in _functions(folder, TENSOR_GRAPH) for op in _ops(function)]
+    return Trace(ops, list(_accesses(_rows(_find(folder, "verify_*/verify_result_metadata.csv")))))
+
+
+def _accesses(rows: list[dict[str, str]]) -> Iterator[Access]:
+    yield from ()
+
+
+def _bytes_moved(function: dict[str, Any]) -> int:
+    total = 0
+    for op in _ops(function):
+        if op.opcode.endswith(("COPY_IN", "COPY_OUT")) or op.opcode == "GATHER_IN_UB":
+            tile = op.inputs[0] if op.opcode.endswith("COPY_OUT") else op.outputs[0]
+            total += math.prod(tile.shape) * pypto.bytes_of(getattr(pypto.DataType, f"DT_{tile.dtype}"))
+    return total
+
+
+def profile(folder: Path, workspace_bytes: int) -> Profile:
+    report = _find(folder, "CostModelSimulationOutput/_simulate.stat.report.txt")
+    cycles = int(re.findall(r"Total Cycles\D*(\d+)", report.read_text())[0])
+    code = {task["uniqueKey"]: task["funcHash"] for task in json.loads(_find(folder, "tmp_topo_json.json").read_text())}
+    traffic = {int(function["hash"]): _bytes_moved(function) for function in _functions(folder, BLOCK_GRAPH)}
+    runs = [
+        (task["execStart"], task["execEnd"], core["coreType"], core["blockIdx"], code[task["taskId"]])
+        for core in json.loads(report.with_name("_simulate.swim.json").read_text())
+        for task in core["tasks"]
+        if core["coreType"] != "HUB"
+    ]
+    stages: dict[int, int] = {}
+    tasks = [Task(kind, core, stages.setdefault(key, len(stages)), start, end) for start, end, kind, core, key in sorted(runs)]
+    return Profile(cycles, tasks, sum(traffic[run[-1]] for run in runs), workspace_bytes)

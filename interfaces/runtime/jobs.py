@@ -1,0 +1,114 @@
+"""Drives PyPTO 0.2.0's interpreter, compiler and cost model. Runs only in a worker; uses PyPTO's private names."""
+
+import ctypes
+import importlib
+import os
+from pathlib import Path
+from typing import Any
+
+import pypto
+import torch
+from pypto import pypto_impl
+
+from pypto_moe.interfaces.runtime import artifacts
+from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.interfaces.runtime.results import Compiled, Profile, Trace
+
+# On a padded block, PyPTO's own docs count only the checkpoints from InferDynShape on.
+CHECKPOINTS = ["InferDynShape", "InferParamIndex", "CodegenPreproc"]
+
+
+def _nz_bytes(weight: torch.Tensor) -> torch.Tensor:
+    """Each [K, N] matrix laid out as [N / c, K, c], with c columns to 32 bytes."""
+    strips = weight.unflatten(-1, (-1, 32 // weight.element_size()))
+    return strips.transpose(-2, -3).contiguous().view(weight.shape)
+
+
+def _data(tensor: pypto.Tensor) -> Any:
+    return pypto_impl.DeviceTensorData(tensor.dtype, tensor.data_ptr, list(tensor.ori_shape))
+
+
+def _compile(
+    launch: Launch, nz: tuple[int, ...], goldens: list[torch.Tensor] | None = None, model: bool = False, **options: Any
+) -> int:
+    """Compile the launch's kernel as the device would get it. Returns its workspace in bytes, if fully compiled."""
+    module, name = launch.location
+    shipped = getattr(importlib.import_module(module), name)
+    runtime = {**shipped._runtime_options, "run_mode": pypto.RunMode.SIM}
+    kernel = pypto.frontend.jit(shipped._original_func, runtime_options=runtime, pass_options=shipped._pass_options, **options)
+    definitions, parameters = kernel._cached_signature
+    kernel.kwargs = dict(zip(parameters, launch.config, strict=True))
+
+    storage, tensors = [], []  # PyPTO keeps only pointers
+    for index, (tensor, definition) in enumerate(zip(launch.tensors, definitions, strict=True)):
+        if tensor.is_meta:
+            tensor = torch.empty_like(tensor, device="cpu")
+        elif index in nz:
+            tensor = _nz_bytes(tensor)
+        dynamic = [axis for axis, size in enumerate(definition.shape) if size is pypto.DYNAMIC]
+        layout = pypto.TileOpFormat.TILEOP_NZ if index in nz else pypto.TileOpFormat.TILEOP_ND
+        storage.append(tensor)
+        tensors.append(pypto.from_torch(tensor, name=definition.name, dynamic_axis=dynamic or None, tensor_format=layout))
+
+    def hand_over_data(_: object) -> None:
+        # PyPTO's version copies from a device, which without CANN leaves zeros and makes every check pass.
+        if goldens is not None:
+            expected = [pypto_impl.DeviceTensorData(pypto.DT_FP16, 0, [0, 0])] * len(tensors)
+            for index, golden in zip(launch.outputs, goldens, strict=True):
+                expected[index] = _data(pypto.from_torch(golden))
+            pypto_impl.SetVerifyData([_data(tensor) for tensor in tensors], [], expected)
+
+    kernel._setup_verify_data = hand_over_data
+    with pypto.options("jit_scope"):
+        kernel._set_config_option()
+        pypto_impl.DeviceInit()
+        handle = pypto_impl.OperatorBegin()
+        kernel.compile(tensors)
+        if "host_options" in options:
+            return 0
+        pypto_impl.OperatorEnd(handle)
+        workspace = pypto_impl.GetWorkSpaceSize(handle, [_data(tensor) for tensor in tensors], [])
+        if model:
+            kernel._run_with_cpu(tensors, [])
+        return workspace
+
+
+def _load_interpreter(library: Path) -> None:
+    ctypes.CDLL(str(Path(pypto.__file__).parent / "lib/libc_sec.so"))
+    ctypes.CDLL(str(library), mode=ctypes.RTLD_GLOBAL)
+
+
+def interpret(
+    folder: Path, launch: Launch, library: Path, nz: tuple[int, ...] = (), trace: bool = False
+) -> tuple[list[bytes], Trace | None]:
+    """The bytes of each output and, if asked for, the traced graph."""
+    _load_interpreter(library)
+    torch.set_num_threads(min(len(os.sched_getaffinity(0)), 4))
+    verify = {"enable_pass_verify": True, "pass_verify_pass_filter": [], "pass_verify_save_tensor": trace}
+    # An output is dumped only if it has a golden, whatever that holds.
+    goldens = [launch.tensors[index] for index in launch.outputs]
+    _compile(launch, nz, goldens, verify_options=verify, host_options={"compile_stage": pypto.CompStage.TENSOR_GRAPH})
+    outputs = [artifacts.output_bytes(folder, index) for index in launch.outputs]
+    return outputs, artifacts.trace(folder) if trace else None
+
+
+def compile_fully(
+    folder: Path, launch: Launch, nz: tuple[int, ...], library: Path | None, goldens: list[torch.Tensor] | None
+) -> Compiled:
+    """Run every compiler pass. With `goldens`, also run the graph again at each checkpoint."""
+    if library is None:
+        workspace, checkpoints = _compile(launch, nz), []
+    else:
+        _load_interpreter(library)
+        verify = {"enable_pass_verify": True, "pass_verify_pass_filter": CHECKPOINTS}
+        workspace = _compile(launch, nz, goldens, verify_options=verify)
+        checkpoints = artifacts.checkpoint_failures(folder, CHECKPOINTS)
+    return Compiled(workspace, artifacts.logged_errors(folder), checkpoints, artifacts.instructions(folder))
+
+
+def model(folder: Path, launch: Launch, nz: tuple[int, ...]) -> Profile:
+    pypto.set_global_config("simulation.draw_function_graph", False)
+    workspace = _compile(launch, nz, model=True)
+    if errors := artifacts.logged_errors(folder):
+        raise RuntimeError(f"PyPTO logged {len(errors)} errors")
+    return artifacts.profile(folder, workspace)

@@ -1,0 +1,89 @@
+"""Launches kernels on an Ascend NPU through PyPTO's public entry point."""
+
+import atexit
+import functools
+import importlib
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pypto_moe.interfaces.runtime.files import cache_dir
+from pypto_moe.interfaces.runtime.launch import KernelError, Launch
+
+FORMAT_NZ = 29
+ROW_MAJOR_FORMATS = (0, 2, 30)  # NCHW, ND and NCDHW differ in name only
+
+# PyPTO keeps a launch's arguments in shared objects and calls back into Python while it uses them.
+_lock = threading.Lock()
+_device_in_use: torch.device | None = None
+
+
+def holds(tensor: torch.Tensor) -> bool:
+    return not tensor.is_cpu and tensor.device.type == "npu"
+
+
+@functools.cache
+def backend() -> Any:
+    """The torch_npu module."""
+    return importlib.import_module("torch_npu")
+
+
+def available() -> bool:
+    try:
+        return bool(backend().npu.is_available())
+    except (ImportError, OSError, RuntimeError):  # not installed, or installed without CANN
+        return False
+
+
+@functools.cache
+def soc() -> str:
+    version = backend().npu.get_soc_version()
+    if version == 260:
+        return "950"
+    if 220 <= version < 240 or 250 <= version < 260:  # Atlas A2 and A3
+        return "910"
+    raise KernelError(f"PyPTO needs an Ascend 910B, 910C or 950, but torch_npu reports SoC version {version}.")
+
+
+def storage_format(tensor: torch.Tensor) -> int:
+    return int(backend().get_npu_format(tensor))
+
+
+@functools.cache
+def _redirect_output() -> None:
+    """PyPTO would leave its build files in the working and home directories."""
+    folder = tempfile.mkdtemp(dir=cache_dir(), prefix="npu-")
+    owner = os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    os.environ.setdefault("TILE_FWK_OUTPUT_DIR", folder)
+    os.environ.setdefault("PYPTO_HOME", folder)
+
+
+@functools.cache
+def _kernel(module: str, name: str) -> Callable[..., None]:
+    _redirect_output()
+    return getattr(importlib.import_module(module), name)
+
+
+def run(launch: Launch) -> None:
+    """Queue the kernel on the current stream of its tensors' device."""
+    global _device_in_use
+    device = launch.tensors[0].device
+    with _lock:
+        # PyPTO registers a compiled kernel on one device and does not key its cache by device.
+        if _device_in_use is None:
+            _device_in_use = device
+        elif device != _device_in_use:
+            raise ValueError(f"This process runs kernels on {_device_in_use}, got tensors on {device}. Use one process per NPU.")
+        kernel = _kernel(*launch.location)
+        try:
+            # PyPTO takes its stream and its workspace from the current device.
+            with backend().npu.device(device.index):
+                kernel(*launch.tensors, *launch.config)
+        except Exception as error:
+            raise KernelError(f"{launch.kernel} failed on {device}: {error}") from error

@@ -1,0 +1,126 @@
+"""Worker processes for PyPTO's CPU tools, which can crash, exit, leak or stay broken after an error."""
+
+import atexit
+import contextlib
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pypto_moe.interfaces.runtime import toolchain
+from pypto_moe.interfaces.runtime.files import cache_dir
+from pypto_moe.interfaces.runtime.launch import KernelError
+
+MAX_WORKERS = min(len(os.sched_getaffinity(0)), 8)
+
+
+class Worker:
+    """A `worker.py` process and its private folder. It runs one job at a time."""
+
+    def __init__(self, soc: str) -> None:
+        toolchain.require_supported_pypto()
+        search_path = [str(toolchain.pypto_for_950())] if soc == "950" else []
+        search_path += [os.path.abspath(entry) for entry in sys.path]
+        self.soc = soc
+        self.folder = Path(tempfile.mkdtemp(dir=cache_dir(), prefix="worker-"))
+        environment = {
+            **os.environ,
+            **dict.fromkeys(("TILE_FWK_OUTPUT_DIR", "ASCEND_PROCESS_LOG_PATH", "PYPTO_HOME"), str(self.folder)),
+            **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),  # safe to fork
+            "PYTHONPATH": os.pathsep.join(search_path),
+            "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+        }
+        environment.pop("ASCEND_HOME_PATH", None)
+        with (self.folder / "terminal.log").open("ab") as terminal:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "pypto_moe.interfaces.runtime.worker"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=terminal,
+                bufsize=0,
+                cwd=self.folder,
+                env=environment,
+                start_new_session=True,
+            )
+
+    def call(self, job: str, arguments: dict[str, Any]) -> Any:
+        assert self.process.stdin and self.process.stdout
+        torch.save((job, arguments), self.folder / "job.pt")
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.write(b"\n")
+        status = self.process.stdout.readline()
+        terminal = self.folder / "terminal.log"
+        chatter = terminal.read_text(errors="replace")
+        terminal.write_text("")
+        if os.environ.get("PYPTO_MOE_VERBOSE"):
+            print(chatter, end="", file=sys.stderr)
+        result = self.folder / "result.pickle"
+        if status.strip() != b"0":
+            raise KernelError(f"{arguments['launch'].kernel}: {_describe_exit(status)}\n{chatter[-3000:]}".strip())
+        succeeded, value = pickle.loads(result.read_bytes())
+        result.unlink()
+        if not succeeded:
+            raise KernelError(f"{arguments['launch'].kernel}: {value}")
+        return value
+
+    def close(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.communicate()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _describe_exit(status: bytes) -> str:
+    if not status:
+        return "PyPTO's worker process ended."
+    code = int(status)
+    return f"PyPTO crashed ({signal.Signals(-code).name})." if code < 0 else f"PyPTO exited with status {code}."
+
+
+_idle: list[Worker] = []
+_lock = threading.Lock()
+_slots = threading.Semaphore(MAX_WORKERS)
+
+
+def call(job: str, soc: str, **arguments: Any) -> Any:
+    """Run a function of `jobs.py` in a fresh process and return its result."""
+    with _slots:
+        with _lock:
+            worker = next((idle for idle in _idle if idle.soc == soc), None)
+            if worker:
+                _idle.remove(worker)
+        if worker and (worker.process.poll() is not None or not worker.folder.exists()):
+            worker.close()
+            worker = None
+        worker = worker or Worker(soc)
+        try:
+            result = worker.call(job, arguments)
+        except BaseException:
+            worker.close()
+            raise
+        with _lock:
+            _idle.append(worker)
+        return result
+
+
+@atexit.register
+def close_all() -> None:
+    with _lock:
+        while _idle:
+            _idle.pop().close()
+
+
+def _forget_parents_workers() -> None:
+    global _idle, _lock, _slots
+    _idle, _lock, _slots = [], threading.Lock(), threading.Semaphore(MAX_WORKERS)
+
+
+os.register_at_fork(after_in_child=_forget_parents_workers)

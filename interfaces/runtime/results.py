@@ -1,0 +1,57 @@
+"""What PyPTO's CPU tools report, free of PyPTO's types."""
+
+from typing import Any, NamedTuple
+
+
+class Operand(NamedTuple):
+    dtype: str  # as PyPTO names it, less the prefix: "FP32", "BF16", "INT8" and so on
+    shape: tuple[int, ...]
+    is_nz: bool
+
+
+class Op(NamedTuple):
+    """One node of a PyPTO graph."""
+
+    opcode: str
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    attributes: dict[str, Any]
+    tile: tuple[int, ...]  # the vector tile, known once the graph is compiled
+    where: str  # file:line, if known
+
+
+class Access(NamedTuple):
+    """A region that the interpreter read from or wrote to a tensor."""
+
+    is_write: bool
+    tensor: str
+    extent: tuple[int, ...]
+    offset: tuple[int, ...]
+    size: tuple[int, ...]
+
+
+class Trace(NamedTuple):
+    ops: list[Op]  # the graph as written, before any pass
+    accesses: list[Access]  # in the order they ran
+
+
+class Compiled(NamedTuple):
+    workspace_bytes: int
+    errors: list[str]  # ERROR lines of PyPTO's log
+    checkpoint_failures: list[str]
+    instructions: list[Op]  # the graph after all passes, in tiles
+
+
+class Task(NamedTuple):
+    core_type: str  # "AIC" (cube) or "AIV" (vector)
+    core: int
+    stage: int  # tasks that run the same code share a stage
+    start: int
+    end: int
+
+
+class Profile(NamedTuple):
+    cycles: int
+    tasks: list[Task]
+    bytes_moved: int  # between global memory and the cores, counting padded tiles in full
+    workspace_bytes: int

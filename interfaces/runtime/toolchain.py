@@ -1,0 +1,123 @@
+"""What PyPTO's CPU tools need that the wheel lacks. Each piece is made once and cached."""
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from pypto_moe.interfaces.runtime.files import cache_dir
+from pypto_moe.interfaces.runtime.launch import KernelError
+
+SUPPORTED_PYPTO = "0.2.0"
+LIBRARY = "libtile_fwk_calculator.so"
+ASCEND_950 = {
+    "NpuArch": 3510,
+    "ai_core_cnt": 28,
+    "cube_core_cnt": 28,
+    "vector_core_cnt": 56,
+    "ub_size": 253952,
+    "l0_c_size": 262144,
+}
+
+
+def pypto_version() -> str:
+    return importlib.metadata.version("pypto")
+
+
+def pypto_dir() -> Path:
+    spec = importlib.util.find_spec("pypto")
+    if spec is None or spec.origin is None:
+        raise KernelError("PyPTO is not installed: pip install 'pypto>=0.2,<0.3'")
+    return Path(spec.origin).parent
+
+
+def require_supported_pypto() -> None:
+    if (version := pypto_version()) != SUPPORTED_PYPTO:
+        raise KernelError(
+            f"The CPU tools (interpreter, verifier and cost model) support PyPTO {SUPPORTED_PYPTO} only, and this is "
+            f"{version}. NPU tensors work as they are. For the CPU tools, use an environment with pypto=={SUPPORTED_PYPTO}."
+        )
+
+
+def compiler() -> list[str]:
+    named = shlex.split(os.environ.get("CXX", ""))
+    for command in [named] if named else [["g++"], ["c++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    missing = f"CXX names {named[0]}, which was not found" if named else "none was found"
+    raise KernelError(f"PyPTO's CPU tools need a C++ compiler, and {missing}. Install g++ (apt install g++).")
+
+
+def _cached(name: str, make: Callable[[Path], None]) -> Path:
+    """A folder in the cache that `make` fills. It appears whole or not at all, however many processes ask."""
+    folder = cache_dir() / name
+    if not folder.exists():
+        with FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                with tempfile.TemporaryDirectory(dir=folder.parent, prefix="build-") as scratch:
+                    draft = Path(scratch, name)
+                    draft.mkdir()
+                    make(draft)
+                    draft.rename(folder)
+    return folder
+
+
+def _run_compiler(command: list[str], folder: Path) -> None:
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise KernelError(f"{command[0]} could not build PyPTO's interpreter library:\n{done.stderr[-2000:]}")
+
+
+def _build_library(folder: Path) -> None:
+    cxx, torch_dir, lib = compiler(), Path(torch.__file__).parent, pypto_dir() / "lib"
+    print("pypto-moe: building PyPTO's interpreter library (once, about half a minute)", file=sys.stderr, flush=True)
+    # PyPTO's own build needs CMake and forces C++17, which torch 2.14 rejects.
+    flags = ["-std=c++20", "-O1", "-fPIC", "-w", "-D__DEVICE__"]
+    flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
+    for include in (torch_dir / "include", torch_dir / "include/torch/csrc/api/include", lib / "calculator/include"):
+        flags += ["-isystem", str(include)]
+    sources = sorted((lib / "calculator/src").glob("*.cpp"))
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda source: _run_compiler([*cxx, *flags, "-c", str(source)], folder), sources))
+    objects = [f"{source.stem}.o" for source in sources]
+    # No run path: the worker has loaded these libraries already, wherever its environment keeps them.
+    libraries = [f"-L{torch_dir / 'lib'}", f"-L{lib}", "-Wl,--no-as-needed", "-ltorch_cpu", "-lc10", "-lc_sec"]
+    _run_compiler([*cxx, "-shared", *objects, "-o", LIBRARY, *libraries], folder)
+    for name in objects:
+        (folder / name).unlink()
+
+
+def interpreter_library() -> Path:
+    build = f"{torch.version.git_version} {torch.compiled_with_cxx11_abi()} {os.uname().machine}"
+    digest = hashlib.sha256(build.encode()).hexdigest()[:8]
+    return _cached(f"interpreter-pypto{pypto_version()}-torch{torch.__version__}-{digest}", _build_library) / LIBRARY
+
+
+def _copy_as_950(folder: Path) -> None:
+    configs = shutil.copytree(pypto_dir(), folder / "pypto") / "lib/configs"
+    chip = (configs / "A2A3.ini").read_text()
+    for key, value in ASCEND_950.items():
+        chip = re.sub(rf"(?m)^{key}=.*$", f"{key}={value}", chip)
+    (configs / "A2A3.ini").write_text(chip)
+    settings = json.loads((configs / "tile_fwk_config.json").read_text())
+    simulation = settings["global"]["simulation"]
+    simulation["args"] = [arg.replace("deviceArch=A2A3", "deviceArch=A5") for arg in simulation["args"]]
+    (configs / "tile_fwk_config.json").write_text(json.dumps(settings))
+
+
+def pypto_for_950() -> Path:
+    """A folder to import PyPTO from, with a private copy that describes a 950. The wheel describes a 910B1."""
+    return _cached(f"pypto{pypto_version()}-950-{sys.implementation.cache_tag}", _copy_as_950)

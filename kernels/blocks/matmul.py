@@ -1,0 +1,52 @@
+"""Matrix products on the cube cores."""
+
+import functools
+
+import pypto
+
+from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
+from pypto_moe.kernels.config import ALIGNMENT, MatmulTiling, ceil_div, round_up
+
+L0_HALF = 32 * 1024  # bytes: with half of L0A or L0B for a tile, the next one loads while this one multiplies
+
+
+def _set_tiles(tiling: MatmulTiling, dtype: pypto.DataType) -> None:
+    room = L0_HALF // (max(tiling.m, tiling.n, ALIGNMENT) * pypto.bytes_of(dtype))
+    steps = range(ALIGNMENT, max(room, ALIGNMENT) + 1, ALIGNMENT)
+    k0 = max(step for step in steps if tiling.k % step == 0)
+    pypto.set_cube_tile_shapes([tiling.m, tiling.m], [k0, tiling.k], [tiling.n, tiling.n])
+
+
+def partial_products(
+    rows: Rows, x: pypto.Tensor, w: pypto.Tensor, tiling: MatmulTiling, transposed: bool = False
+) -> list[pypto.Tensor]:
+    """x @ w as `tiling.splits` terms, int32 for int8 operands and fp32 otherwise.
+
+    The consumer adds the terms with `total`. PyPTO's own split-K adds atomically, in an order that varies.
+    """
+    inner, outer = x.shape[1], w.shape[0 if transposed else 1]
+    accumulator = pypto.DT_INT32 if x.dtype == pypto.DT_INT8 else pypto.DT_FP32
+    step = round_up(ceil_div(inner, tiling.splits), ALIGNMENT)
+    _set_tiles(tiling, x.dtype)
+    terms = []
+    for first in range(0, inner, step):
+        width = min(step, inner - first)
+        shape, offset = ([outer, width], [0, first]) if transposed else ([width, outer], [first, 0])
+        part = w if width == inner else pypto.view(w, shape, offset)
+        terms.append(pypto.matmul(rows.columns(x, first, width), part, accumulator, b_trans=transposed))
+    return terms
+
+
+def total(terms: list[pypto.Tensor]) -> pypto.Tensor:
+    """The sum of `partial_products` in fp32. Integer terms add exactly, so the tiling cannot change the result."""
+    return to_fp32(functools.reduce(pypto.add, terms))
+
+
+def gate_products(
+    rows: Rows, x: pypto.Tensor, wide_x: pypto.Tensor, gate_weight: pypto.Tensor, tiling: MatmulTiling
+) -> list[pypto.Tensor]:
+    """Terms of x @ gate_weight.T. Operands of unlike types meet in fp32 (`wide_x`), so neither loses a bit."""
+    if x.dtype == gate_weight.dtype:
+        return partial_products(rows, x, gate_weight, tiling, transposed=True)
+    tile_rows(2, x.shape[1])
+    return partial_products(rows, wide_x, to_fp32(gate_weight), tiling, transposed=True)

@@ -1,0 +1,57 @@
+"""From logits to expert ids and weights."""
+
+import pypto
+
+from pypto_moe.kernels.blocks.activation import sigmoid, softmax
+from pypto_moe.kernels.blocks.rows import Rows, tile_rows
+from pypto_moe.kernels.config import MAX_REDUCTION_ROWS, Routing
+
+# The chip's sort pads with -inf and does not order NaN, so choices are held within +-LIMIT.
+LIMIT = 1e30
+EXCLUDED = -1e35
+
+
+def _exclude_groups(rows: Rows, choice: pypto.Tensor, routing: Routing, task_rows: int) -> pypto.Tensor:
+    """Push the experts outside each token's best groups below every other choice."""
+    experts, groups = choice.shape[1], routing.groups
+    members = experts // groups
+    by_group = Rows(0, rows.size * groups, rows.valid * groups)
+    group_rows = min(task_rows * groups, MAX_REDUCTION_ROWS)
+
+    grouped = _reshape(by_group, pypto.minimum(choice, LIMIT), members)
+    tile_rows(group_rows, members)
+    if routing.group_score == "max":
+        score = pypto.amax(grouped, -1, True)
+    else:
+        score = pypto.sum(pypto.topk(grouped, 2, -1, True)[0], -1, True)
+
+    score = _reshape(rows, score, groups)
+    tile_rows(task_rows, groups)
+    kept = pypto.topk(score, routing.kept_groups, -1, True)[1]
+    penalty = _reshape(by_group, pypto.scatter(rows.full(groups, EXCLUDED), 1, kept, 0.0), 1)
+
+    tile_rows(group_rows, members)
+    masked = _reshape(rows, pypto.add(grouped, penalty), experts)
+    tile_rows(task_rows, experts)
+    return masked
+
+
+def _reshape(rows: Rows, x: pypto.Tensor, width: int) -> pypto.Tensor:
+    return pypto.reshape(x, [rows.size, width], valid_shape=[rows.valid, width])
+
+
+def route(
+    rows: Rows, logits: pypto.Tensor, bias: pypto.Tensor, routing: Routing, task_rows: int
+) -> tuple[pypto.Tensor, pypto.Tensor]:
+    """Weights and ids of each row's best experts, best first."""
+    scores = sigmoid(rows, logits) if routing.scoring == "sigmoid" else softmax(logits)
+    choice = pypto.add(scores, rows.repeat(bias)) if routing.has_bias else scores
+    choice = pypto.where(pypto.ge(choice, -LIMIT), choice, -LIMIT)
+    if routing.groups > 1:
+        choice = _exclude_groups(rows, choice, routing, task_rows)
+
+    ids = pypto.topk(choice, routing.top_k, -1, True)[1]
+    weights = pypto.gather(scores, 1, ids)
+    if routing.renormalize:
+        weights = pypto.div(weights, pypto.add(pypto.sum(weights, -1, True), 1e-20))
+    return pypto.mul(weights, routing.factor), ids

@@ -1,0 +1,53 @@
+"""A block of token rows, the unit that every kernel loops over."""
+
+from dataclasses import dataclass
+
+import pypto
+
+from pypto_moe.kernels.config import tile_columns
+
+Index = int | pypto.SymbolicScalar
+
+
+def tile_rows(rows: int, width: int) -> None:
+    """Give each of the following vector tasks `rows` rows of a `width`-wide matrix."""
+    pypto.set_vec_tile_shapes(rows, tile_columns(width))
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`size` rows from `start`, of which the first `valid` exist. The rest is padding that is never read or stored."""
+
+    start: Index
+    size: int
+    valid: Index
+
+    @classmethod
+    def at(cls, start: Index, size: int, end: Index) -> "Rows":
+        return cls(start, size, pypto.min(end - start, size))
+
+    def load(self, source: pypto.Tensor) -> pypto.Tensor:
+        width = source.shape[1]
+        return pypto.view(source, [self.size, width], [self.start, 0], valid_shape=[self.valid, width])
+
+    def store(self, block: pypto.Tensor, target: pypto.Tensor, column: Index = 0) -> None:
+        pypto.assemble(block, [self.start, column], target)
+
+    def columns(self, block: pypto.Tensor, first: int, width: int) -> pypto.Tensor:
+        if width == block.shape[1]:
+            return block
+        return pypto.view(block, [self.size, width], [0, first], valid_shape=[self.valid, width])
+
+    def full(self, width: int, value: float) -> pypto.Tensor:
+        return pypto.full([self.size, width], value, pypto.DT_FP32, valid_shape=[self.valid, width])
+
+    def repeat(self, row: pypto.Tensor) -> pypto.Tensor:
+        """A [1, n] row as an fp32 block. Repeating before the cast spares a task that all tiles would wait for."""
+        width = row.shape[1]
+        if self.size > 1:
+            return to_fp32(pypto.expand_clone(row, [self.size, width], valid_shape=[self.valid, width]))
+        return to_fp32(row)
+
+
+def to_fp32(x: pypto.Tensor) -> pypto.Tensor:
+    return x if x.dtype == pypto.DT_FP32 else pypto.cast(x, pypto.DT_FP32)

@@ -1,0 +1,27 @@
+"""The shared expert: a W8A8 SwiGLU network applied to every token."""
+
+import pypto
+
+from pypto_moe.kernels.blocks.ffn import w8a8_ffn
+from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
+from pypto_moe.kernels.config import FfnTiling
+from pypto_moe.kernels.jit import fixed, jit_options, per_token, weight
+
+
+@pypto.frontend.jit(**jit_options(blocks_in_flight=16))
+def ffn_shared_expert_quant(
+    hidden_states: per_token(),
+    w13: weight(),
+    w13_scale: fixed(),
+    w2: weight(),
+    w2_scale: fixed(),
+    ffn_res: per_token(),
+    tiling: FfnTiling,
+):
+    pypto.experimental.set_operation_options(combine_axis=True)
+    num_tokens = hidden_states.shape[0]
+    for start in pypto.loop(0, num_tokens, tiling.block):
+        rows = Rows.at(start, tiling.block, num_tokens)
+        tile_rows(tiling.quant_rows, hidden_states.shape[1])
+        result = w8a8_ffn(rows, to_fp32(rows.load(hidden_states)), w13, w13_scale, w2, w2_scale, tiling)
+        rows.store(pypto.cast(result, ffn_res.dtype), ffn_res)

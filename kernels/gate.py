@@ -1,0 +1,21 @@
+"""router_logits = hidden_states @ gate_weight.T, accumulated in fp32."""
+
+import pypto
+
+from pypto_moe.kernels.blocks.matmul import gate_products, total
+from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
+from pypto_moe.kernels.config import GateTiling
+from pypto_moe.kernels.jit import fixed, jit_options, per_token
+
+
+@pypto.frontend.jit(**jit_options(blocks_in_flight=16))
+def gate(hidden_states: per_token(), gate_weight: fixed(), router_logits: per_token(), tiling: GateTiling):
+    pypto.experimental.set_operation_options(combine_axis=True)
+    num_tokens = hidden_states.shape[0]
+    for start in pypto.loop(0, num_tokens, tiling.block):
+        rows = Rows.at(start, tiling.block, num_tokens)
+        tile_rows(tiling.cast_rows, hidden_states.shape[1])
+        x = rows.load(hidden_states)
+        terms = gate_products(rows, x, to_fp32(x), gate_weight, tiling.gate)
+        tile_rows(tiling.logit_rows, gate_weight.shape[0])
+        rows.store(total(terms), router_logits)

@@ -1,0 +1,48 @@
+"""What every kernel's signature is made of: jit options and tensor annotations."""
+
+import inspect
+from typing import Any
+
+import pypto
+
+# PyPTO inside CANN 9.1 and later also calls itself 0.2.x, so versions are told apart by feature.
+IS_CANN_9 = hasattr(pypto, "PrecisionType")
+
+
+def jit_options(*, blocks_in_flight: int, reads_values: bool = False) -> dict[str, Any]:
+    """Arguments of `pypto.frontend.jit` that mean the same on every supported PyPTO.
+
+    `blocks_in_flight` loop trips are scheduled together, and each holds its own workspace.
+    `reads_values` marks a kernel whose loop bounds or offsets come from a tensor.
+    """
+    # Left to itself, PyPTO picks its simulator when CANN is not set up and leaves the outputs unwritten.
+    runtime = {"run_mode": pypto.RunMode.NPU, "stitch_function_max_num": blocks_in_flight}
+    if reads_values and IS_CANN_9:
+        runtime["launch_early_mode"] = 2  # wait for the producer of those values under graph capture too
+    options: dict[str, Any] = {
+        "runtime_options": runtime,
+        # Tiles alone decide the tasks. Automatic merging differs between PyPTO versions.
+        "pass_options": {"vec_nbuffer_setting": {-1: 1}, "cube_l1_reuse_setting": {-1: 1}},
+    }
+    if "new_ir" in inspect.signature(pypto.frontend.jit).parameters:
+        options["new_ir"] = False
+    return options
+
+
+# PyPTO renames an annotation in place, so each parameter needs an object of its own.
+# No annotation names a dtype: PyPTO takes it from the tensor and compiles once for each.
+
+
+def per_token() -> pypto.Tensor:
+    """A row-major matrix whose number of rows may change without a new compile."""
+    return pypto.Tensor([pypto.DYNAMIC, pypto.STATIC], format=pypto.TileOpFormat.TILEOP_ND)
+
+
+def fixed() -> pypto.Tensor:
+    """A row-major matrix of fixed shape."""
+    return pypto.Tensor([pypto.STATIC, pypto.STATIC], format=pypto.TileOpFormat.TILEOP_ND)
+
+
+def weight(rank: int = 2) -> pypto.Tensor:
+    """A matmul weight. With no format named, the launcher asks the tensor whether it is ND or NZ."""
+    return pypto.Tensor([pypto.STATIC] * rank)

@@ -1,0 +1,46 @@
+"""Gate, expert selection and shared expert in one launch.
+
+Routing and the FFN share only their input, so the scheduler runs them side by side.
+"""
+
+import pypto
+
+from pypto_moe.kernels.blocks.ffn import w8a8_ffn
+from pypto_moe.kernels.blocks.matmul import gate_products, total
+from pypto_moe.kernels.blocks.router import route
+from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
+from pypto_moe.kernels.config import FusionTiling, Routing
+from pypto_moe.kernels.jit import fixed, jit_options, per_token, weight
+
+
+@pypto.frontend.jit(**jit_options(blocks_in_flight=16))
+def moe_fusion(
+    hidden_states: per_token(),
+    gate_weight: fixed(),
+    bias: fixed(),
+    w13: weight(),
+    w13_scale: fixed(),
+    w2: weight(),
+    w2_scale: fixed(),
+    topk_weights: per_token(),
+    topk_ids: per_token(),
+    ffn_res: per_token(),
+    routing: Routing,
+    tiling: FusionTiling,
+):
+    pypto.experimental.set_operation_options(combine_axis=True)
+    num_tokens = hidden_states.shape[0]
+    for start in pypto.loop(0, num_tokens, tiling.block):
+        rows = Rows.at(start, tiling.block, num_tokens)
+        tile_rows(tiling.quant_rows, hidden_states.shape[1])
+        x = rows.load(hidden_states)
+        wide_x = to_fp32(x)
+
+        result = w8a8_ffn(rows, wide_x, w13, w13_scale, w2, w2_scale, tiling)
+        rows.store(pypto.cast(result, ffn_res.dtype), ffn_res)
+
+        terms = gate_products(rows, x, wide_x, gate_weight, tiling.gate)
+        tile_rows(tiling.logit_rows, gate_weight.shape[0])
+        weights, ids = route(rows, total(terms), bias, routing, tiling.logit_rows)
+        rows.store(weights, topk_weights, routing.weights_column)
+        rows.store(ids, topk_ids, routing.ids_column)

@@ -1,0 +1,27 @@
+"""Each token's top-k experts and their weights, from router logits."""
+
+import pypto
+
+from pypto_moe.kernels.blocks.router import route
+from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
+from pypto_moe.kernels.config import RouterTiling, Routing
+from pypto_moe.kernels.jit import fixed, jit_options, per_token
+
+
+@pypto.frontend.jit(**jit_options(blocks_in_flight=128))
+def select_experts(
+    router_logits: per_token(),
+    bias: fixed(),
+    topk_weights: per_token(),
+    topk_ids: per_token(),
+    routing: Routing,
+    tiling: RouterTiling,
+):
+    pypto.experimental.set_operation_options(combine_axis=True)
+    num_tokens = router_logits.shape[0]
+    for start in pypto.loop(0, num_tokens, tiling.block):
+        rows = Rows.at(start, tiling.block, num_tokens)
+        tile_rows(tiling.block, router_logits.shape[1])
+        weights, ids = route(rows, to_fp32(rows.load(router_logits)), bias, routing, tiling.block)
+        rows.store(weights, topk_weights, routing.weights_column)
+        rows.store(ids, topk_ids, routing.ids_column)

@@ -1,0 +1,68 @@
+"""Tuning tables: JSON files of the best known tiling for each chip and problem."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pypto_moe.kernels.tiling.problem import Problem
+from pypto_moe.kernels.tiling.space import default_tiling
+
+FORMAT = 1
+SHIPPED = Path(__file__).parent / "tables"
+
+
+class TableError(ValueError):
+    """A tuning table cannot be used."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    tiling: Any
+    cycles: int
+    error: float  # worst row's relative error against the reference
+    source: str  # "cost_model" or "device"
+    pypto: str
+
+
+Table = dict[tuple[str, Problem], Entry]  # keyed by (SoC, problem)
+
+
+def tiling_from_json(fields: dict[str, Any], like: Any) -> Any:
+    """A tiling of the same class as `like`."""
+    if set(fields) != set(vars(like)):
+        raise ValueError(f"a tiling needs the fields {sorted(vars(like))}, got {sorted(fields)}")
+    values = {}
+    for name, value in fields.items():
+        if dataclasses.is_dataclass(getattr(like, name)):
+            value = tiling_from_json(value, getattr(like, name))
+        elif type(value) is not int or value < 1:
+            raise ValueError(f"{name} must be a positive integer, got {value!r}")
+        values[name] = value
+    return type(like)(**values)
+
+
+def read_table(path: Path) -> Table:
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format"] != FORMAT:
+            raise ValueError(f"it has format {document['format']!r}, and this release reads format {FORMAT}")
+        table = {}
+        for row in document["entries"]:
+            problem = Problem(**row["problem"])
+            tiling = tiling_from_json(row["tiling"], default_tiling(problem))
+            table[row["soc"], problem] = Entry(tiling, row["cycles"], row["error"], row["source"], row["pypto"])
+        return table
+    except (OSError, ValueError, TypeError, KeyError, ZeroDivisionError) as error:
+        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+        raise TableError(f"Cannot use the tuning table {path}: {cause}. Mend it, or remove it and tune again.") from error
+
+
+def table_text(table: Table) -> str:
+    """The table as JSON with one entry to a line, so that changes diff well."""
+    rows = [
+        json.dumps({"soc": soc, "problem": problem._asdict(), **dataclasses.asdict(entry)})
+        for (soc, problem), entry in sorted(table.items(), key=lambda item: (item[0][0], item[0][1][2:], item[0][1]))
+    ]
+    return f'{{"format": {FORMAT}, "entries": [\n' + ",\n".join(rows) + "\n]}\n"

@@ -1,0 +1,44 @@
+"""Mixture-of-Experts kernels for Huawei Ascend NPUs, written in PyPTO."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pypto_moe.interfaces import reference as reference
+    from pypto_moe.interfaces.ops.ffn_shared_expert_quant import ffn_shared_expert_quant as ffn_shared_expert_quant
+    from pypto_moe.interfaces.ops.gate import gate as gate
+    from pypto_moe.interfaces.ops.moe_fusion import moe_fusion as moe_fusion
+    from pypto_moe.interfaces.ops.moe_fusion import moe_fusion_pto as moe_fusion_pto
+    from pypto_moe.interfaces.ops.select_experts import select_experts as select_experts
+    from pypto_moe.interfaces.runtime.launch import KernelError as KernelError
+    from pypto_moe.interfaces.warmup import warmup as warmup
+    from pypto_moe.interfaces.weights import quantize_per_channel as quantize_per_channel
+    from pypto_moe.interfaces.weights import to_nz as to_nz
+
+# Names load on first use: `pypto-moe doctor` must start where `import torch` fails, and vLLM imports
+# its plugins in every process.
+_HOMES = {
+    "KernelError": "runtime.launch",
+    "ffn_shared_expert_quant": "ops.ffn_shared_expert_quant",
+    "gate": "ops.gate",
+    "moe_fusion": "ops.moe_fusion",
+    "moe_fusion_pto": "ops.moe_fusion",
+    "quantize_per_channel": "weights",
+    "reference": "reference",
+    "select_experts": "ops.select_experts",
+    "to_nz": "weights",
+    "warmup": "warmup",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pypto_moe' has no attribute {name!r}")
+    module = importlib.import_module(f"pypto_moe.interfaces.{_HOMES[name]}")
+    globals()[name] = module if name == "reference" else getattr(module, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__
