@@ -27,7 +27,9 @@ def _shape_text(shape: Sequence[object]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
-def tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], shape: Shape, device: torch.device | None) -> torch.Size:
+def tensor(
+    name: str, value: Any, dtypes: tuple[torch.dtype, ...], shape: Shape, device: torch.device | None
+) -> torch.Size:
     """Check one tensor and return its shape. `device` is that of the op's first tensor, or None for that tensor."""
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
@@ -47,7 +49,9 @@ def tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], shape: Shape,
     return actual
 
 
-def output(name: str, value: torch.Tensor | None, dtype: torch.dtype, shape: tuple[int, int], device: torch.device) -> torch.Tensor:
+def output(
+    name: str, value: torch.Tensor | None, dtype: torch.dtype, shape: tuple[int, int], device: torch.device
+) -> torch.Tensor:
     """The caller's output tensor, checked, or a new one."""
     if value is None:
         return torch.empty(shape, dtype=dtype, device=device)

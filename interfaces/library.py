@@ -16,7 +16,9 @@ def operator(*mutates: str) -> Callable[[Callable[..., None]], Callable[..., Non
 
     def register(function: Callable[..., None]) -> Callable[..., None]:
         name = function.__name__.removeprefix("_")
-        _library.define(name + torch.library.infer_schema(function, mutates_args=mutates), tags=(torch.Tag.pt2_compliant_tag,))
+        _library.define(
+            name + torch.library.infer_schema(function, mutates_args=mutates), tags=(torch.Tag.pt2_compliant_tag,)
+        )
         _library.impl(name, function, "CompositeExplicitAutograd")
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # inference only
         torch.library.register_fake(f"pypto_moe::{name}", lambda *args, **kwargs: None, lib=_library)

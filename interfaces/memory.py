@@ -13,7 +13,9 @@ def _require_row_major(name: str, tensor: torch.Tensor) -> None:
 
 def _require_contiguous(name: str, tensor: torch.Tensor) -> None:
     if not tensor.is_contiguous():
-        raise ValueError(f"{name} must be contiguous, got shape {list(tensor.shape)} with strides {list(tensor.stride())}")
+        raise ValueError(
+            f"{name} must be contiguous, got shape {list(tensor.shape)} with strides {list(tensor.stride())}"
+        )
 
 
 def activation(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -61,7 +63,9 @@ def window(name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
         if first + columns <= pitch and end <= tensor.untyped_storage().nbytes():
             return tensor.as_strided((rows, pitch), (pitch, 1), offset - first), first
     if not tensor.is_contiguous():
-        raise ValueError(f"{name} must be contiguous or a column slice of a contiguous matrix, got strides {[pitch, step]}")
+        raise ValueError(
+            f"{name} must be contiguous or a column slice of a contiguous matrix, got strides {[pitch, step]}"
+        )
     return tensor, 0
 
 

@@ -37,6 +37,27 @@ def gate(hidden_states: Tensor, gate_weight: Tensor, router_logits_out: Tensor |
     return _deliver(_exact_matmul(hidden_states, gate_weight.T), router_logits_out)
 
 
+def routing_choices(
+    router_logits: Tensor,
+    bias: Tensor | None,
+    topk_group: int | None,
+    num_expert_group: int | None,
+    scoring_func: str,
+    group_score: str | None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The scores, the values that experts are ranked by, and those that groups are ranked by, if any."""
+    logits = router_logits.float()
+    scores = logits.sigmoid() if scoring_func == "sigmoid" else logits.softmax(dim=-1)
+    choice = scores if bias is None else scores + bias.float()
+    if not (num_expert_group and topk_group and topk_group < num_expert_group):
+        return scores, choice, None
+    grouped = choice.unflatten(-1, (num_expert_group, -1))
+    by_two_best = bias is not None if group_score is None else group_score == "top2_sum"
+    ranking = grouped.topk(2 if by_two_best else 1).values.sum(dim=-1)
+    excluded = torch.ones_like(ranking, dtype=torch.bool).scatter(1, ranking.topk(topk_group).indices, False)
+    return scores, grouped.masked_fill(excluded[..., None], -torch.inf).flatten(1), ranking
+
+
 def select_experts(
     router_logits: Tensor,
     top_k: int,
@@ -51,15 +72,9 @@ def select_experts(
     group_score: str | None = None,
     routed_scaling_factor: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    logits, bias = router_logits.float(), e_score_correction_bias
-    scores = logits.sigmoid() if scoring_func == "sigmoid" else logits.softmax(dim=-1)
-    choice = scores if bias is None else scores + bias.float()
-    if num_expert_group and topk_group and topk_group < num_expert_group:
-        grouped = choice.unflatten(-1, (num_expert_group, -1))
-        by_two_best = bias is not None if group_score is None else group_score == "top2_sum"
-        score = grouped.topk(2 if by_two_best else 1).values.sum(dim=-1)
-        excluded = torch.ones_like(score, dtype=torch.bool).scatter(1, score.topk(topk_group).indices, False)
-        choice = grouped.masked_fill(excluded[..., None], -torch.inf).flatten(1)
+    scores, choice, _ = routing_choices(
+        router_logits, e_score_correction_bias, topk_group, num_expert_group, scoring_func, group_score
+    )
     ids = choice.topk(top_k).indices
     weights = scores.gather(1, ids)
     if renormalize:

@@ -40,7 +40,9 @@ def check_options(
     checks.one_of("group_score", group_score, (None, "top2_sum", "max"))
     factor = checks.real("routed_scaling_factor", routed_scaling_factor)
 
-    groups = 1 if num_expert_group is None else checks.integer("num_expert_group", num_expert_group, 1, MAX_REDUCTION_ROWS)
+    groups = (
+        1 if num_expert_group is None else checks.integer("num_expert_group", num_expert_group, 1, MAX_REDUCTION_ROWS)
+    )
     if num_experts % groups:
         raise ValueError(f"num_expert_group must divide the {num_experts} experts, got {groups}")
     if topk_group is None and groups > 1:

@@ -26,7 +26,9 @@ def check_ffn(w13: Tensor, w13_scale: Tensor, w2: Tensor, w2_scale: Tensor, hidd
     checks.tensor("w2_scale", w2_scale, checks.FLOAT, (hidden,), device)
 
 
-def topk_outputs(weights: Tensor | None, ids: Tensor | None, shape: tuple[int, int], device: torch.device) -> tuple[Tensor, Tensor]:
+def topk_outputs(
+    weights: Tensor | None, ids: Tensor | None, shape: tuple[int, int], device: torch.device
+) -> tuple[Tensor, Tensor]:
     return (
         checks.output("topk_weights", weights, torch.float32, shape, device),
         checks.output("topk_ids", ids, torch.int32, shape, device),

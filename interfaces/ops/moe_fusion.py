@@ -46,7 +46,16 @@ def _moe_fusion(
         "ffn_res": memory.dense("ffn_res", ffn_res),
     }
     routing = cached_routing(
-        top_k, renormalize, scoring, groups, kept_groups, group_score, factor, bias is not None, weights_column, ids_column
+        top_k,
+        renormalize,
+        scoring,
+        groups,
+        kept_groups,
+        group_score,
+        factor,
+        bias is not None,
+        weights_column,
+        ids_column,
     )
     operands = common.gate_operands(hidden_states, gate_weight)
     problem = Problem("moe_fusion", bucket(num_tokens), hidden, gate_weight.shape[0], w2.shape[0], operands)
@@ -81,7 +90,15 @@ def moe_fusion(
     if bias is not None:
         checks.tensor("e_score_bias", bias, checks.FP32_OR_BF16, (num_experts,), device)
     options = check_options(
-        num_experts, bias, top_k, renormalize, topk_group, num_expert_group, scoring_func, group_score, routed_scaling_factor
+        num_experts,
+        bias,
+        top_k,
+        renormalize,
+        topk_group,
+        num_expert_group,
+        scoring_func,
+        group_score,
+        routed_scaling_factor,
     )
     common.check_ffn(w13, w13_scale, w2, w2_scale, hidden, device)
     weights, ids = common.topk_outputs(topk_weights, topk_ids, (num_tokens, options.top_k), device)

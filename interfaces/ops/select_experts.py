@@ -35,7 +35,16 @@ def _select_experts(
         "topk_ids": ids,
     }
     routing = cached_routing(
-        top_k, renormalize, scoring, groups, kept_groups, group_score, factor, bias is not None, weights_column, ids_column
+        top_k,
+        renormalize,
+        scoring,
+        groups,
+        kept_groups,
+        group_score,
+        factor,
+        bias is not None,
+        weights_column,
+        ids_column,
     )
     common.launch_rowwise(Problem("select_experts", bucket(num_tokens), 0, num_experts), tensors, 2, routing)
 
@@ -64,7 +73,15 @@ def select_experts(
     if bias is not None:
         checks.tensor("e_score_correction_bias", bias, checks.FP32_OR_BF16, (num_experts,), device)
     options = check_options(
-        num_experts, bias, top_k, renormalize, topk_group, num_expert_group, scoring_func, group_score, routed_scaling_factor
+        num_experts,
+        bias,
+        top_k,
+        renormalize,
+        topk_group,
+        num_expert_group,
+        scoring_func,
+        group_score,
+        routed_scaling_factor,
     )
     weights, ids = common.topk_outputs(topk_weights, topk_ids, (num_tokens, options.top_k), device)
     _select_experts(router_logits, bias, weights, ids, *options)

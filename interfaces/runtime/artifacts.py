@@ -61,7 +61,9 @@ def checkpoint_failures(folder: Path, checkpoints: list[str]) -> list[str]:
         if row["verifyResult"] != "PASS"
     ]
     counts = {name: sum(row["passName"].endswith(name) for row in rows) for name in checkpoints}
-    failures += [f"{name}: {count} results compared" for name, count in counts.items() if count < max(1, *counts.values())]
+    failures += [
+        f"{name}: {count} results compared" for name, count in counts.items() if count < max(1, *counts.values())
+    ]
     exceptions = brief.with_name("verify_exception.log").read_text(errors="replace").splitlines()
     return failures + [line for line in exceptions if line.startswith("[VERIFY]")]
 
@@ -92,13 +94,37 @@ def instructions(folder: Path) -> list[Op]:
     return [op for function in _functions(folder, BLOCK_GRAPH) for op in _ops(function) if op.outputs]
 
 
-def trace(folder: Path) -> Trace:
-    ops = [op for function in _functions(folder, TENSOR_GRAPH) for op in _ops(function)]
-    return Trace(ops, list(_accesses(_rows(_find(folder, "verify_*/verify_result_metadata.csv")))))
+def trace(folder: Path, arguments: list[str]) -> Trace:
+    functions = _functions(folder, TENSOR_GRAPH)
+    names = {
+        f"tensor_Incast_{raw['rawmagic']}.data": raw.get("symbol", "") for f in functions for raw in f["rawtensors"]
+    }
+    rows = _rows(_find(folder, "verify_*/verify_result_metadata.csv"))
+    return Trace([op for function in functions for op in _ops(function)], list(_accesses(rows, names)), arguments)
 
 
-def _accesses(rows: list[dict[str, str]]) -> Iterator[Access]:
-    yield from ()
+def _sizes(text: str) -> list[tuple[int, ...]]:
+    return [tuple(sizes) for sizes in json.loads(f"[{text}]")]
+
+
+def _accesses(rows: list[dict[str, str]], names: dict[str, str]) -> Iterator[Access]:
+    """Each row is one executed op. Its operands are named by the files that they were dumped to."""
+    whole: dict[str, str] = {}  # the view by which a loop body takes in a named tensor -> that name
+    for row in rows:
+        sources, extents = row["inputTensors"].split(", "), _sizes(row["inputValidShape"])
+        if row["opCode"] == "VIEW" and sources[0] in names and row["outputSymbol"].startswith("INCAST"):
+            whole[row["outputTensor"]] = names[sources[0]]
+        elif row["opCode"] == "VIEW":
+            region = _sizes(row["offset"])[0], _sizes(row["outputValidShape"])[0]
+            yield Access(False, whole.get(sources[0], ""), extents[0], *region)
+        elif row["opCode"] == "ASSEMBLE":
+            yield Access(
+                True, row["outputSymbol"], _sizes(row["outputValidShape"])[0], _sizes(row["offset"])[0], extents[0]
+            )
+        else:
+            for source, extent in zip(sources, extents, strict=False):
+                if source in whole:
+                    yield Access(False, whole[source], extent, (0,) * len(extent), extent)
 
 
 def _bytes_moved(function: dict[str, Any]) -> int:
@@ -122,5 +148,8 @@ def profile(folder: Path, workspace_bytes: int) -> Profile:
         if core["coreType"] != "HUB"
     ]
     stages: dict[int, int] = {}
-    tasks = [Task(kind, core, stages.setdefault(key, len(stages)), start, end) for start, end, kind, core, key in sorted(runs)]
+    tasks = [
+        Task(kind, core, stages.setdefault(key, len(stages)), start, end)
+        for start, end, kind, core, key in sorted(runs)
+    ]
     return Profile(cycles, tasks, sum(traffic[run[-1]] for run in runs), workspace_bytes)

@@ -34,7 +34,9 @@ def _with_values(launch: Launch) -> Launch:
 
 def _without_values(launch: Launch) -> Launch:
     """Only int32 inputs can steer a kernel's control flow."""
-    tensors = (_own_storage(t) if t.dtype == torch.int32 else torch.empty_like(t, device="meta") for t in launch.tensors)
+    tensors = (
+        _own_storage(t) if t.dtype == torch.int32 else torch.empty_like(t, device="meta") for t in launch.tensors
+    )
     return launch._replace(tensors=tuple(tensors))
 
 
@@ -46,9 +48,13 @@ def _require_full_compile() -> None:
 def _interpret_whole(launch: Launch, soc: str, nz: bool, trace: bool) -> tuple[list[torch.Tensor], Trace]:
     toolchain.require_supported_pypto()
     library = toolchain.interpreter_library()
-    dumps, graph = pool.call("interpret", soc, launch=_with_values(launch), library=library, nz=_nz(launch, nz), trace=trace)
+    dumps, graph = pool.call(
+        "interpret", soc, launch=_with_values(launch), library=library, nz=_nz(launch, nz), trace=trace
+    )
     targets = [launch.tensors[index] for index in launch.outputs]
-    results = [torch.frombuffer(bytearray(dump), dtype=t.dtype).view(t.shape) for dump, t in zip(dumps, targets, strict=True)]
+    results = [
+        torch.frombuffer(bytearray(dump), dtype=t.dtype).view(t.shape) for dump, t in zip(dumps, targets, strict=True)
+    ]
     return results, graph
 
 
@@ -58,7 +64,9 @@ def _pieces(launch: Launch) -> list[Launch]:
     widest = max(tensor.shape[-1] for tensor in launch.tensors)
     step = max(MAX_ELEMENTS_AT_ONCE // widest // 256, 1) * 256  # whole blocks
     return [
-        launch._replace(tensors=tuple(t[start : start + step] if i in launch.per_token else t for i, t in enumerate(launch.tensors)))
+        launch._replace(
+            tensors=tuple(t[start : start + step] if i in launch.per_token else t for i, t in enumerate(launch.tensors))
+        )
         for start in range(0, len(launch.tensors[launch.per_token[0]]), step)
     ]
 
@@ -81,14 +89,18 @@ def verify(launch: Launch, soc: str = "910", nz: bool = True) -> tuple[Trace, Co
     _require_full_compile()
     results, trace = _interpret_whole(launch, soc, nz, trace=True)
     library = toolchain.interpreter_library()
-    compiled = pool.call("compile_fully", soc, launch=_with_values(launch), nz=_nz(launch, nz), library=library, goldens=results)
+    compiled = pool.call(
+        "compile_fully", soc, launch=_with_values(launch), nz=_nz(launch, nz), library=library, goldens=results
+    )
     _write(launch, results)
     return trace, compiled
 
 
 def compile_fully(launch: Launch, soc: str = "910", nz: bool = True) -> Compiled:
     _require_full_compile()
-    return pool.call("compile_fully", soc, launch=_without_values(launch), nz=_nz(launch, nz), library=None, goldens=None)
+    return pool.call(
+        "compile_fully", soc, launch=_without_values(launch), nz=_nz(launch, nz), library=None, goldens=None
+    )
 
 
 def model(launch: Launch, soc: str = "910", nz: bool = True) -> Profile:

@@ -28,14 +28,20 @@ def _data(tensor: pypto.Tensor) -> Any:
     return pypto_impl.DeviceTensorData(tensor.dtype, tensor.data_ptr, list(tensor.ori_shape))
 
 
+def _shipped(launch: Launch) -> Any:
+    module, name = launch.location
+    return getattr(importlib.import_module(module), name)
+
+
 def _compile(
     launch: Launch, nz: tuple[int, ...], goldens: list[torch.Tensor] | None = None, model: bool = False, **options: Any
 ) -> int:
     """Compile the launch's kernel as the device would get it. Returns its workspace in bytes, if fully compiled."""
-    module, name = launch.location
-    shipped = getattr(importlib.import_module(module), name)
+    shipped = _shipped(launch)
     runtime = {**shipped._runtime_options, "run_mode": pypto.RunMode.SIM}
-    kernel = pypto.frontend.jit(shipped._original_func, runtime_options=runtime, pass_options=shipped._pass_options, **options)
+    kernel = pypto.frontend.jit(
+        shipped._original_func, runtime_options=runtime, pass_options=shipped._pass_options, **options
+    )
     definitions, parameters = kernel._cached_signature
     kernel.kwargs = dict(zip(parameters, launch.config, strict=True))
 
@@ -48,7 +54,9 @@ def _compile(
         dynamic = [axis for axis, size in enumerate(definition.shape) if size is pypto.DYNAMIC]
         layout = pypto.TileOpFormat.TILEOP_NZ if index in nz else pypto.TileOpFormat.TILEOP_ND
         storage.append(tensor)
-        tensors.append(pypto.from_torch(tensor, name=definition.name, dynamic_axis=dynamic or None, tensor_format=layout))
+        tensors.append(
+            pypto.from_torch(tensor, name=definition.name, dynamic_axis=dynamic or None, tensor_format=layout)
+        )
 
     def hand_over_data(_: object) -> None:
         # PyPTO's version copies from a device, which without CANN leaves zeros and makes every check pass.
@@ -89,7 +97,8 @@ def interpret(
     goldens = [launch.tensors[index] for index in launch.outputs]
     _compile(launch, nz, goldens, verify_options=verify, host_options={"compile_stage": pypto.CompStage.TENSOR_GRAPH})
     outputs = [artifacts.output_bytes(folder, index) for index in launch.outputs]
-    return outputs, artifacts.trace(folder) if trace else None
+    arguments = [definition.name for definition in _shipped(launch)._cached_signature[0]]
+    return outputs, artifacts.trace(folder, arguments) if trace else None
 
 
 def compile_fully(

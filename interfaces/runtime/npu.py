@@ -79,7 +79,9 @@ def run(launch: Launch) -> None:
         if _device_in_use is None:
             _device_in_use = device
         elif device != _device_in_use:
-            raise ValueError(f"This process runs kernels on {_device_in_use}, got tensors on {device}. Use one process per NPU.")
+            raise ValueError(
+                f"This process runs kernels on {_device_in_use}, got tensors on {device}. Use one process per NPU."
+            )
         kernel = _kernel(*launch.location)
         try:
             # PyPTO takes its stream and its workspace from the current device.

@@ -33,6 +33,7 @@ class Access(NamedTuple):
 class Trace(NamedTuple):
     ops: list[Op]  # the graph as written, before any pass
     accesses: list[Access]  # in the order they ran
+    arguments: list[str]  # names of the kernel's own tensors; any other named tensor is scratch
 
 
 class Compiled(NamedTuple):

@@ -57,10 +57,14 @@ def _matmul(
     """Tiles for a [block, inner] x [inner, outer] product that is best spread over about `tasks` cores."""
     m = max(block, 16)
     padded_m = round_up(m, ALIGNMENT)
-    splits = _pick(choose, f"{name}.splits", [s for s in (1, 2, 4, 5, 8, 10) if s == 1 or inner >= 512 * s], wanted_splits)
+    splits = _pick(
+        choose, f"{name}.splits", [s for s in (1, 2, 4, 5, 8, 10) if s == 1 or inner >= 512 * s], wanted_splits
+    )
     step = max(16, ALIGNMENT // item_bytes)
     widest = min(L0C_ELEMENTS // padded_m, L0_BYTES // (ALIGNMENT * item_bytes)) // step * step
-    widths = {min(round_up(ceil_div(outer, parts), step), widest) for parts in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24)}
+    widths = {
+        min(round_up(ceil_div(outer, parts), step), widest) for parts in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24)
+    }
     n = _pick(choose, f"{name}.n", widths, outer * splits / tasks)
 
     depth = round_up(ceil_div(inner, splits), ALIGNMENT)

@@ -56,7 +56,9 @@ def read_table(path: Path) -> Table:
         return table
     except (OSError, ValueError, TypeError, KeyError, ZeroDivisionError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
-        raise TableError(f"Cannot use the tuning table {path}: {cause}. Mend it, or remove it and tune again.") from error
+        raise TableError(
+            f"Cannot use the tuning table {path}: {cause}. Mend it, or remove it and tune again."
+        ) from error
 
 
 def table_text(table: Table) -> str:

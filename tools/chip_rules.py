@@ -1,0 +1,172 @@
+"""Rules that only the chip enforces: PyPTO's CPU-side compile accepts programs that break them.
+
+Each rule names its page under `docs/` in PyPTO's repository, at tag r0.2.0 unless it says otherwise.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from pypto_moe.interfaces.runtime.results import Access, Op, Trace
+
+
+class Program(NamedTuple):
+    soc: str
+    trace: Trace
+    instructions: list[Op]
+
+
+class Rule(NamedTuple):
+    page: str
+    check: Callable[[Program], Iterator[str]]
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(page: str) -> Callable[[Callable[[Program], Iterator[str]]], None]:
+    return lambda check: RULES.update({check.__name__.removeprefix("_"): Rule(page, check)})
+
+
+def violations(program: Program) -> list[str]:
+    found = (f"{name}: {text} (PyPTO docs/{page})" for name, (page, check) in RULES.items() for text in check(program))
+    return list(dict.fromkeys(found))
+
+
+def _named(ops: list[Op], *prefixes: str) -> Iterator[Op]:
+    return (op for op in ops if op.opcode.startswith(prefixes) and op.opcode != "EXPAND")  # a copy, not an EXP
+
+
+def _at(op: Op) -> str:
+    return f"{op.opcode} at {op.where}" if op.where else op.opcode
+
+
+BYTES = {"FP32": 4, "INT32": 4, "FP16": 2, "BF16": 2, "INT16": 2, "INT64": 8}  # any other type has one
+
+CASTS = {
+    "FP16": {"FP32", "INT32", "INT16", "INT8", "UINT8"},
+    "BF16": {"FP32", "INT32"},
+    "FP32": {"BF16", "FP16", "INT16", "INT32", "INT64"},
+    "INT32": {"FP32", "FP16", "INT16", "INT64"},
+    "INT16": {"FP32", "FP16"},
+    "INT64": {"FP32", "INT32"},
+    "INT8": {"FP16"},
+    "UINT8": {"FP16"},
+}
+CASTS_OF_950 = {("FP32", "FP8E4M3"), ("FP8E4M3", "FP32")}  # from the same page at tag v9.1.0
+SATURATION_ON = 0
+
+
+@rule("api/operation/pypto-cast.md")
+def _cast_path(program: Program) -> Iterator[str]:
+    for op in _named(program.trace.ops, "CAST"):
+        source, target = op.inputs[0].dtype, op.outputs[0].dtype
+        if target not in CASTS.get(source, ()) and not (program.soc == "950" and (source, target) in CASTS_OF_950):
+            yield f"{_at(op)} goes from {source} to {target}, which the {program.soc} cannot do in one step"
+
+
+@rule("api/datatype/SaturationMode.md")
+def _saturation(program: Program) -> Iterator[str]:
+    for op in _named(program.trace.ops, "CAST"):
+        if op.outputs[0].dtype == "INT8" and op.attributes["satmode"] != SATURATION_ON:
+            yield f"{_at(op)} wraps around on overflow"
+
+
+FP32_ONLY = ("DIV", "EXP", "ABS", "ROWSUM", "ROWMAX", "ROWMIN", "TOPK", "CMP", "WHERE")
+FP32_OR_INT32 = ("ADD", "SUB", "MUL", "MAX", "MIN")
+
+
+@rule("api/operation/pypto-sum.md, pypto-topk.md and pypto-where.md")
+def _vector_dtype(program: Program) -> Iterator[str]:
+    """Those pages demand fp32. Other arithmetic is held to it too, since it would round at each step."""
+    for op in _named(program.trace.ops, *FP32_ONLY, *FP32_OR_INT32):
+        allowed = {"FP32", "BOOL"} if op.opcode.startswith(FP32_ONLY) else {"FP32", "INT32"}
+        for dtype in {operand.dtype for operand in op.inputs} - allowed:
+            yield f"{_at(op)} computes in {dtype}"
+
+
+@rule("api/operation/pypto-add.md")
+def _finite_scalar(program: Program) -> Iterator[str]:
+    for op in program.trace.ops:
+        scalar = op.attributes.get("SCALAR")
+        if isinstance(scalar, dict) and (scalar["value"] is None or not math.isfinite(scalar["value"])):
+            yield f"{_at(op)} has an infinite or NaN scalar"
+
+
+ACCUMULATORS = {"INT8": {"INT32"}, "FP16": {"FP16", "FP32"}, "BF16": {"BF16", "FP32"}, "FP32": {"FP32"}}
+ACCUMULATORS_OF_950 = {**ACCUMULATORS, "FP8E4M3": {"FP16", "BF16", "FP32"}}
+
+
+@rule("api/operation/pypto-matmul.md")
+def _matmul_dtype(program: Program) -> Iterator[str]:
+    accumulators = ACCUMULATORS_OF_950 if program.soc == "950" else ACCUMULATORS
+    for op in _named(program.trace.ops, "A_MUL"):
+        operand, result = op.inputs[0].dtype, op.outputs[0].dtype
+        if result not in accumulators.get(operand, ()):
+            yield f"{_at(op)} multiplies {operand} into {result}, which the {program.soc} cannot"
+
+
+@rule("api/operation/pypto-matmul.md")
+def _nz_operand(program: Program) -> Iterator[str]:
+    for op in program.trace.ops:
+        for operand in (operand for operand in op.inputs if operand.is_nz):
+            rows, columns = operand.shape[-2:]
+            if not op.opcode.startswith(("A_MUL", "VIEW", "RESHAPE", "ASSEMBLE", "CALL")):
+                yield f"{_at(op)} reads an NZ tensor, which only a matmul can"
+            elif op.opcode.startswith("A_MUL") and (rows % 16 or columns * BYTES.get(operand.dtype, 1) % 32):
+                yield f"{_at(op)} has a {rows} x {columns} NZ operand, not a multiple of 16 rows and 32 bytes"
+
+
+@rule("api/operation/pypto-topk.md")
+def _topk_limits(program: Program) -> Iterator[str]:
+    for op in _named(program.trace.ops, "TOPK"):
+        shape = op.inputs[0].shape
+        if op.attributes["axis"] != len(shape) - 1 or op.attributes["kvalue"] > shape[-1]:
+            yield f"{_at(op)} must take at most the whole of the last axis"
+    for op in _named(program.instructions, "BITSORT"):
+        if op.tile[-1] * 4 >= 22 * 1024 or op.attributes.get("kvalue", 1) > op.tile[-1]:
+            yield f"{_at(op)} has a tile {op.tile[-1]} wide, which must hold k and stay under 22 KB"
+
+
+@rule("api/operation/pypto-amax.md and pypto-sum.md")
+def _reduction_limits(program: Program) -> Iterator[str]:
+    for op in _named(program.instructions, "ROWSUM", "ROWMAX", "ROWMIN"):
+        shape = op.inputs[0].shape
+        if math.prod(shape) * 4 > 64 * 1024 or shape[-2] > 255:
+            yield f"{_at(op)} reduces a tile of {list(shape)}, beyond 64 KB or 255 rows"
+
+
+@rule("tutorials/appendix/faq.md")
+def _tile_alignment(program: Program) -> Iterator[str]:
+    for op in _named(program.instructions, "CAST", *FP32_ONLY, *FP32_OR_INT32):
+        narrowest = min(BYTES.get(operand.dtype, 1) for operand in (*op.inputs[:1], op.outputs[0]))
+        if op.tile and op.tile[-1] * narrowest % 32:
+            yield f"{_at(op)} has a tile {op.tile[-1]} wide, which is no multiple of 32 bytes"
+
+
+def _describe(access: Access) -> str:
+    return f"{list(access.size)} at {list(access.offset)} of {access.tensor or 'a tensor'} {list(access.extent)}"
+
+
+@rule("api/operation/pypto-view.md and pypto-assemble.md")
+def _in_range(program: Program) -> Iterator[str]:
+    for access in program.trace.accesses:
+        spans = zip(access.offset, access.size, access.extent, strict=True)
+        if 0 not in access.size and any(first < 0 or first + size > extent for first, size, extent in spans):
+            yield f"{'writes' if access.is_write else 'reads'} {_describe(access)}"
+
+
+@rule("tutorials/appendix/issue.md")
+def _scratch_written(program: Program) -> Iterator[str]:
+    """The interpreter reads unwritten scratch as zeros. The chip reads whatever the workspace held."""
+    accesses, arguments = program.trace.accesses, program.trace.arguments
+    scratch = {a.tensor: a.extent for a in accesses if not a.is_write and a.tensor and a.tensor not in arguments}
+    written = {name: np.zeros(extent, dtype=bool) for name, extent in scratch.items()}
+    for access in (access for access in accesses if access.tensor in written):
+        region = written[access.tensor][tuple(slice(o, o + s) for o, s in zip(access.offset, access.size, strict=True))]
+        if access.is_write:
+            region[...] = True
+        elif not region.all():
+            yield f"reads {_describe(access)} before it is written"

@@ -1,0 +1,79 @@
+"""Options and output that the commands share."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from pypto_moe.interfaces import checks
+from pypto_moe.interfaces.model_config import MoEConfig
+from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.runtime.files import write_atomically
+from pypto_moe.tools import device, environment
+from pypto_moe.tools.presets import PRESETS
+from pypto_moe.tools.workloads import WORKLOADS
+from pypto_moe.tools.workloads.base import Workload
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+Op = Annotated[str, typer.Option(help=f"One of {', '.join(WORKLOADS)}.")]
+Model = Annotated[str, typer.Option(help=f"One of {', '.join(PRESETS)}.")]
+Tp = Annotated[int, typer.Option(help="Tensor-parallel size, which divides the shared expert.")]
+Tokens = Annotated[str | None, typer.Option(help="Token counts, separated by commas.")]
+GateDtype = Annotated[str, typer.Option(help="Type of the gate weight: fp32 or bf16.")]
+Soc = Annotated[str | None, typer.Option(help="Model this chip, 910 or 950, on the CPU even if there is an NPU.")]
+Device = Annotated[int | None, typer.Option(help="Index of the NPU. Default: TILE_FWK_DEVICE_ID, or 0.")]
+Report = Annotated[Path | None, typer.Option(help="Write the results and all versions to this JSON file.")]
+
+out = Console(highlight=False, markup=False, width=None if Console().is_terminal else 160)
+
+
+def progress() -> Progress:
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    console = Console(stderr=True, highlight=False, markup=False)
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
+def token_counts(text: str) -> list[int]:
+    try:
+        return [int(word) for word in text.split(",")]
+    except ValueError:
+        raise ValueError(f"--tokens must be whole numbers separated by commas, got {text!r}") from None
+
+
+def workload(op: str, model: MoEConfig, tokens: int, tp: int, gate_dtype: str = "fp32", **more: Any) -> Workload:
+    checks.one_of("--op", op, tuple(WORKLOADS))
+    checks.one_of("--gate-dtype", gate_dtype, ("fp32", "bf16"))
+    subject = WORKLOADS[op](model, tokens, tp, gate_dtype=DTYPES[gate_dtype], **more)
+    # On its own, the gate takes hidden states of its weight's type, as upstream's does.
+    return dataclasses.replace(subject, dtype=subject.gate_dtype) if op == "gate" and "dtype" not in more else subject
+
+
+def target(soc: str | None, index: int | None) -> tuple[torch.device | None, str]:
+    """The NPU to run on, or None for the CPU tools, and the chip either way."""
+    if soc is not None:
+        checks.one_of("--soc", soc, ("910", "950"))
+        if index is not None:
+            raise ValueError("--soc models a chip on the CPU and --device runs on one: give only one of them")
+        return None, soc
+    found = device.find(index)
+    return found, npu.soc() if found else "910"
+
+
+def require_writable(*paths: Path | None) -> None:
+    """Fail before the work, not after it."""
+    for path in filter(None, paths):
+        if path.is_dir() or not next(parent for parent in path.absolute().parents if parent.exists()).is_dir():
+            raise ValueError(f"cannot write the file {path}: it is a folder, or lies under a file")
+
+
+def write_report(path: Path | None, command: str, soc: str, results: list[dict[str, Any]]) -> None:
+    if path:
+        report = {"format": 1, "command": command, "soc": soc, "versions": environment.versions(), "results": results}
+        strict = json.loads(json.dumps(report), parse_constant=str)  # JSON has no NaN
+        write_atomically(path, json.dumps(strict, indent=1).encode())

@@ -1,0 +1,105 @@
+"""`pypto-moe tune`."""
+
+import dataclasses
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from filelock import FileLock
+
+from pypto_moe.interfaces import tilings
+from pypto_moe.interfaces.runtime import pool, toolchain
+from pypto_moe.interfaces.runtime.files import cache_dir, user_table_path, write_atomically
+from pypto_moe.kernels.tiling.problem import BUCKETS, Problem
+from pypto_moe.kernels.tiling.table import Entry, read_table, table_text
+from pypto_moe.tools import search
+from pypto_moe.tools.commands import options
+from pypto_moe.tools.commands.options import out
+from pypto_moe.tools.presets import find_model
+from pypto_moe.tools.workloads.base import Workload
+
+Size = Annotated[int | None, typer.Option(min=1, help="Replaces the model's size.")]
+
+
+def _store(path: Path, soc: str, problem: Problem, entry: Entry) -> None:
+    with FileLock(cache_dir() / "table.lock"):
+        table = read_table(path) if path.exists() else {}
+        write_atomically(path, table_text(table | {(soc, problem): entry}).encode())
+
+
+def tune(
+    op: options.Op = "moe_fusion",
+    model: options.Model = "glm-4.5",
+    tp: options.Tp = 8,
+    tokens: options.Tokens = None,
+    gate_dtype: options.GateDtype = "fp32",
+    hidden: Size = None,
+    experts: Size = None,
+    intermediate: Size = None,
+    soc: options.Soc = None,
+    device: options.Device = None,
+    budget: Annotated[
+        float, typer.Option(min=0, help="Seconds for all searches. Checking the winners comes on top.")
+    ] = 600,
+    trials: Annotated[
+        int, typer.Option(min=1, help="Most tilings to try for each token range, earlier runs included.")
+    ] = 60,
+    table: Annotated[Path | None, typer.Option(help="The table to update. Default: yours, which ops read.")] = None,
+    show: Annotated[bool, typer.Option("--show", help="Only print the tilings that calls get now.")] = False,
+) -> None:
+    """Search for faster tilings, by replay time on an NPU and by the cost model without one. Run it again to resume."""
+    sizes = {"hidden": hidden, "experts": experts, "intermediate": intermediate}
+    shape = dataclasses.replace(find_model(model), **{name: size for name, size in sizes.items() if size})
+    counts = options.token_counts(tokens) if tokens else [min(most, 1024) for most in BUCKETS]
+    npu, chip = options.target(soc, device)
+    jobs: dict[Problem, Workload] = {}
+    for count in counts:
+        subject = options.workload(op, shape, count, tp, gate_dtype)
+        for launch in subject.launches(chip):
+            if launch.problem:
+                jobs[launch.problem] = dataclasses.replace(subject, tokens=launch.problem.typical_tokens)
+    if show:
+        for problem in jobs:
+            tiling, origin = tilings.choose(chip, problem)
+            out.print(f"{problem} ({origin})\n  {tiling}", soft_wrap=True)
+        return
+
+    path = table or user_table_path()
+    options.require_writable(path)
+    if path.exists():
+        read_table(path)
+    if not npu:
+        toolchain.require_supported_pypto()
+        toolchain.interpreter_library()
+    workers = 1 if npu else min(pool.MAX_WORKERS, len(jobs))
+    seconds, stop = budget / math.ceil(len(jobs) / workers), threading.Event()
+
+    with options.progress() as progress, ThreadPoolExecutor(workers) as threads:
+
+        def tune_one(problem: Problem) -> bool:
+            subject = jobs[problem]
+            judge = (
+                search.DeviceJudge(subject, problem, npu.index)
+                if npu
+                else search.CostModelJudge(subject, problem, chip)
+            )
+            bar = progress.add_task(str(problem), total=trials)
+            entry = search.search(problem, chip, judge, trials, seconds, stop, lambda: progress.advance(bar))
+            progress.remove_task(bar)
+            if entry:
+                _store(path, chip, problem, entry)
+                out.print(f"{problem}: {entry.cycles:,} {'measured' if npu else 'modelled'} cycles")
+            elif not stop.is_set():
+                out.print(f"{problem}: no candidate passed verification; `pypto-moe verify` shows why")
+            return entry is not None
+
+        try:
+            succeeded = list(threads.map(tune_one, jobs))
+        finally:
+            stop.set()
+    if not all(succeeded):
+        raise typer.Exit(1)
+    out.print(f"Wrote {path}", soft_wrap=True)

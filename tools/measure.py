@@ -1,0 +1,70 @@
+"""Modelled cycles, device time and host time of a workload."""
+
+import statistics
+import time
+from typing import Any
+
+import torch
+
+from pypto_moe.interfaces.runtime import cpu, dispatch
+from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.interfaces.runtime.results import Profile
+from pypto_moe.tools import device
+from pypto_moe.tools.workloads.base import CYCLES_PER_US, Workload
+
+
+def modelled_launches(workload: Workload, soc: str = "910") -> list[Launch]:
+    """The launches of the public call, each with the values that steer its control flow."""
+    return workload.launches(soc)
+
+
+def profiles(workload: Workload, soc: str = "910") -> list[Profile]:
+    return [cpu.model(launch, soc) for launch in modelled_launches(workload, soc)]
+
+
+def cycles(workload: Workload, soc: str = "910") -> int:
+    return sum(profile.cycles for profile in profiles(workload, soc))
+
+
+def modelled(workload: Workload, soc: str = "910") -> dict[str, Any]:
+    runs = profiles(workload, soc)
+    return {
+        "source": "cost_model",
+        "cycles": sum(run.cycles for run in runs),
+        "launches": len(runs),
+        "tasks": sum(len(run.tasks) for run in runs),
+        "bytes_moved": sum(run.bytes_moved for run in runs),
+        "workspace_bytes": max(run.workspace_bytes for run in runs),
+        "unfused_cycles": sum(cycles(part, soc) for part in workload.unfused()) or None,
+    }
+
+
+def measured(workload: Workload, target: torch.device) -> dict[str, Any]:
+    def replay_us(subject: Workload) -> float:
+        arguments = subject.to_device(subject.arguments(), target)
+        return device.replay_us(lambda: subject.call(arguments))
+
+    row: dict[str, Any] = {
+        "source": "device",
+        "cycles": round(replay_us(workload) * CYCLES_PER_US),
+        "unfused_cycles": round(sum(map(replay_us, workload.unfused())) * CYCLES_PER_US) or None,
+    }
+    try:
+        row["stock_cycles"] = round(
+            device.stock_us(workload, workload.to_device(workload.arguments(), target)) * CYCLES_PER_US
+        )
+    except RuntimeError as error:  # the stock ops take fewer shapes than ours
+        row["stock_error"] = str(error)
+    return row
+
+
+def host_us(workload: Workload, target: torch.device | None = None) -> float:
+    """Median time from the public call to the point where PyPTO's launcher would take over."""
+    arguments = workload.to_device(workload.arguments(values=False), target or "cpu")
+    samples = []
+    with dispatch.intercept(lambda launch: None):
+        for _ in range(2000):
+            started = time.perf_counter()
+            workload.call(arguments)
+            samples.append(time.perf_counter() - started)
+    return statistics.median(samples) * 1e6

@@ -1,0 +1,89 @@
+"""The speed plot and the per-core swimlane."""
+
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
+
+from pypto_moe.interfaces.runtime.files import write_atomically
+from pypto_moe.interfaces.runtime.results import Profile, Task
+from pypto_moe.tools.workloads.base import CYCLES_PER_US
+
+FORMATS = (".png", ".svg", ".pdf")
+CORE_NAMES = {"AIC": "cube", "AIV": "vector"}
+SERIES = {
+    "upstream_cycles": ("PyPTO's example kernel", "#c0504d", "s-"),
+    "stock_cycles": ("torch_npu ops", "#c0504d", "s-"),
+    "unfused_cycles": ("our three launches", "#e0a030", "^-"),
+    "cycles": ("pypto-moe", "#1f6fb4", "o-"),
+    "floor_cycles": ("floor (memory or arithmetic)", "#777777", "--"),
+}
+
+
+def _save(figure: Figure, path: Path) -> None:
+    picture = io.BytesIO()
+    figure.savefig(picture, format=path.suffix[1:], dpi=110)
+    write_atomically(path, picture.getvalue())
+
+
+def plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
+    figure = Figure(figsize=(8, 4.6), layout="constrained")
+    axes = figure.subplots()
+    for key, (label, colour, style) in SERIES.items():
+        if points := sorted((row["tokens"], row[key]) for row in rows if row.get(key)):
+            axes.loglog(*zip(*points, strict=True), style, color=colour, label=label, markersize=4)
+    ticks = [tokens for tokens in sorted({row["tokens"] for row in rows}) if len(rows) < 8 or tokens.bit_count() == 1]
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    kind = "modelled" if rows[0]["source"] == "cost_model" else "measured"
+    axes.set(xlabel="tokens", ylabel=f"{kind} cycles (lower is better)", title=title)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    _save(figure, path)
+
+
+def _one_after_another(profiles: list[Profile]) -> Iterator[Task]:
+    cycles = stages = 0
+    for profile in profiles:
+        for task in profile.tasks:
+            yield task._replace(start=task.start + cycles, end=task.end + cycles, stage=task.stage + stages)
+        cycles += profile.cycles
+        stages += len({task.stage for task in profile.tasks})
+
+
+def swimlane(profiles: list[Profile], title: str, path: Path) -> Path:
+    """Draw each core's tasks, and write them beside the picture for ui.perfetto.dev. Returns that file."""
+    tasks = list(_one_after_another(profiles))
+    total = sum(profile.cycles for profile in profiles)
+    figure = Figure(figsize=(10, 6), layout="constrained")
+    for axes, (core_type, name) in zip(
+        figure.subplots(2, sharex=True, height_ratios=(1, 2)), CORE_NAMES.items(), strict=True
+    ):
+        own = [task for task in tasks if task.core_type == core_type]
+        colours = [colormaps["tab10"](task.stage % 10) for task in own]
+        axes.barh([t.core for t in own], [t.end - t.start for t in own], left=[t.start for t in own], color=colours)
+        axes.set(ylabel=f"{name} core", xlim=(0, total))
+        axes.invert_yaxis()
+    axes.set_xlabel("modelled cycles; tasks of one colour run the same code")
+    figure.suptitle(f"{title}: {total:,} modelled cycles, {len(tasks)} tasks")
+    _save(figure, path)
+
+    events: list[dict[str, Any]] = [
+        {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": f"{name} cores (modelled)"}}
+        for pid, name in enumerate(CORE_NAMES.values(), 1)
+    ]
+    for task in tasks:
+        place = {"pid": 1 + list(CORE_NAMES).index(task.core_type), "tid": task.core + 1}
+        span = {"ts": task.start / CYCLES_PER_US, "dur": (task.end - task.start) / CYCLES_PER_US}
+        events.append({"ph": "X", "name": f"stage {task.stage}", **place, **span})
+    perfetto = path.with_suffix(".perfetto.json")
+    write_atomically(perfetto, json.dumps({"traceEvents": events}).encode())
+    return perfetto

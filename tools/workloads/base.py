@@ -1,0 +1,122 @@
+"""A workload is one op at one size, with seeded inputs. Every command and most tests are built on them."""
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+
+import pypto_moe
+from pypto_moe.interfaces import checks
+from pypto_moe.interfaces.model_config import MoEConfig
+from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.kernels.tiling.problem import BUCKETS, MAX_TOKENS, bucket
+from pypto_moe.tools.accuracy import Accuracy
+
+CYCLES_PER_US = 1800
+BYTES_PER_CYCLE = 1.6e6 / CYCLES_PER_US
+INT8_OPS_PER_CYCLE = 727e6 / CYCLES_PER_US
+HALF_OPS_PER_CYCLE = 364e6 / CYCLES_PER_US
+
+Arguments = dict[str, Any]
+
+
+class Draw:
+    """Seeded zero-mean tensors. Without `values`, tensors are left unwritten and so take no memory."""
+
+    def __init__(self, seed: int, values: bool) -> None:
+        self.generator = torch.Generator().manual_seed(seed)
+        self.values = values
+
+    def normal(self, *shape: int, spread: float = 1.0, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        if not self.values:
+            return torch.empty(shape, dtype=dtype)
+        return torch.randn(shape, generator=self.generator).mul_(spread).to(dtype)
+
+    def int8(self, *shape: int) -> torch.Tensor:
+        tensor = torch.empty(shape, dtype=torch.int8)
+        return tensor.random_(-127, 128, generator=self.generator) if self.values else tensor
+
+    def scale(self, *shape: int, around: float, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """Factors that differ enough for a wrong or missing one to show."""
+        return (torch.rand(shape, generator=self.generator) + 0.5).mul_(around).to(dtype)
+
+    def int8_weight(self, *shape: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+        """A weight [..., in, out] and its scale, which together keep a unit spread."""
+        return self.int8(*shape), self.scale(*shape[:-2], shape[-1], around=1 / (74 * shape[-2] ** 0.5), dtype=dtype)
+
+
+@dataclass(frozen=True)
+class Workload(abc.ABC):
+    op: ClassVar[str]
+    nz_weights: ClassVar[tuple[str, ...]] = ()
+
+    model: MoEConfig
+    tokens: int
+    tp: int = 1
+    dtype: torch.dtype = torch.bfloat16
+    gate_dtype: torch.dtype = torch.float32
+
+    def __post_init__(self) -> None:
+        checks.integer("--tokens", self.tokens, 1, MAX_TOKENS)
+        if self.tp < 1 or self.model.intermediate % self.tp:
+            raise ValueError(f"--tp must divide the intermediate size {self.model.intermediate}, got {self.tp}")
+
+    @abc.abstractmethod
+    def draw(self, draw: Draw) -> Arguments:
+        """The op's keyword arguments, on the CPU."""
+
+    @abc.abstractmethod
+    def compare(self, arguments: Arguments, actual: Any, expected: Any) -> Accuracy: ...
+
+    @abc.abstractmethod
+    def compulsory_bytes(self, arguments: Arguments) -> int:
+        """What any kernel must read and write, each byte once."""
+
+    @abc.abstractmethod
+    def arithmetic_cycles(self, arguments: Arguments) -> float:
+        """The matmuls at the chip's peak rate."""
+
+    def arguments(self, seed: int = 0, values: bool = True) -> Arguments:
+        return self.draw(Draw(seed, values))
+
+    def to_device(self, arguments: Arguments, device: torch.device | str, nz: bool = True) -> Arguments:
+        moved = {
+            name: value.to(device) if isinstance(value, torch.Tensor) else value for name, value in arguments.items()
+        }
+        return moved | {name: pypto_moe.to_nz(moved[name]) for name in self.nz_weights if nz}
+
+    def call(self, arguments: Arguments) -> Any:
+        return getattr(pypto_moe, self.op)(**arguments)
+
+    def call_through(self, arguments: Arguments, handler: Callable[[Launch], object], soc: str = "910") -> Any:
+        with dispatch.intercept(handler, soc):
+            return self.call(arguments)
+
+    def launches(self, soc: str = "910") -> list[Launch]:
+        """What the public call would launch. Nothing runs."""
+        launches: list[Launch] = []
+        self.call_through(self.arguments(values=False), launches.append, soc)
+        return launches
+
+    def check(self, arguments: Arguments, actual: Any) -> Accuracy:
+        """Compare a result with the plain torch reference. `arguments` are on the CPU."""
+        return self.compare(arguments, actual, getattr(pypto_moe.reference, self.op)(**arguments))
+
+    def floor_cycles(self, arguments: Arguments) -> int:
+        return round(max(self.compulsory_bytes(arguments) / BYTES_PER_CYCLE, self.arithmetic_cycles(arguments)))
+
+    def for_verifying(self) -> "Workload":
+        """The same kernel variants with less to interpret, ending in a padded block."""
+        tokens = max((previous for previous in BUCKETS if previous < self.tokens), default=0) + 1
+        return replace(self, tokens=min(tokens + 2, bucket(tokens)))
+
+    def unfused(self) -> list["Workload"]:
+        """The separate ops that do the same work."""
+        return []
+
+
+def tensor_bytes(arguments: Arguments) -> int:
+    return sum(value.nbytes for value in arguments.values() if isinstance(value, torch.Tensor))
