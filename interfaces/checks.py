@@ -27,6 +27,14 @@ def _shape_text(shape: Sequence[object]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
+def _matches(actual: torch.Size, shape: Shape) -> bool:
+    if len(actual) != len(shape):
+        return False
+    if str not in map(type, shape):
+        return actual == shape
+    return all(isinstance(wanted, str) or size == wanted for size, wanted in zip(actual, shape, strict=True))
+
+
 def tensor(
     name: str, value: Any, dtypes: tuple[torch.dtype, ...], shape: Shape, device: torch.device | None
 ) -> torch.Size:
@@ -36,13 +44,10 @@ def tensor(
     if value.dtype not in dtypes:
         raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {value.dtype}")
     actual = value.shape
-    if len(actual) != len(shape):
+    if not _matches(actual, shape):
         raise ValueError(f"{name} must have shape {_shape_text(shape)}, got {_shape_text(actual)}")
-    for size, wanted in zip(actual, shape):  # noqa: B905 (strict=True costs a tenth of the whole check)
-        if type(wanted) is not str and size != wanted:
-            raise ValueError(f"{name} must have shape {_shape_text(shape)}, got {_shape_text(actual)}")
     if device is None:
-        if value.device.type not in ("npu", "cpu", "meta"):
+        if not value.is_cpu and value.device.type not in ("npu", "cpu", "meta"):
             raise ValueError(f"{name} must be on an NPU or the CPU, got {value.device}")
     elif value.device != device:
         raise ValueError(f"{name} must be on {device} like the other tensors, got {value.device}")

@@ -1,5 +1,7 @@
 """Checks of strides, layouts and overlap. PyPTO sees only a pointer and a shape, and would misread anything else."""
 
+import operator
+
 import torch
 
 from pypto_moe.interfaces.runtime import npu
@@ -34,7 +36,7 @@ def dense(name: str, tensor: torch.Tensor) -> torch.Tensor:
 def row(name: str, vector: torch.Tensor) -> torch.Tensor:
     """A 1-D parameter as [1, n]. A reshape inside the kernel would cost a scheduling stage."""
     _require_contiguous(name, vector)
-    return vector.unsqueeze(0)
+    return vector[None]
 
 
 def weight(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -46,8 +48,8 @@ def weight(name: str, tensor: torch.Tensor) -> torch.Tensor:
         raise ValueError(f"{name} must have the ND or NZ layout, got NPU format {layout}")
     if not fits_nz(tensor):
         raise ValueError(
-            f"{name} must be ND at shape {list(tensor.shape)}, got NZ: PyPTO takes NZ only with rows in multiples of 16 "
-            "and columns in multiples of 32 bytes. pypto_moe.to_nz leaves such a weight ND."
+            f"{name} must be ND at shape {list(tensor.shape)}, got NZ: PyPTO takes NZ only with rows in multiples "
+            "of 16 and columns in multiples of 32 bytes. pypto_moe.to_nz leaves such a weight ND."
         )
     return tensor
 
@@ -71,9 +73,11 @@ def window(name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
 
 def require_disjoint(names: tuple[str, ...], tensors: tuple[torch.Tensor, ...], num_outputs: int) -> None:
     """The last `num_outputs` of these contiguous tensors must share no memory with any other."""
-    spans = [(start := tensor.data_ptr(), start + tensor.nbytes) for tensor in tensors]
-    for index in range(len(spans) - num_outputs, len(spans)):
-        start, end = spans[index]
+    starts = [tensor.data_ptr() for tensor in tensors]
+    ends = [start + tensor.nbytes for start, tensor in zip(starts, tensors, strict=True)]
+    if all(map(operator.le, sorted(ends), sorted(starts)[1:])):  # nothing overlaps anything
+        return
+    for index in range(len(tensors) - num_outputs, len(tensors)):
         for other in range(index):
-            if spans[other][0] < end and start < spans[other][1]:
+            if starts[other] < ends[index] and starts[index] < ends[other]:
                 raise ValueError(f"{names[index]} must have memory of its own, but it overlaps {names[other]}")

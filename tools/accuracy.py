@@ -60,7 +60,7 @@ def routing(
     actual: tuple[Tensor, Tensor],
     expected: tuple[Tensor, Tensor],
 ) -> Accuracy:
-    """Ids must be distinct, valid, best first and, outside ties, the expected set. "ids" counts the rows that are not."""
+    """Ids must be distinct, valid, best first and, outside ties, the expected set. "ids" counts wrong rows."""
     (weights, ids), (wanted_weights, wanted_ids) = ((w.cpu(), i.cpu().long()) for w, i in (actual, expected))
     kept_groups, scoring = options["topk_group"], options["scoring_func"]
     _, choice, groups = reference.routing_choices(

@@ -57,12 +57,8 @@ def replay_us(call: Callable[[], Any]) -> float:
 
 
 def stock_us(workload: Workload, arguments: Arguments) -> float:
-    prepared = {
-        name: value.float()
-        if name in ("w13_scale", "e_score_bias", "e_score_correction_bias") and value is not None
-        else value
-        for name, value in arguments.items()
-    }
+    kept_in_fp32 = ("w13_scale", "e_score_bias", "e_score_correction_bias")  # casts that need not be timed
+    prepared = arguments | {name: arguments[name].float() for name in kept_in_fp32 if arguments.get(name) is not None}
     return replay_us(lambda: stock.SERVED[workload.op](**prepared))
 
 

@@ -90,4 +90,7 @@ GOLDEN: dict[str, Callable[..., Any]] = {
     "ffn_shared_expert_quant": ffn_shared_expert_quant,
     "moe_fusion": _fused(ffn_shared_expert_quant),
 }
-SERVED = GOLDEN | {"ffn_shared_expert_quant": served_ffn, "moe_fusion": _fused(served_ffn)}
+SERVED: dict[str, Callable[..., Any]] = GOLDEN | {
+    "ffn_shared_expert_quant": served_ffn,
+    "moe_fusion": _fused(served_ffn),
+}

@@ -83,7 +83,7 @@ def moe_fusion(
     group_score: str | None = None,
     routed_scaling_factor: float = 1.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`gate`, `select_experts` and `ffn_shared_expert_quant` as one kernel. Returns weights, ids and the FFN's result."""
+    """`gate`, `select_experts` and `ffn_shared_expert_quant` as one kernel. Returns weights, ids and `ffn_res`."""
     num_tokens, hidden = checks.token_matrix("hidden_states", hidden_states, checks.HALF, "H", checks.MAX_WIDTH)
     device, bias = hidden_states.device, e_score_bias
     num_experts = common.check_gate_weight(gate_weight, hidden, device)

@@ -59,7 +59,7 @@ def _redirect_output() -> None:
     """PyPTO would leave its build files in the working and home directories."""
     folder = tempfile.mkdtemp(dir=cache_dir(), prefix="npu-")
     owner = os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
     os.environ.setdefault("TILE_FWK_OUTPUT_DIR", folder)
     os.environ.setdefault("PYPTO_HOME", folder)
 

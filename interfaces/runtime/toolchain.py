@@ -48,7 +48,7 @@ def require_supported_pypto() -> None:
     if (version := pypto_version()) != SUPPORTED_PYPTO:
         raise KernelError(
             f"The CPU tools (interpreter, verifier and cost model) support PyPTO {SUPPORTED_PYPTO} only, and this is "
-            f"{version}. NPU tensors work as they are. For the CPU tools, use an environment with pypto=={SUPPORTED_PYPTO}."
+            f"{version}. NPU launches do not need them. Run them in an environment with pypto=={SUPPORTED_PYPTO}."
         )
 
 

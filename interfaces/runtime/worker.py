@@ -52,8 +52,7 @@ def main() -> None:
                 finally:
                     os._exit(status)
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-            if status:
-                print(*artifacts.logged_errors(folder)[:8], sep="\n", file=sys.stderr, flush=True)
+            print(*artifacts.logged_errors(folder)[:8], sep="\n", file=sys.stderr, flush=True)
             artifacts.clear(folder)
             (folder / "job.pt").unlink()
             print(status, file=answers)

@@ -1,12 +1,13 @@
 """A block of token rows, the unit that every kernel loops over."""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import pypto
 
 from pypto_moe.kernels.config import tile_columns
 
-Index = int | pypto.SymbolicScalar
+Index: TypeAlias = int | pypto.SymbolicScalar
 
 
 def tile_rows(rows: int, width: int) -> None:

@@ -36,7 +36,7 @@ COLUMNS = {  # key: heading, format, divisor
 
 def _row(subject: Workload, npu: torch.device | None, soc: str) -> dict[str, Any]:
     arguments = subject.arguments(values=False)
-    row = {"op": subject.op, "tokens": subject.tokens}
+    row: dict[str, Any] = {"op": subject.op, "tokens": subject.tokens}
     row |= measure.measured(subject, npu) if npu else measure.modelled(subject, soc)
     row["us"] = round(row["cycles"] / CYCLES_PER_US, 2)
     row["floor_cycles"] = subject.floor_cycles(arguments)

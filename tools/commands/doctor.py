@@ -50,7 +50,7 @@ def _npu() -> Iterator[Finding]:
     elif loads:
         yield Finding("torch_npu", version)
     if not loads:
-        remedy = f"{SET_UP_CANN} With no NPU, `pip uninstall torch_npu` or set TORCH_DEVICE_BACKEND_AUTOLOAD=0: it breaks `import torch`."
+        remedy = f"{SET_UP_CANN} With no NPU, `pip uninstall torch_npu`: it breaks `import torch`."
         yield Finding("torch_npu", f"{version} is installed but cannot load: {message}", remedy)
     yield Finding("CANN", cann() or "not set up", "" if cann() else SET_UP_CANN)
     found, soc = (

@@ -5,7 +5,7 @@ import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from filelock import FileLock
@@ -51,7 +51,7 @@ def tune(
     show: Annotated[bool, typer.Option("--show", help="Only print the tilings that calls get now.")] = False,
 ) -> None:
     """Search for faster tilings, by replay time on an NPU and by the cost model without one. Run it again to resume."""
-    sizes = {"hidden": hidden, "experts": experts, "intermediate": intermediate}
+    sizes: dict[str, Any] = {"hidden": hidden, "experts": experts, "intermediate": intermediate}
     shape = dataclasses.replace(find_model(model), **{name: size for name, size in sizes.items() if size})
     counts = options.token_counts(tokens) if tokens else [min(most, 1024) for most in BUCKETS]
     npu, chip = options.target(soc, device)

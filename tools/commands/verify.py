@@ -9,7 +9,8 @@ from typing import Annotated, Any, NamedTuple
 import torch
 import typer
 
-from pypto_moe.interfaces.runtime import pool, toolchain
+from pypto_moe.interfaces.runtime import cpu, pool, toolchain
+from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.tiling.problem import BUCKETS
 from pypto_moe.tools import verification
 from pypto_moe.tools.commands import options
@@ -25,6 +26,11 @@ class Variant(NamedTuple):
     nz: bool
 
 
+def _identity(launch: Launch, nz: bool) -> tuple[Any, ...]:
+    tensors = tuple((tensor.dtype, tensor.shape) for tensor in launch.tensors)
+    return launch.kernel, launch.config, tensors, nz and any(cpu.fits_nz(launch.tensors[i]) for i in launch.weights)
+
+
 def variants(
     ops: list[str], models: list[str], tps: list[int], counts: list[int] | None, every_type: bool, soc: str
 ) -> Iterator[Variant]:
@@ -36,21 +42,7 @@ def variants(
     for op, model, tp, (gate_dtype, dtype, nz), count in itertools.product(ops, models, tps, types, counts or BUCKETS):
         subject = options.workload(op, find_model(model), count, tp, gate_dtype, dtype=options.DTYPES[dtype])
         subject = subject if counts else subject.for_verifying()
-        key = (
-            tuple(
-                (
-                    launch.kernel,
-                    launch.config,
-                    launch.problem,
-                    nz and launch.weights,
-                    tuple(t.dtype for t in launch.tensors),
-                )
-                if launch.weights
-                else (launch.kernel, launch.config, launch.problem, tuple(t.dtype for t in launch.tensors))
-                for launch in subject.launches(soc)
-            ),
-            count,
-        )
+        key = tuple(_identity(launch, nz) for launch in subject.launches(soc))
         if key not in seen:
             seen.add(key)
             details = f" {dtype} gate={gate_dtype} {'NZ' if nz else 'ND'}" if every_type else ""

@@ -110,4 +110,4 @@ class MoeFusion(SharedExpert):
 
 
 def _bias(workload: Workload, draw: Draw) -> torch.Tensor | None:
-    return draw.normal(workload.model.experts, spread=0.1, dtype=workload.dtype) if workload.model.has_bias else None
+    return draw.normal(workload.model.experts, spread=0.1, dtype=torch.bfloat16) if workload.model.has_bias else None

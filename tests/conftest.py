@@ -1,0 +1,62 @@
+"""Devices and markers. A test that takes the `device` fixture runs in the interpreter and, if there is one, on the NPU."""
+
+import os
+
+os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+
+import pytest
+import torch
+
+from pypto_moe.interfaces import tilings
+from pypto_moe.interfaces.runtime import npu, toolchain
+from pypto_moe.tools import device as device_tools
+from support import stand_in
+
+ON_NPU = pytest.mark.soc("910", "950")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", type=int, help="index of the NPU (default: TILE_FWK_DEVICE_ID, or 0)")
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("soc"):
+        found = npu.soc() if device_tools.find(item.config.getoption("--device")) else None
+        if found not in marker.args:
+            pytest.skip(f"needs an Ascend {' or '.join(marker.args)}; this machine has {found or 'no NPU'}")
+    elif not item.get_closest_marker("any_pypto") and toolchain.pypto_version() != toolchain.SUPPORTED_PYPTO:
+        pytest.skip(f"the CPU tools support PyPTO {toolchain.SUPPORTED_PYPTO}, not {toolchain.pypto_version()}")
+
+
+@pytest.fixture(autouse=True)
+def user_table(tmp_path, monkeypatch):
+    """The path of the user's tuning table, which starts out absent."""
+    path = tmp_path / "tilings.json"
+    monkeypatch.setenv("PYPTO_MOE_TABLE", str(path))
+    tilings.reload()
+    torch.manual_seed(0)
+    return path
+
+
+@pytest.fixture(params=["cpu", pytest.param("npu", marks=ON_NPU)])
+def device(request):
+    return torch.device("cpu") if request.param == "cpu" else device_tools.find(request.config.getoption("--device"))
+
+
+@pytest.fixture
+def torch_npu(monkeypatch):
+    """A stand-in for torch_npu."""
+    module = stand_in.TorchNpu()
+    monkeypatch.setattr(npu, "backend", lambda: module)
+    npu.soc.cache_clear()
+    yield module
+    npu.soc.cache_clear()
+
+
+@pytest.fixture(params=["stand-in", pytest.param("npu", marks=ON_NPU)])
+def npu_device(request):
+    """A device with torch_npu's ops and graphs: the NPU, or the CPU with the stand-in."""
+    if request.param == "npu":
+        return device_tools.find(request.config.getoption("--device"))
+    request.getfixturevalue("torch_npu")
+    return torch.device("cpu")

@@ -1,0 +1,112 @@
+"""A wrong argument is named, with what was wanted and what came, before anything runs."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import pypto_moe
+from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.tools.workloads import MoeFusion, SelectExperts
+from support.cases import DECODE, SMALL, poisoned_outputs
+
+pytestmark = pytest.mark.any_pypto
+
+
+@pytest.fixture(autouse=True)
+def no_launch():
+    with dispatch.intercept(lambda launch: pytest.fail("launched")):
+        yield
+
+
+def valid(kind):
+    workload = kind(SMALL, 5)
+    return workload, workload.arguments() | poisoned_outputs(workload, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "message"),
+    [
+        (lambda t: t.tolist(), TypeError, "must be a torch.Tensor, got list"),
+        (lambda t: t.double(), TypeError, "must have dtype torch.*, got torch.float64"),
+        (lambda t: t[None], ValueError, r"must have shape \[.*\], got \[1, "),
+    ],
+)
+@pytest.mark.parametrize("kind", DECODE)
+def test_every_tensor_is_checked(kind, spoil, error, message):
+    workload, arguments = valid(kind)
+    for name in (name for name, value in arguments.items() if torch.is_tensor(value)):
+        with pytest.raises(error, match=f"^{name} {message}"):
+            workload.call(arguments | {name: spoil(arguments[name])})
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda t: t.to("meta"), "must be on cpu like the other tensors, got meta"),
+        (lambda t: t[..., 1:].contiguous(), "must have shape"),
+        (lambda t: t.repeat_interleave(2, dim=-1)[..., ::2], "must be contiguous"),
+    ],
+)
+@pytest.mark.parametrize("kind", DECODE)
+def test_parameters_and_outputs_must_fit(kind, spoil, message):
+    workload, arguments = valid(kind)
+    for name, value in arguments.items():
+        if torch.is_tensor(value) and name not in ("hidden_states", "router_logits"):
+            with pytest.raises(ValueError, match=f"^{name} {message}"):
+                workload.call(arguments | {name: spoil(value)})
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"top_k": 0}, ValueError, "top_k must be from 1 to 32, got 0"),
+        ({"top_k": 33}, ValueError, "top_k must be from 1 to 32, got 33"),
+        ({"top_k": 17}, ValueError, "top_k must be at most the 16 experts of the kept groups, got 17"),
+        ({"top_k": 4.0}, TypeError, "top_k must be an int, got float"),
+        ({"top_k": True}, TypeError, "top_k must be an int, got bool"),
+        ({"renormalize": "no"}, TypeError, "renormalize must be a bool, got str"),
+        ({"num_expert_group": 5}, ValueError, "num_expert_group must divide the 32 experts, got 5"),
+        ({"topk_group": 5}, ValueError, "topk_group must be from 1 to 4, got 5"),
+        ({"topk_group": None}, ValueError, "topk_group must be given"),
+        ({"num_expert_group": 32, "topk_group": 8}, ValueError, "group_score must be 'max'"),
+        ({"scoring_func": "tanh"}, ValueError, "scoring_func must be 'sigmoid' or 'softmax', got 'tanh'"),
+        ({"group_score": "sum"}, ValueError, "group_score must be .*, got 'sum'"),
+        ({"routed_scaling_factor": torch.inf}, ValueError, "routed_scaling_factor must be finite"),
+        ({"routed_scaling_factor": None}, TypeError, "routed_scaling_factor must be a float"),
+    ],
+)
+@pytest.mark.parametrize("kind", [SelectExperts, MoeFusion])
+def test_routing_options(kind, change, error, message):
+    workload, arguments = valid(kind)
+    with pytest.raises(error, match=message):
+        workload.call(arguments | change)
+
+
+def test_overlap():
+    workload, arguments = valid(MoeFusion)
+    rows = torch.zeros(9, SMALL.hidden, dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match=r"ffn_res .* overlaps hidden_states"):
+        workload.call(arguments | {"hidden_states": rows[:5], "ffn_res": rows[4:]})
+    with pytest.raises(ValueError, match=r"topk_ids .* overlaps topk_weights"):
+        workload.call(arguments | {"topk_ids": arguments["topk_weights"].view(torch.int32)})
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "message"),
+    [
+        ((65537, 8), (4, 8), "0 to 65536 tokens, got 65537"),
+        ((1, 16385), (4, 16385), "1 to 16384 columns, got 16385"),
+        ((1, 0), (4, 0), "1 to 16384 columns, got 0"),
+        ((1, 8), (1025, 8), r"1 to 1024 rows \(experts\), got 1025"),
+    ],
+)
+def test_limits(x, w, message):
+    with pytest.raises(ValueError, match=message):
+        pypto_moe.gate(torch.empty(x), torch.empty(w))
+
+
+def test_import_loads_neither_pypto_nor_torch_npu():
+    code = "import sys; from pypto_moe import *; print(moe_fusion.__name__, {'pypto', 'torch_npu'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "moe_fusion set()\n"

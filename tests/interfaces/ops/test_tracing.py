@@ -1,0 +1,111 @@
+"""The ops under torch.compile, make_fx and opcheck."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import pypto_moe
+from pypto_moe.tools.workloads import WORKLOADS, MoeFusion
+from support.cases import DECODE, SMALL, assert_identical, poisoned_outputs
+
+EVERY_OP = pytest.mark.parametrize("kind", WORKLOADS.values())
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def prepared(kind, tokens, device):
+    workload = kind(SMALL, tokens)
+    return workload, workload.to_device(workload.arguments(), device)
+
+
+@pytest.mark.parametrize("kind", DECODE)
+def test_compile_keeps_a_launch_whose_result_is_unused(device, kind):
+    workload, arguments = prepared(kind, 5, device)
+    op, outputs = getattr(pypto_moe, kind.op), poisoned_outputs(workload, device)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def write(arguments):
+        op(**arguments)
+
+    write(arguments | outputs)
+    assert_identical(tuple(outputs.values()), workload.call(arguments))
+
+
+@EVERY_OP
+def test_dynamic_shapes_compile_once(device, kind):
+    op, backend = getattr(pypto_moe, kind.op), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda arguments: op(**arguments), backend=backend, fullgraph=True, dynamic=True)
+    frames = []
+    for tokens in (5, 19, 70):
+        workload, arguments = prepared(kind, tokens, device)
+        assert_identical(compiled(arguments), workload.call(arguments))
+        frames.append(backend.frame_count)
+    assert frames[0] == frames[-1]
+
+
+def test_inductor_with_column_slices():
+    workload, arguments = prepared(MoeFusion, 5, "cpu")
+
+    def model(x):
+        ids = torch.full((len(x), 6), 32, dtype=torch.int32)
+        weights, _, ffn = pypto_moe.moe_fusion(**arguments | {"hidden_states": x * 2, "topk_ids": ids[:, 1:5]})
+        return weights, ids, ffn
+
+    x = arguments["hidden_states"]
+    assert_identical(torch.compile(model, fullgraph=True)(x), model(x))
+
+
+def test_first_use_may_be_inside_a_compiled_function():
+    code = """import torch, pypto_moe
+compiled = torch.compile(lambda x: pypto_moe.gate(x, x), backend="aot_eager", fullgraph=True)
+print(compiled(torch.ones(1, 8)).item())"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "8.0\n"
+
+
+@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
+@pytest.mark.parametrize("kind", DECODE)
+def test_make_fx_keeps_the_launch(device, kind, mode):
+    workload, arguments = prepared(kind, 5, device)
+    tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value)}
+    graph = make_fx(lambda given: workload.call(arguments | given), tracing_mode=mode)(
+        tensors | poisoned_outputs(workload, device)
+    )
+    outputs = poisoned_outputs(workload, device)
+    graph(tensors | outputs)
+    assert_identical(tuple(outputs.values()), workload.call(arguments))
+
+
+@EVERY_OP
+def test_opcheck(device, kind):
+    calls = []
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if op.namespace == "pypto_moe":
+                calls.append((op, args, kwargs))
+            return result
+
+    workload = kind(SMALL, 5)
+    arguments = workload.to_device(workload.arguments(), device, nz=False)
+    with Record():
+        workload.call(arguments)
+    (call,) = calls
+    assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}
+
+
+def test_parameters_that_require_grad_and_inference_mode(device):
+    workload, arguments = prepared(MoeFusion, 5, device)
+    expected = workload.call(arguments)
+    arguments["gate_weight"].requires_grad_()
+    assert not any(tensor.requires_grad for tensor in workload.call(arguments))
+    with torch.inference_mode():
+        assert_identical(workload.call(arguments), expected)

@@ -1,0 +1,110 @@
+"""The interpreter's worker processes."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import pypto_moe
+from pypto_moe.interfaces.runtime import cpu, pool, toolchain
+from pypto_moe.interfaces.runtime.files import cache_dir
+from support.cases import faulty_launch
+
+CALL = "import torch, pypto_moe; print(pypto_moe.gate(torch.ones(1, 8), torch.ones(1, 8)).item())"
+
+
+def dot(value):
+    return pypto_moe.gate(torch.full((1, 8), float(value)), torch.ones(1, 8)).item()
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("raises", "(?i)shape|broadcast"), ("segfaults", "SIGSEGV"), ("exits", "exited with status 1")]
+)
+def test_a_failure_names_its_cause_and_the_next_call_works(fault, cause):
+    launch = faulty_launch(fault)
+    with pytest.raises(pypto_moe.KernelError, match=cause):
+        cpu.interpret(launch)
+    assert not launch.tensors[1].any()
+    assert dot(1) == 8
+
+
+def test_a_failed_pass_carries_the_log():
+    with pytest.raises(pypto_moe.KernelError, match=r"(?s)\[ERROR\].*UB"):
+        cpu.compile_fully(faulty_launch("overflows", torch.randn(128, 1024)))
+
+
+def test_a_worker_that_died_while_idle_is_replaced():
+    assert dot(1) == 8
+    for worker in pool._idle:
+        worker.process.kill()
+        worker.process.wait()
+    assert dot(2) == 16
+
+
+def test_threads():
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(dot, range(8))) == [8 * value for value in range(8)]
+
+
+def test_forked_processes_get_workers_of_their_own():
+    assert dot(1) == 8
+    with multiprocessing.get_context("fork").Pool(2, initializer=torch.set_num_threads, initargs=(1,)) as processes:
+        assert processes.map_async(dot, range(4)).get(timeout=120) == [0, 8, 16, 24]
+    assert dot(2) == 16
+
+
+def test_jobs_leave_nothing_in_the_worker():
+    def state():
+        dot(1)
+        (worker,) = pool._idle
+        with open(f"/proc/{worker.process.pid}/statm") as status:
+            return sorted(path.name for path in worker.folder.rglob("*") if path.is_file()), int(
+                status.read().split()[1]
+            )
+
+    pool.close_all()
+    files, pages = state()
+    later_files, later_pages = [state() for _ in range(10)][-1]
+    assert later_files == files and later_pages - pages < 256
+
+
+def run_call(tmp_path, **environment):
+    (tmp_path / "home").mkdir()
+    environment = {**os.environ, "HOME": str(tmp_path / "home"), **environment}
+    return subprocess.run(
+        [sys.executable, "-c", CALL], cwd=tmp_path / "home", env=environment, capture_output=True, text=True
+    )
+
+
+def test_no_litter_and_no_chatter(tmp_path):
+    library = toolchain.interpreter_library().parent
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache" / library.name).symlink_to(library)
+    done = run_call(tmp_path, PYPTO_MOE_CACHE=str(tmp_path / "cache"))
+    assert (done.stdout, done.stderr) == ("8.0\n", "")
+    assert os.listdir(tmp_path / "home") == [] and os.listdir(tmp_path / "cache") == [library.name]
+
+
+def test_chatter_on_request(monkeypatch, capfd):
+    monkeypatch.setenv("PYPTO_MOE_VERBOSE", "1")
+    dot(1)
+    assert "PYPTO" in capfd.readouterr().err
+
+
+def test_no_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYPTO_MOE_CACHE", str(tmp_path))
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CXX", raising=False)
+    with pytest.raises(pypto_moe.KernelError, match=r"need a C\+\+ compiler"):
+        dot(1)
+    assert [path for path in cache_dir().iterdir() if path.is_dir()] == []
+
+
+def test_another_pypto_is_refused(monkeypatch):
+    monkeypatch.setattr(toolchain, "pypto_version", lambda: "0.2.1")
+    with pytest.raises(pypto_moe.KernelError, match=r"support PyPTO 0\.2\.0 only, and this is 0\.2\.1"):
+        dot(1)

@@ -1,0 +1,50 @@
+"""Small models and helpers that many tests use."""
+
+import torch
+
+from pypto_moe.interfaces.model_config import MoEConfig
+from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.tools import accuracy
+from pypto_moe.tools.workloads import Gate, MoeFusion, SelectExperts, SharedExpert
+
+SMALL = MoEConfig(hidden=256, experts=32, top_k=4, intermediate=96, groups=4, kept_groups=2, factor=2.5)
+DECODE = [Gate, SelectExperts, SharedExpert, MoeFusion]
+
+
+def poisoned_outputs(workload, device):
+    """Output arguments that show any element that a kernel leaves unwritten."""
+    tokens, model = workload.tokens, workload.model
+    topk = {
+        "topk_weights": torch.full((tokens, model.top_k), torch.nan, device=device),
+        "topk_ids": torch.full((tokens, model.top_k), -7, dtype=torch.int32, device=device),
+    }
+    ffn = {"ffn_res": torch.full((tokens, model.hidden), torch.nan, dtype=workload.dtype, device=device)}
+    logits = {"router_logits_out": torch.full((tokens, model.experts), torch.nan, device=device)}
+    outputs = {"gate": logits, "select_experts": topk, "ffn_shared_expert_quant": ffn, "moe_fusion": topk | ffn}
+    return outputs.get(workload.op, {})
+
+
+def as_tuple(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+def assert_accurate(result):
+    assert result and not accuracy.failures(result)
+
+
+def assert_matches_reference(workload, device, nz=True, **changes):
+    arguments = workload.arguments() | changes
+    outputs = poisoned_outputs(workload, device)
+    result = workload.call(workload.to_device(arguments, device, nz) | outputs)
+    assert all(returned is given for returned, given in zip(as_tuple(result), outputs.values(), strict=False))
+    assert_accurate(workload.check(arguments, result))
+
+
+def assert_identical(actual, expected):
+    for got, wanted in zip(as_tuple(actual), as_tuple(expected), strict=True):
+        torch.testing.assert_close(got.cpu(), wanted.cpu(), rtol=0, atol=0)
+
+
+def faulty_launch(fault, x=None, out_shape=None):
+    x = torch.randn(32, 64) if x is None else x
+    return Launch("support.faulty_kernels:faulty", (x, torch.zeros(out_shape or x.shape)), (1,), (fault,), weights=(0,))

@@ -1,0 +1,120 @@
+"""Stands in for torch_npu, which does not import without CANN. PyPTO is never stood in for.
+
+Each op is registered under its real schema, so torch itself rejects a call that the real op would.
+"""
+
+import contextlib
+from types import SimpleNamespace
+
+import torch
+
+from pypto_moe.interfaces.runtime import cpu, dispatch
+
+# As in torch_npu 2.10.0.post4. test_stock.py compares them with the wheel.
+SCHEMAS = """
+get_npu_format(Tensor self) -> int
+npu_format_cast(Tensor self, int acl_format, *, int? customize_dtype=None, int? input_dtype=None) -> Tensor
+npu_dynamic_quant(Tensor input, *, Tensor? smooth_scales=None, Tensor? group_index=None, int? dst_type=None, \
+str quant_mode="pertoken", float dst_type_max=0.0) -> (Tensor, Tensor)
+npu_moe_gating_top_k(Tensor x, int k, *, Tensor? bias=None, int k_group=1, int group_count=1, \
+int group_select_mode=0, int renorm=0, int norm_type=0, bool out_flag=False, float routed_scaling_factor=1.0, \
+float eps=1e-20) -> (Tensor, Tensor, Tensor)
+npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? offset=None, Tensor? pertoken_scale=None, \
+Tensor? bias=None, int? output_dtype=None, int? x1_dtype=None, int? x2_dtype=None, int? pertoken_scale_dtype=None, \
+int? scale_dtype=None, int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor
+npu_swiglu(Tensor self, int dim=-1) -> Tensor
+npu_dequant_swiglu_quant(Tensor x, *, Tensor? weight_scale=None, Tensor? activation_scale=None, Tensor? bias=None, \
+Tensor? quant_scale=None, Tensor? quant_offset=None, Tensor? group_index=None, bool activate_left=False, \
+int quant_mode=0, int? dst_type=None, int? round_mode=None, int? activate_dim=None, int swiglu_mode=0, \
+float clamp_limit=7.0, float glu_alpha=1.702, float glu_bias=1.0) -> (Tensor, Tensor)
+""".strip().splitlines()
+
+SCALAR_TYPES = {3: torch.int32, 5: torch.float16, 15: torch.bfloat16}
+formats = {}  # storage address -> NPU format
+
+
+def get_npu_format(self):
+    return formats.get(self.data_ptr(), 2)
+
+
+def npu_format_cast(self, acl_format, **_):
+    result = self.clone()
+    formats[result.data_ptr()] = acl_format
+    return result
+
+
+def npu_dynamic_quant(input, **_):
+    peak = input.float().abs().amax(-1)
+    return (input.float() * (127 / peak[:, None])).round().to(torch.int8), peak / 127
+
+
+def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, output_dtype=None, **_):
+    dtype = SCALAR_TYPES[output_dtype]
+    assert scale.dtype == torch.float32 or (scale.dtype == torch.bfloat16 and dtype != torch.float16)
+    product = x1.double() @ x2.double()
+    return (product if dtype == torch.int32 else product * scale * pertoken_scale[:, None]).to(dtype)
+
+
+def npu_swiglu(self, dim=-1):
+    gate, up = self.float().chunk(2, dim)
+    return (torch.nn.functional.silu(gate) * up).to(self.dtype)
+
+
+def npu_dequant_swiglu_quant(x, *, weight_scale, activation_scale, activate_left=False, quant_mode=0, **_):
+    assert activate_left and quant_mode == 1 and weight_scale.dtype == torch.float32
+    return npu_dynamic_quant(npu_swiglu(x * weight_scale * activation_scale[:, None]))
+
+
+def npu_moe_gating_top_k(
+    x, k, *, bias=None, k_group=1, group_count=1, group_select_mode=0, norm_type=0, routed_scaling_factor=1.0, **_
+):
+    assert bias is None or bias.dtype == x.dtype
+    scores = x.float().sigmoid() if norm_type else x.float().softmax(-1)
+    groups = (scores if bias is None else scores + bias).unflatten(1, (group_count, -1))
+    rank = groups.topk(1 + group_select_mode).values.sum(-1).argsort(descending=True).argsort()
+    ids = torch.where(rank[..., None] < k_group, groups, -torch.inf).flatten(1).topk(k).indices
+    weights = scores.gather(1, ids)
+    if norm_type:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    return (weights * routed_scaling_factor).to(x.dtype), ids.int(), scores
+
+
+_library = torch.library.Library("npu_stand_in", "DEF")
+for _schema in SCHEMAS:
+    _name = _library.define(_schema)
+    _library.impl(_name, globals()[_name], "CompositeExplicitAutograd")
+
+
+class Graph(list):
+    """Like an NPUGraph, it keeps launches with their addresses, and nothing that ran on the host."""
+
+    def replay(self):
+        for launch in self:
+            cpu.interpret(launch)
+
+
+class TorchNpu:
+    def __init__(self):
+        formats.clear()
+        self.current = []
+        event = SimpleNamespace(record=lambda: None, synchronize=lambda: None, elapsed_time=lambda other: 0.5)
+        self.npu = SimpleNamespace(
+            NPUGraph=Graph,
+            graph=lambda graph: dispatch.intercept(graph.append),
+            Event=lambda enable_timing: event,
+            synchronize=lambda: None,
+            get_soc_version=lambda: 220,
+            device=self._make_current,
+            config=SimpleNamespace(),
+        )
+
+    @contextlib.contextmanager
+    def _make_current(self, index):
+        self.current.append(index)
+        try:
+            yield
+        finally:
+            self.current.pop()
+
+    def __getattr__(self, name):
+        return getattr(torch.ops.npu_stand_in, name)

@@ -1,0 +1,37 @@
+"""Each rule catches a real kernel that breaks it."""
+
+import pytest
+import torch
+
+from pypto_moe.interfaces.runtime import cpu
+from pypto_moe.interfaces.runtime.launch import KernelError, Launch
+from pypto_moe.tools.chip_rules import RULES
+from pypto_moe.tools.verification import check_launch
+from support.cases import faulty_launch
+
+BREAKERS = {rule: faulty_launch(rule) for rule in RULES} | {
+    "matmul_dtype": faulty_launch("matmul_dtype", torch.randn(32, 64).half(), (32, 32)),
+    "nz_operand": faulty_launch("nz_operand", torch.randint(-9, 9, (32, 64), dtype=torch.int8)),
+    "topk_limits": faulty_launch("topk_limits", torch.randn(1, 5632), (1, 8)),
+    "reduction_limits": faulty_launch("reduction_limits", torch.randn(256, 64)),
+    "scratch_written": Launch(
+        "support.faulty_kernels:reads_unwritten_scratch", (torch.randn(8, 64), torch.zeros(16, 64)), (1,)
+    ),
+}
+
+
+def test_a_sound_kernel_passes():
+    assert check_launch(faulty_launch("nothing"), "910")[0] == []
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_rule_catches_its_fault(rule):
+    failures, _ = check_launch(BREAKERS[rule], "910", nz=rule == "nz_operand")
+    assert any(failure.startswith(f"{rule}: ") and ".md" in failure for failure in failures), failures
+
+
+def test_only_the_950_multiplies_fp8():
+    launch = faulty_launch("square", torch.randn(32, 64).to(torch.float8_e4m3fn), (32, 32))
+    assert cpu.compile_fully(launch, "950", nz=False).errors == []
+    with pytest.raises(KernelError, match="DAV_3510"):
+        cpu.compile_fully(launch, "910", nz=False)

@@ -1,0 +1,69 @@
+"""Every op against torch_npu, eagerly and under graph replay. Without an NPU the same bodies run on a stand-in."""
+
+import importlib.util
+import os
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from pypto_moe.tools import device, measure, stock, verification
+from pypto_moe.tools.presets import PRESETS
+from pypto_moe.tools.workloads import WORKLOADS, MoeFusion
+from support import stand_in
+from support.cases import DECODE, SMALL, assert_accurate
+
+SCHEMA_FILE = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
+
+
+@pytest.mark.parametrize("tokens", [1, 33, 1026])
+@pytest.mark.parametrize("kind", DECODE)
+def test_against_torch_npu(npu_device, kind, tokens):
+    assert_accurate(device.check_eager(kind(PRESETS["qwen3-30b-a3b"], tokens, 4), npu_device))
+
+
+@pytest.mark.soc("910", "950")
+@pytest.mark.parametrize("tokens", [1, 2, 7, 16, 31, 64, 100, 256, 512, 1024, 1026])
+@pytest.mark.parametrize(("model", "tp"), [("glm-4.5", 8), ("glm-4.5", 1), ("glm-4.5-air", 16), ("deepseek-v3", 8)])
+@pytest.mark.parametrize("kind", DECODE)
+def test_presets_on_the_chip(request, kind, model, tp, tokens):
+    chip = device.find(request.config.getoption("--device"))
+    assert verification.on_device(kind(PRESETS[model], tokens, tp), chip).failures == []
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", WORKLOADS.values())
+def test_replay_sees_changed_inputs(npu_device, kind, dtype):
+    assert_accurate(device.check_replay(kind(SMALL, 7, dtype=dtype), npu_device))
+
+
+def test_a_replay_that_does_nothing_fails(torch_npu, monkeypatch):
+    monkeypatch.setattr(stand_in.Graph, "replay", lambda self: None)
+    failures = verification.on_device(MoeFusion(SMALL, 7), torch.device("cpu")).failures
+    assert failures and all(failure.startswith("replay") for failure in failures)
+
+
+def test_the_timed_stock_sequence_computes_the_same(npu_device):
+    workload = MoeFusion(PRESETS["glm-4.5"], 7, 8)
+    on_host = workload.arguments()
+    on_device = workload.to_device(on_host, npu_device)
+    errors = device.against_golden(workload, on_host, on_device, stock.SERVED[workload.op](**on_device))
+    assert_accurate({name: error for name, error in errors.items() if "torch_npu" in name})
+
+
+def test_timing_is_the_median_replay(torch_npu, monkeypatch):
+    monkeypatch.setattr(stand_in.Graph, "replay", lambda self: None)
+    row = measure.measured(MoeFusion(SMALL, 7), torch.device("cpu"))  # each replay of ten calls takes 0.5 ms
+    assert row == {"source": "device", "cycles": 90_000, "unfused_cycles": 270_000, "stock_cycles": 90_000}
+
+
+@pytest.mark.any_pypto
+def test_the_stand_in_has_the_real_schemas():
+    if wheel := os.environ.get("TORCH_NPU_WHEEL"):
+        text = zipfile.ZipFile(wheel).read(SCHEMA_FILE).decode()
+    elif spec := importlib.util.find_spec("torch_npu"):
+        text = (Path(spec.origin).parents[1] / SCHEMA_FILE).read_text()
+    else:
+        pytest.skip("needs torch_npu installed, or TORCH_NPU_WHEEL naming its wheel as in .ci/run")
+    assert [schema for schema in stand_in.SCHEMAS if schema not in text] == []
