@@ -90,7 +90,7 @@ def verify(launch: Launch, soc: str = "910", nz: bool = True) -> tuple[Trace, Co
     results, trace = _interpret_whole(launch, soc, nz, trace=True)
     library = toolchain.interpreter_library()
     compiled = pool.call(
-        "compile_fully", soc, launch=_with_values(launch), nz=_nz(launch, nz), library=library, goldens=results
+        "compile_fully", soc, launch=_with_values(launch), nz=_nz(launch, nz), chip=soc, library=library, goldens=results
     )
     _write(launch, results)
     return trace, compiled
@@ -99,7 +99,7 @@ def verify(launch: Launch, soc: str = "910", nz: bool = True) -> tuple[Trace, Co
 def compile_fully(launch: Launch, soc: str = "910", nz: bool = True) -> Compiled:
     _require_full_compile()
     return pool.call(
-        "compile_fully", soc, launch=_without_values(launch), nz=_nz(launch, nz), library=None, goldens=None
+        "compile_fully", soc, launch=_without_values(launch), nz=_nz(launch, nz), chip=soc, library=None, goldens=None
     )
 
 

@@ -14,8 +14,12 @@ from pypto_moe.interfaces.runtime import artifacts
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.interfaces.runtime.results import Compiled, Profile, Trace
 
-# On a padded block, PyPTO's own docs count only the checkpoints from InferDynShape on.
-CHECKPOINTS = ["InferDynShape", "InferParamIndex", "CodegenPreproc"]
+# On a padded block, PyPTO's own docs count only the checkpoints from InferDynShape on. For a 950, a pass after
+# OoOSchedule moves in-buffer views behind their readers. Those views emit no code, but the verifier cannot follow.
+CHECKPOINTS = {
+    "910": ["InferDynShape", "InferParamIndex", "CodegenPreproc"],
+    "950": ["InferDynShape", "InferParamIndex", "OoOSchedule"],
+}
 
 
 def _nz_bytes(weight: torch.Tensor) -> torch.Tensor:
@@ -102,16 +106,16 @@ def interpret(
 
 
 def compile_fully(
-    folder: Path, launch: Launch, nz: tuple[int, ...], library: Path | None, goldens: list[torch.Tensor] | None
+    folder: Path, launch: Launch, nz: tuple[int, ...], chip: str, library: Path | None, goldens: list[torch.Tensor] | None
 ) -> Compiled:
     """Run every compiler pass. With `goldens`, also run the graph again at each checkpoint."""
     if library is None:
         workspace, checkpoints = _compile(launch, nz), []
     else:
         _load_interpreter(library)
-        verify = {"enable_pass_verify": True, "pass_verify_pass_filter": CHECKPOINTS}
+        verify = {"enable_pass_verify": True, "pass_verify_pass_filter": CHECKPOINTS[chip]}
         workspace = _compile(launch, nz, goldens, verify_options=verify)
-        checkpoints = artifacts.checkpoint_failures(folder, CHECKPOINTS)
+        checkpoints = artifacts.checkpoint_failures(folder, CHECKPOINTS[chip])
     return Compiled(workspace, artifacts.logged_errors(folder), checkpoints, artifacts.instructions(folder))
 
 
