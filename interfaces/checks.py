@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -84,6 +84,13 @@ def integer(name: str, value: Any, least: int, most: int) -> int:
     if not least <= number <= most:
         raise ValueError(f"{name} must be from {least} to {most}, got {number}")
     return number
+
+
+def count(name: str, value: Any, most: int) -> int:
+    """Like `integer` from 0, but a size that is symbolic while tracing stays so."""
+    if isinstance(value, torch.SymInt) and 0 <= value <= most:
+        return cast(int, value)
+    return integer(name, value, 0, most)
 
 
 def real(name: str, value: Any) -> float:

@@ -1,5 +1,7 @@
 """Each op in plain torch, with the same signature. These exist to be compared against; no op calls them."""
 
+import functools
+import itertools
 from typing import Any
 
 import torch
@@ -21,6 +23,11 @@ def _quantize(x: Tensor) -> tuple[Tensor, Tensor]:
 def _exact_matmul(x: Tensor, w: Tensor) -> Tensor:
     """The product without accumulation error, on the CPU because NPUs lack fp64."""
     return (x.cpu().double() @ w.cpu().double()).float().to(x.device)
+
+
+def _quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    scale = x.abs().amax(dim=-1, keepdim=True).clamp(min=1e-30) / 448
+    return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
 
 def _w8a8_linear(x: Tensor, w: Tensor, w_scale: Tensor) -> Tensor:
@@ -133,3 +140,84 @@ def moe_fusion_pto(
     gate_weight, ffn = layer_weights(gate_layer, share_layer)
     routing = top_k, renormalize, topk_group, num_expert_group, e_score_correction_bias
     return moe_fusion(gate_weight, hidden_states, *routing, *ffn, **keywords)
+
+
+def fused_experts(
+    hidden_states: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    w13_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
+    w13_smooth_scale: Tensor | None = None,
+    w2_smooth_scale: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    expert_mask: Tensor | None = None,
+    activation: str = "swiglu",
+    quantize_activations: bool = True,
+) -> Tensor:
+    dtype = hidden_states.dtype
+
+    def linear(x: Tensor, w: Tensor, scale: Tensor | None, smooth: Tensor | None, expert: int) -> Tensor:
+        if scale is None or not quantize_activations:
+            product = _exact_matmul(x.to(dtype), w[expert])
+        else:
+            smoothed = x if smooth is None else x * smooth[expert]
+            quantized, token_scale = _quantize(smoothed) if w.dtype == torch.int8 else _quantize_fp8(smoothed)
+            product = _exact_matmul(quantized, w[expert]) * token_scale
+        return product if scale is None else product * scale[expert].float()
+
+    if expert_mask is not None:
+        expert_map = expert_mask.cumsum(0) * expert_mask - 1
+    local = topk_ids if expert_map is None else torch.where(topk_ids < 0, -1, expert_map[topk_ids.long()])
+    slots = hidden_states.new_zeros(*topk_ids.shape, hidden_states.shape[1], dtype=torch.float32)
+    for expert in local[local >= 0].unique().tolist():
+        token, slot = (local == expert).nonzero(as_tuple=True)
+        inner = linear(hidden_states[token].float(), w13, w13_scale, w13_smooth_scale, expert)
+        inner = _swiglu(inner) if activation == "swiglu" else torch.nn.functional.gelu(inner)
+        result = linear(inner, w2, w2_scale, w2_smooth_scale, expert).to(dtype)
+        slots[token, slot] = result.float() * topk_weights[token, slot, None]
+    return functools.reduce(torch.add, slots.unbind(1)).to(dtype)
+
+
+def grouped_matmul_finalize_routing(
+    x: Tensor,
+    w: Tensor,
+    group_list: Tensor,
+    *,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    offset: Tensor | None = None,
+    pertoken_scale: Tensor | None = None,
+    shared_input: Tensor | None = None,
+    logit: Tensor | None = None,
+    row_index: Tensor | None = None,
+    shared_input_weight: float = 1.0,
+    shared_input_offset: int = 0,
+    output_bs: int = 0,
+    group_list_type: int = 1,
+) -> Tensor:
+    def product(rows: Tensor, expert: int) -> Tensor:
+        if w.dtype == torch.int8:
+            return _exact_matmul(rows, w[expert]) * (1 if scale is None else scale[expert].float())
+        assert scale is not None
+        nibbles = w[expert, :, :, None] >> torch.arange(0, 32, 4, device=w.device) & 15
+        depth = len(nibbles) // scale.shape[1]
+        scales = scale[expert].contiguous().view(torch.float32)[:, ::2].repeat_interleave(depth, 0)
+        result = _exact_matmul(rows.float() - 8, ((nibbles ^ 8) - 8).flatten(1) * scales.double())
+        if offset is not None:
+            result += _exact_matmul(rows, offset[expert].repeat_interleave(depth, 0))
+        return result if bias is None else result + bias[expert]
+
+    ends = (group_list.cumsum(0) if group_list_type == 1 else group_list).tolist()
+    rows = torch.cat([product(x[begin:end], e) for e, (begin, end) in enumerate(itertools.pairwise([0, *ends]))])
+    for factor in (logit, pertoken_scale):
+        if factor is not None:
+            rows = rows * factor[: len(rows), None]
+    index = torch.arange(len(x), device=x.device) if row_index is None else row_index
+    out = rows.new_zeros(output_bs or len(x), rows.shape[1]).index_add(0, index[: len(rows)], rows)
+    if shared_input is not None:
+        out[shared_input_offset : shared_input_offset + len(shared_input)] += shared_input_weight * shared_input.float()
+    return out

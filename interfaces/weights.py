@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from pypto_moe.interfaces import checks
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.cpu import fits_nz
 
@@ -43,3 +44,25 @@ def to_nz(weight: Tensor) -> Tensor:
         return weight
     npu.backend().npu.config.allow_internal_format = True  # otherwise the cast silently does nothing
     return npu.backend().npu_format_cast(weight, npu.FORMAT_NZ)
+
+
+def pack_int4(weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The `w`, `scale` and `bias` with which `grouped_matmul_finalize_routing` computes x @ (weight * scale).
+
+    `weight` is int8 [e, k, n] with values from -8 to 7. `scale` is fp32: [e, n], or [e, k groups, n].
+    """
+    experts, depth, width = checks.tensor("weight", weight, checks.INT8, ("e", "k", "n"), None)
+    per_channel = isinstance(scale, Tensor) and scale.dim() == 2
+    checks.tensor(
+        "scale", scale, checks.FP32, (experts, width) if per_channel else (experts, "k groups", width), weight.device
+    )
+    scale = scale[:, None] if per_channel else scale
+    if weight.numel() == 0 or width % 8 or scale.shape[1] == 0 or depth % scale.shape[1]:
+        raise ValueError(
+            f"weight must have n in multiples of 8 and k in multiples of the {scale.shape[1]} groups, got {list(weight.shape)}"
+        )
+    if weight.min() < -8 or weight.max() > 7:
+        raise ValueError(f"weight must hold values from -8 to 7, got {weight.min().item()} to {weight.max().item()}")
+    packed = ((weight[..., 0::2] & 15) | (weight[..., 1::2] << 4)).contiguous().view(torch.int32)
+    column_sums = weight.unflatten(1, (scale.shape[1], -1)).sum(2, dtype=torch.int32)
+    return packed, scale.contiguous().view(torch.int32).long() & 0xFFFFFFFF, 8 * (column_sums * scale).sum(1)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 ALIGNMENT = 32  # elements: 32 bytes even of int8
 MAX_TILE_COLUMNS = 8192  # one fp32 row and its temporaries fit the vector buffer
+VECTOR_ELEMENTS = 12 * 1024  # fp32 elements of a tile whose temporaries still fit the vector buffer
 MAX_REDUCTION_ROWS = 128  # the chip allows 255
 
 
@@ -15,9 +16,9 @@ def round_up(value: int, step: int) -> int:
     return ceil_div(value, step) * step
 
 
-def tile_columns(width: int) -> int:
+def tile_columns(width: int, most: int = MAX_TILE_COLUMNS) -> int:
     """Columns of a vector tile that covers `width` in as few equal parts as fit."""
-    return round_up(ceil_div(width, ceil_div(width, MAX_TILE_COLUMNS)), ALIGNMENT)
+    return round_up(ceil_div(width, ceil_div(width, most)), ALIGNMENT)
 
 
 @dataclass(frozen=True)
@@ -75,3 +76,47 @@ class FfnTiling:
 class FusionTiling(FfnTiling):
     gate: MatmulTiling
     logit_rows: int  # rows of a task that adds up the gate's splits and routes
+
+
+@dataclass(frozen=True)
+class Experts:
+    """How an expert network computes."""
+
+    activation: str = "swiglu"  # or "gelu", which has no gate
+    weights: str = "int8"  # "int8", "fp8" (the 950's own type), "fp8_bytes" (decoded in the kernel) or "half"
+    quantize: bool = True  # activations take the weights' 8-bit type
+    smooth_up: bool = False
+    smooth_down: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sizes of the tables that sort tokens by expert."""
+
+    experts: int  # on this rank
+    has_map: bool
+    block: int  # each expert gets a multiple of this many sorted rows
+
+
+@dataclass(frozen=True)
+class Grouped:
+    """What a grouped matmul is given."""
+
+    int4: bool
+    has_scale: bool
+    has_bias: bool
+    has_offset: bool
+    has_token_scale: bool
+    has_logit: bool
+    shared_weight: float | None  # None without a shared input
+
+
+@dataclass(frozen=True)
+class GroupedTiling:
+    block: int  # rows of one group in one loop trip
+    product: MatmulTiling
+    merge: int  # cube tiles in one task, which then load their rows once
+    out_rows: int  # tile that dequantises
+    tokens: int  # output rows in one trip of the combining loop
+    chunk: int  # rows that such a trip adds up
+    combine: MatmulTiling

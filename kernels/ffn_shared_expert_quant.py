@@ -2,7 +2,7 @@
 
 import pypto
 
-from pypto_moe.kernels.blocks.ffn import w8a8_ffn
+from pypto_moe.kernels.blocks.ffn import Linear, ffn
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
 from pypto_moe.kernels.config import FfnTiling
 from pypto_moe.kernels.jit import fixed, jit_options, per_token, weight
@@ -23,5 +23,6 @@ def ffn_shared_expert_quant(
     for start in pypto.loop(0, num_tokens, tiling.block):
         rows = Rows.at(start, tiling.block, num_tokens)
         tile_rows(tiling.quant_rows, hidden_states.shape[1])
-        result = w8a8_ffn(rows, to_fp32(rows.load(hidden_states)), w13, w13_scale, w2, w2_scale, tiling)
+        x = to_fp32(rows.load(hidden_states))
+        result = ffn(rows, x, Linear(w13, w13_scale), Linear(w2, w2_scale), tiling)
         rows.store(pypto.cast(result, ffn_res.dtype), ffn_res)

@@ -33,9 +33,9 @@ def jit_options(*, blocks_in_flight: int, reads_values: bool = False) -> dict[st
 # No annotation names a dtype: PyPTO takes it from the tensor and compiles once for each.
 
 
-def per_token() -> pypto.Tensor:
-    """A row-major matrix whose number of rows may change without a new compile."""
-    return pypto.Tensor([pypto.DYNAMIC, pypto.STATIC], format=pypto.TileOpFormat.TILEOP_ND)
+def per_token(rank: int = 2) -> pypto.Tensor:
+    """A row-major tensor whose number of rows may change without a new compile."""
+    return pypto.Tensor([pypto.DYNAMIC] + [pypto.STATIC] * (rank - 1), format=pypto.TileOpFormat.TILEOP_ND)
 
 
 def fixed() -> pypto.Tensor:

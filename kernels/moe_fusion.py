@@ -5,7 +5,7 @@ Routing and the FFN share only their input, so the scheduler runs them side by s
 
 import pypto
 
-from pypto_moe.kernels.blocks.ffn import w8a8_ffn
+from pypto_moe.kernels.blocks.ffn import Linear, ffn
 from pypto_moe.kernels.blocks.matmul import gate_products, total
 from pypto_moe.kernels.blocks.router import route
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
@@ -36,7 +36,7 @@ def moe_fusion(
         x = rows.load(hidden_states)
         wide_x = to_fp32(x)
 
-        result = w8a8_ffn(rows, wide_x, w13, w13_scale, w2, w2_scale, tiling)
+        result = ffn(rows, wide_x, Linear(w13, w13_scale), Linear(w2, w2_scale), tiling)
         rows.store(pypto.cast(result, ffn_res.dtype), ffn_res)
 
         terms = gate_products(rows, x, wide_x, gate_weight, tiling.gate)

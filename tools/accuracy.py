@@ -9,6 +9,7 @@ from pypto_moe import reference
 
 FP32_TOLERANCE = 1e-4  # fp32 sums in another order
 FFN_TOLERANCE = 1e-2  # an activation on a rounding boundary moves by one int8 step
+FP8_TOLERANCE = 2e-2  # the same with one e4m3 step, which is up to an eighth of the value
 STOCK_FFN_TOLERANCE = 3.5e-2  # torch_npu multiplies by the scale's inverse (1.5%) and keeps bf16 between ops (2%)
 TIE = 1e-5  # choices closer than this may rank either way
 

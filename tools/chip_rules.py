@@ -125,8 +125,7 @@ def _topk_limits(program: Program) -> Iterator[str]:
         shape = op.inputs[0].shape
         if op.attributes["axis"] != len(shape) - 1 or op.attributes["kvalue"] > shape[-1]:
             yield f"{_at(op)} must take at most the whole of the last axis"
-    for op in _named(program.instructions, "BITSORT"):
-        if op.tile[-1] * 4 >= 22 * 1024 or op.attributes.get("kvalue", 1) > op.tile[-1]:
+        if op.tile[-1] * 4 >= 22 * 1024 or op.attributes["kvalue"] > op.tile[-1]:
             yield f"{_at(op)} has a tile {op.tile[-1]} wide, which must hold k and stay under 22 KB"
 
 
@@ -140,9 +139,9 @@ def _reduction_limits(program: Program) -> Iterator[str]:
 
 @rule("tutorials/appendix/faq.md")
 def _tile_alignment(program: Program) -> Iterator[str]:
-    for op in _named(program.instructions, "CAST", *FP32_ONLY, *FP32_OR_INT32):
-        narrowest = min(BYTES.get(operand.dtype, 1) for operand in (*op.inputs[:1], op.outputs[0]))
-        if op.tile and op.tile[-1] * narrowest % 32:
+    for op in _named(program.trace.ops, "CAST", *FP32_ONLY, *FP32_OR_INT32):
+        narrowest = min(BYTES.get(operand.dtype, 1) for operand in (*op.inputs, *op.outputs))
+        if op.tile[-1] < op.inputs[0].shape[-1] and op.tile[-1] * narrowest % 32:
             yield f"{_at(op)} has a tile {op.tile[-1]} wide, which is no multiple of 32 bytes"
 
 
@@ -161,8 +160,9 @@ def _in_range(program: Program) -> Iterator[str]:
 @rule("tutorials/appendix/issue.md")
 def _scratch_written(program: Program) -> Iterator[str]:
     """The interpreter reads unwritten scratch as zeros. The chip reads whatever the workspace held."""
-    accesses, arguments = program.trace.accesses, program.trace.arguments
-    scratch = {a.tensor: a.extent for a in accesses if not a.is_write and a.tensor and a.tensor not in arguments}
+    accesses = program.trace.accesses
+    names = {access.tensor for access in accesses if access.is_write} - {"", *program.trace.arguments}
+    scratch = {access.tensor: access.extent for access in accesses if not access.is_write and access.tensor in names}
     written = {name: np.zeros(extent, dtype=bool) for name, extent in scratch.items()}
     for access in (access for access in accesses if access.tensor in written):
         region = written[access.tensor][tuple(slice(o, o + s) for o, s in zip(access.offset, access.size, strict=True))]

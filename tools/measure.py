@@ -15,7 +15,15 @@ from pypto_moe.tools.workloads.base import CYCLES_PER_US, Workload
 
 def modelled_launches(workload: Workload, soc: str = "910") -> list[Launch]:
     """The launches of the public call, each with the values that steer its control flow."""
-    return workload.launches(soc)
+    launches = []
+
+    def record(launch: Launch) -> None:
+        launches.append(launch)
+        if launch.plans:  # the cost model sees the values of inputs, but none that a kernel computes
+            cpu.interpret(launch)
+
+    workload.call_through(workload.arguments(values=False), record, soc)
+    return launches
 
 
 def profiles(workload: Workload, soc: str = "910") -> list[Profile]:

@@ -10,8 +10,13 @@ PRESETS = {
 }
 TP_SIZES = (1, 2, 4, 8, 16)
 
+# The default for the grouped matmul. 72 tokens make m=576.
+GROUPED_MATMUL = "k=2048,n=7168,e=8"
+
 
 def find_model(name: str) -> MoEConfig:
+    if name == GROUPED_MATMUL:
+        return MoEConfig(7168, 8, 8, 2048)
     if name not in PRESETS:
         raise ValueError(f"--model must be one of {', '.join(PRESETS)}, got {name!r}")
     return PRESETS[name]

@@ -84,11 +84,38 @@ def _fused(ffn: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor, Te
     return sequence
 
 
+def grouped_matmul_finalize_routing(x: Tensor, w: Tensor, group_list: Tensor, **keywords: Any) -> Tensor:
+    return npu.backend().npu_grouped_matmul_finalize_routing(x, w, group_list, **keywords)
+
+
+def fused_experts(
+    hidden_states: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    w13_scale: Tensor,
+    w2_scale: Tensor,
+    expert_map: Tensor | None,
+    **_: Any,
+) -> Tensor:
+    """W8A8 SwiGLU, as the shared expert's chain on every token for each expert. A golden, far too slow to time."""
+    ops, local = npu.backend(), topk_ids if expert_map is None else expert_map[topk_ids.long()]
+    up, down = ops.npu_format_cast(w13, 2), ops.npu_format_cast(w2, 2)  # ND, to slice
+    out = torch.zeros_like(hidden_states, dtype=torch.float32)
+    for expert in range(len(w13)):
+        result = ffn_shared_expert_quant(hidden_states, up[expert], w13_scale[expert], down[expert], w2_scale[expert])
+        out += result * (topk_weights * (local == expert)).sum(dim=1, keepdim=True)
+    return out.to(hidden_states.dtype)
+
+
 GOLDEN: dict[str, Callable[..., Any]] = {
     "gate": gate,
     "select_experts": select_experts,
     "ffn_shared_expert_quant": ffn_shared_expert_quant,
     "moe_fusion": _fused(ffn_shared_expert_quant),
+    "grouped_matmul_finalize_routing": grouped_matmul_finalize_routing,
+    "fused_experts": fused_experts,
 }
 SERVED: dict[str, Callable[..., Any]] = GOLDEN | {
     "ffn_shared_expert_quant": served_ffn,

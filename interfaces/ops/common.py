@@ -63,3 +63,20 @@ def launch_rowwise(
     outputs = tuple(range(len(values) - num_outputs, len(values)))
     tiling = tilings.choose(dispatch.target_soc(values[0]), problem).tiling
     dispatch.run(Launch(problem.op, values, outputs, (*config, tiling), problem, weights, (0, *outputs)))
+
+
+def optional_matrix(name: str, matrix: Tensor | None, like: Tensor) -> Tensor:
+    return dispatch.placeholder(like.device) if matrix is None else memory.dense(name, matrix)
+
+
+def running_totals(values: Tensor, mask_to_map: bool) -> Tensor:
+    totals = torch.empty_like(values)
+    dispatch.run(Launch("running_totals", (values, totals), (1,), (mask_to_map,), plans=True))
+    return totals
+
+
+def require_values_within(name: str, values: Tensor, least: int, most: int) -> None:
+    """For CPU tensors only: this reads values."""
+    outside = values[(values < least) | (values > most)]
+    if len(outside):
+        raise ValueError(f"{name} must hold values from {least} to {most}, got {outside[0].item()}")

@@ -85,7 +85,7 @@ def _ops(function: dict[str, Any]) -> Iterator[Op]:
             tuple(operands[magic] for magic in op["ioperands"]),
             tuple(operands[magic] for magic in op["ooperands"]),
             {name.removeprefix("op_attr_"): value for name, value in op.get("op_attr", {}).items()},
-            tuple(op.get("tile", {}).get("vec", ())),
+            tuple(json.loads(op.get("backtrace") or "[]")),
             f"{Path(op['file']).name}:{op['line']}" if "file" in op else "",
         )
 
@@ -130,7 +130,7 @@ def _accesses(rows: list[dict[str, str]], names: dict[str, str]) -> Iterator[Acc
 def _bytes_moved(function: dict[str, Any]) -> int:
     total = 0
     for op in _ops(function):
-        if op.opcode.endswith(("COPY_IN", "COPY_OUT")) or op.opcode == "GATHER_IN_UB":
+        if op.opcode.endswith(("COPY_IN", "COPY_OUT")) or op.opcode == "GATHER":
             tile = op.inputs[0] if op.opcode.endswith("COPY_OUT") else op.outputs[0]
             total += math.prod(tile.shape) * pypto.bytes_of(getattr(pypto.DataType, f"DT_{tile.dtype}"))
     return total
@@ -139,10 +139,13 @@ def _bytes_moved(function: dict[str, Any]) -> int:
 def profile(folder: Path, workspace_bytes: int) -> Profile:
     report = _find(folder, "CostModelSimulationOutput/_simulate.stat.report.txt")
     cycles = int(re.findall(r"Total Cycles\D*(\d+)", report.read_text())[0])
-    code = {task["uniqueKey"]: task["funcHash"] for task in json.loads(_find(folder, "tmp_topo_json.json").read_text())}
+    code = {
+        (task["seqNo"], task["taskId"]): task["funcHash"]
+        for task in json.loads(_find(folder, "tmp_topo_json.json").read_text())
+    }
     traffic = {int(function["hash"]): _bytes_moved(function) for function in _functions(folder, BLOCK_GRAPH)}
     runs = [
-        (task["execStart"], task["execEnd"], core["coreType"], core["blockIdx"], code[task["taskId"]])
+        (task["execStart"], task["execEnd"], core["coreType"], core["blockIdx"], code[task["seqNo"], task["taskId"]])
         for core in json.loads(report.with_name("_simulate.swim.json").read_text())
         for task in core["tasks"]
         if core["coreType"] != "HUB"

@@ -1,5 +1,6 @@
 """Runs a launch through PyPTO's CPU tools: interpreter, compiler and cost model."""
 
+import os
 import shutil
 
 import torch
@@ -12,10 +13,24 @@ from pypto_moe.interfaces.runtime.results import Compiled, Profile, Trace
 MAX_ELEMENTS_AT_ONCE = 4 << 20
 
 
+def require_memory(op: str, needed: float) -> None:
+    """Refuse a call that the interpreter would need most of this machine's memory for."""
+    limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 0.6
+    if needed > limit:
+        raise ValueError(
+            f"{op} would need about {needed / 1e9:.0f} GB in PyPTO's interpreter, and may use {limit / 1e9:.0f} GB here. "
+            "On the CPU, pass fewer tokens or experts."
+        )
+
+
 def fits_nz(weight: torch.Tensor) -> bool:
     """Whether PyPTO accepts this weight in the NZ layout."""
     rows, columns = weight.shape[-2:]
-    return weight.element_size() <= 2 and rows % 16 == 0 and columns * weight.element_size() % 32 == 0
+    return (
+        weight.dtype in (torch.int8, torch.bfloat16, torch.float16)
+        and rows % 16 == 0
+        and columns * weight.element_size() % 32 == 0
+    )
 
 
 def _nz(launch: Launch, wanted: bool) -> tuple[int, ...]:
@@ -29,7 +44,11 @@ def _own_storage(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _with_values(launch: Launch) -> Launch:
-    return launch._replace(tensors=tuple(map(_own_storage, launch.tensors)))
+    """Scratch gets a value that would show in a result, as the leftovers in a device's memory would."""
+    tensors = (
+        torch.full_like(t, 3e4) if i in launch.scratch else _own_storage(t) for i, t in enumerate(launch.tensors)
+    )
+    return launch._replace(tensors=tuple(tensors))
 
 
 def _without_values(launch: Launch) -> Launch:
@@ -84,13 +103,32 @@ def interpret(launch: Launch, soc: str = "910", nz: bool = False) -> None:
         _write(piece, result)
 
 
+def _checkpoints(trace: Trace, soc: str) -> list[str]:
+    """The passes after which PyPTO's verifier can follow this graph.
+
+    On a padded block, PyPTO's own docs count only those from InferDynShape on.
+    """
+    if any(op.opcode == "GATHER" for op in trace.ops):
+        # Later, like tasks share one function. The chip's gather takes its offsets from each call, but the verifier
+        # takes the first call's.
+        return ["InferDynShape"]
+    # For a 950, the next pass moves in-buffer views, which emit no code, behind their readers.
+    return ["InferDynShape", "InferParamIndex", "OoOSchedule" if soc == "950" else "CodegenPreproc"]
+
+
 def verify(launch: Launch, soc: str = "910", nz: bool = True) -> tuple[Trace, Compiled]:
     """Interpret the launch, then compile it fully and compare the graph at each checkpoint with that result."""
     _require_full_compile()
     results, trace = _interpret_whole(launch, soc, nz, trace=True)
     library = toolchain.interpreter_library()
     compiled = pool.call(
-        "compile_fully", soc, launch=_with_values(launch), nz=_nz(launch, nz), chip=soc, library=library, goldens=results
+        "compile_fully",
+        soc,
+        launch=_with_values(launch),
+        nz=_nz(launch, nz),
+        checkpoints=_checkpoints(trace, soc),
+        library=library,
+        goldens=results,
     )
     _write(launch, results)
     return trace, compiled
@@ -99,7 +137,13 @@ def verify(launch: Launch, soc: str = "910", nz: bool = True) -> tuple[Trace, Co
 def compile_fully(launch: Launch, soc: str = "910", nz: bool = True) -> Compiled:
     _require_full_compile()
     return pool.call(
-        "compile_fully", soc, launch=_without_values(launch), nz=_nz(launch, nz), chip=soc, library=None, goldens=None
+        "compile_fully",
+        soc,
+        launch=_without_values(launch),
+        nz=_nz(launch, nz),
+        checkpoints=[],
+        library=None,
+        goldens=None,
     )
 
 

@@ -9,6 +9,7 @@ import torch
 
 from pypto_moe.interfaces.runtime import cpu, npu
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 
 _interceptor: ContextVar[tuple[Callable[[Launch], object], str] | None] = ContextVar("interceptor", default=None)
 
@@ -30,6 +31,11 @@ def target_soc(tensor: torch.Tensor) -> str:
     return npu.soc() if npu.holds(tensor) else "910"
 
 
+def interprets(tensor: torch.Tensor) -> bool:
+    """Whether a launch goes to the interpreter, where values are at hand and may be checked."""
+    return not npu.holds(tensor) and _interceptor.get() is None
+
+
 def run(launch: Launch) -> None:
     if interceptor := _interceptor.get():
         interceptor[0](launch)
@@ -43,3 +49,14 @@ def run(launch: Launch) -> None:
 def placeholder(device: torch.device) -> torch.Tensor:
     """Stands in for an absent optional tensor. No kernel reads it."""
     return torch.empty(1, 8, dtype=torch.float32, device=device)
+
+
+@functools.cache
+def counting(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """0, 1, 2 and so on in fp32, as a row and as a column. A view into it turns a loop index into data.
+
+    `pypto.full` takes a loop index too, but the interpreter then fills with 0.
+    """
+    numbers = torch.arange(MAX_TOKENS + 512, dtype=torch.float32, device=device)
+    numbers[-256:] = -0.5  # equal to no index
+    return numbers[None], numbers[:, None]

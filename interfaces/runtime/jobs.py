@@ -14,13 +14,6 @@ from pypto_moe.interfaces.runtime import artifacts
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.interfaces.runtime.results import Compiled, Profile, Trace
 
-# On a padded block, PyPTO's own docs count only the checkpoints from InferDynShape on. For a 950, a pass after
-# OoOSchedule moves in-buffer views behind their readers. Those views emit no code, but the verifier cannot follow.
-CHECKPOINTS = {
-    "910": ["InferDynShape", "InferParamIndex", "CodegenPreproc"],
-    "950": ["InferDynShape", "InferParamIndex", "OoOSchedule"],
-}
-
 
 def _nz_bytes(weight: torch.Tensor) -> torch.Tensor:
     """Each [K, N] matrix laid out as [N / c, K, c], with c columns to 32 bytes."""
@@ -90,11 +83,19 @@ def _load_interpreter(library: Path) -> None:
     ctypes.CDLL(str(library), mode=ctypes.RTLD_GLOBAL)
 
 
+def _record_tiles() -> None:
+    """The traced graph does not list an op's tile, so carry it in the op's unused backtrace."""
+    locate = pypto_impl.SetLocation
+    pypto_impl.SetLocation = lambda file, line, _: locate(file, line, str(pypto.get_vec_tile_shapes()))
+
+
 def interpret(
     folder: Path, launch: Launch, library: Path, nz: tuple[int, ...] = (), trace: bool = False
 ) -> tuple[list[bytes], Trace | None]:
     """The bytes of each output and, if asked for, the traced graph."""
     _load_interpreter(library)
+    if trace:
+        _record_tiles()
     torch.set_num_threads(min(len(os.sched_getaffinity(0)), 4))
     verify = {"enable_pass_verify": True, "pass_verify_pass_filter": [], "pass_verify_save_tensor": trace}
     # An output is dumped only if it has a golden, whatever that holds.
@@ -106,17 +107,22 @@ def interpret(
 
 
 def compile_fully(
-    folder: Path, launch: Launch, nz: tuple[int, ...], chip: str, library: Path | None, goldens: list[torch.Tensor] | None
+    folder: Path,
+    launch: Launch,
+    nz: tuple[int, ...],
+    checkpoints: list[str],
+    library: Path | None,
+    goldens: list[torch.Tensor] | None,
 ) -> Compiled:
     """Run every compiler pass. With `goldens`, also run the graph again at each checkpoint."""
     if library is None:
-        workspace, checkpoints = _compile(launch, nz), []
+        workspace, failures = _compile(launch, nz), []
     else:
         _load_interpreter(library)
-        verify = {"enable_pass_verify": True, "pass_verify_pass_filter": CHECKPOINTS[chip]}
+        verify = {"enable_pass_verify": True, "pass_verify_pass_filter": checkpoints}
         workspace = _compile(launch, nz, goldens, verify_options=verify)
-        checkpoints = artifacts.checkpoint_failures(folder, CHECKPOINTS[chip])
-    return Compiled(workspace, artifacts.logged_errors(folder), checkpoints, artifacts.instructions(folder))
+        failures = artifacts.checkpoint_failures(folder, checkpoints)
+    return Compiled(workspace, artifacts.logged_errors(folder), failures, artifacts.instructions(folder))
 
 
 def model(folder: Path, launch: Launch, nz: tuple[int, ...]) -> Profile:

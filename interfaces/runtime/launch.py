@@ -19,6 +19,8 @@ class Launch(NamedTuple):
     problem: Problem | None = None  # what the tiling was chosen for
     weights: tuple[int, ...] = ()  # indices of the tensors that may be NZ
     per_token: tuple[int, ...] = ()  # indices of the tensors along whose rows the launch may be cut
+    scratch: tuple[int, ...] = ()  # indices of the tensors that only pass values within the launch
+    plans: bool = False  # its outputs steer the loops of the next launch
 
     @property
     def location(self) -> tuple[str, str]:

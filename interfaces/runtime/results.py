@@ -16,7 +16,7 @@ class Op(NamedTuple):
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     attributes: dict[str, Any]
-    tile: tuple[int, ...]  # the vector tile, known once the graph is compiled
+    tile: tuple[int, ...]  # the vector tile that was set, known in a trace
     where: str  # file:line, if known
 
 
@@ -33,7 +33,7 @@ class Access(NamedTuple):
 class Trace(NamedTuple):
     ops: list[Op]  # the graph as written, before any pass
     accesses: list[Access]  # in the order they ran
-    arguments: list[str]  # names of the kernel's own tensors; any other named tensor is scratch
+    arguments: list[str]  # names of the kernel's own tensors; any other that it writes is scratch
 
 
 class Compiled(NamedTuple):

@@ -10,7 +10,7 @@ from pypto_moe.kernels.config import ALIGNMENT, MatmulTiling, ceil_div, round_up
 L0_HALF = 32 * 1024  # bytes: with half of L0A or L0B for a tile, the next one loads while this one multiplies
 
 
-def _set_tiles(tiling: MatmulTiling, dtype: pypto.DataType) -> None:
+def set_cube_tiles(tiling: MatmulTiling, dtype: pypto.DataType) -> None:
     room = L0_HALF // (max(tiling.m, tiling.n, ALIGNMENT) * pypto.bytes_of(dtype))
     steps = range(ALIGNMENT, max(room, ALIGNMENT) + 1, ALIGNMENT)
     k0 = max(step for step in steps if tiling.k % step == 0)
@@ -27,7 +27,7 @@ def partial_products(
     inner, outer = x.shape[1], w.shape[0 if transposed else 1]
     accumulator = pypto.DT_INT32 if x.dtype == pypto.DT_INT8 else pypto.DT_FP32
     step = round_up(ceil_div(inner, tiling.splits), ALIGNMENT)
-    _set_tiles(tiling, x.dtype)
+    set_cube_tiles(tiling, x.dtype)
     terms = []
     for first in range(0, inner, step):
         width = min(step, inner - first)

@@ -4,6 +4,7 @@ import pypto
 
 # Keeps the scale of an all-zero or denormal row a normal number, so that dividing by it is safe.
 SMALLEST_PEAK = 1e-30
+FP8_LARGEST = 448.0
 
 
 def row_scale(x: pypto.Tensor, largest: float) -> pypto.Tensor:
@@ -25,5 +26,19 @@ def quantize(x: pypto.Tensor) -> tuple[pypto.Tensor, pypto.Tensor]:
     return to_int8(pypto.div(x, scale)), scale
 
 
-def dequantize(product: pypto.Tensor, token_scale: pypto.Tensor, channel_scale: pypto.Tensor) -> pypto.Tensor:
-    return pypto.mul(pypto.mul(product, token_scale), channel_scale)
+def quantize_fp8(x: pypto.Tensor) -> tuple[pypto.Tensor, pypto.Tensor]:
+    """fp32 rows as e4m3 rows and their scales. Only a 950 has that type."""
+    # Half of the range rounds to the same digits, and PyPTO's interpreter saturates at 240.
+    scale = row_scale(x, FP8_LARGEST / 2)
+    return pypto.cast(pypto.div(x, scale), pypto.DT_FP8E4M3, pypto.CastMode.CAST_RINT), scale
+
+
+def quantize_like_fp8(x: pypto.Tensor, dtype: pypto.DataType) -> tuple[pypto.Tensor, pypto.Tensor]:
+    """fp32 rows as e4m3 values held in a 16-bit type, and their scales."""
+    scale = row_scale(x, FP8_LARGEST)
+    scaled = pypto.div(x, scale)
+    # Adding a large number and taking it away again drops the low bits: all but four, or those below 2 ** -9.
+    large = pypto.mul(scaled, 2.0**20 + 1)
+    normal = pypto.sub(large, pypto.sub(large, scaled))
+    subnormal = pypto.sub(pypto.add(scaled, 1.5 * 2**14), 1.5 * 2**14)
+    return pypto.cast(pypto.where(pypto.ge(pypto.abs(scaled), 2.0**-6), normal, subnormal), dtype), scale

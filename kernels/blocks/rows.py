@@ -31,6 +31,9 @@ class Rows:
         width = source.shape[1]
         return pypto.view(source, [self.size, width], [self.start, 0], valid_shape=[self.valid, width])
 
+    def load_column(self, source: pypto.Tensor, column: int) -> pypto.Tensor:
+        return pypto.view(source, [self.size, 1], [self.start, column], valid_shape=[self.valid, 1])
+
     def store(self, block: pypto.Tensor, target: pypto.Tensor, column: Index = 0) -> None:
         pypto.assemble(block, [self.start, column], target)
 
@@ -48,6 +51,17 @@ class Rows:
         if self.size > 1:
             return to_fp32(pypto.expand_clone(row, [self.size, width], valid_shape=[self.valid, width]))
         return to_fp32(row)
+
+
+ONE_ROW = Rows(0, 1, 1)
+
+
+def row_of(matrix: pypto.Tensor, index: Index) -> pypto.Tensor:
+    return pypto.view(matrix, [1, matrix.shape[1]], [index, 0])
+
+
+def clamp(value: Index, least: Index, most: Index) -> pypto.SymbolicScalar:
+    return pypto.min(pypto.max(value, least), most)
 
 
 def to_fp32(x: pypto.Tensor) -> pypto.Tensor:

@@ -8,6 +8,9 @@ MAX_TOKENS = 65536
 # Upper ends of the token ranges. Each range is one compiled variant.
 BUCKETS = (1, 4, 16, 32, 64, 128, 256, 512, MAX_TOKENS)
 
+# Routed experts: the decode path, then the sorted path. Longer batches run in pieces of the last size.
+EXPERT_BUCKETS = (4, 256, 1024, 2048)
+
 
 class Problem(NamedTuple):
     op: str
@@ -16,12 +19,13 @@ class Problem(NamedTuple):
     experts: int = 0
     intermediate: int = 0
     # The cube's operands. For a gate: "half" if both are 16-bit, "fp32" if both are, "mixed" if one needs a cast.
+    # For routed experts: the weights' type, then "+half" if the cube gets them as 16-bit, then the activation.
     operands: str = ""
 
     @property
     def typical_tokens(self) -> int:
         """The token count that a tiling for this range is designed and measured at."""
-        return min(self.max_tokens, 1024)
+        return 1024 if self.max_tokens == MAX_TOKENS else self.max_tokens
 
     def __str__(self) -> str:
         sizes = zip("HEI", (self.hidden, self.experts, self.intermediate), strict=True)
@@ -29,5 +33,5 @@ class Problem(NamedTuple):
         return " ".join(filter(None, words)) + f" T<={self.max_tokens}"
 
 
-def bucket(num_tokens: int) -> int:
-    return BUCKETS[bisect.bisect_left(BUCKETS, num_tokens)]
+def bucket(num_tokens: int, buckets: tuple[int, ...] = BUCKETS) -> int:
+    return buckets[bisect.bisect_left(buckets, num_tokens, hi=len(buckets) - 1)]

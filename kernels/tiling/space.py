@@ -10,16 +10,18 @@ from typing import Any
 from pypto_moe.kernels.config import (
     ALIGNMENT,
     MAX_REDUCTION_ROWS,
+    VECTOR_ELEMENTS,
     FfnTiling,
     FusionTiling,
     GateTiling,
+    GroupedTiling,
     MatmulTiling,
     RouterTiling,
     ceil_div,
     round_up,
     tile_columns,
 )
-from pypto_moe.kernels.tiling.problem import Problem
+from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Problem
 
 Choose = Callable[[str, Sequence[int], int], int]  # (name, legal options in order, preferred option) -> option
 
@@ -28,7 +30,6 @@ CUBE_CORES = 24
 L1_BYTES = 448 * 1024  # of 512 KB; fuller tiles spill
 L0_BYTES = 64 * 1024
 L0C_ELEMENTS = 32 * 1024
-VECTOR_ELEMENTS = 12 * 1024  # fp32 elements of a tile whose temporaries still fit the vector buffer
 SORT_ELEMENTS = 6 * 1024  # a sort needs four times its tile
 
 POWERS_OF_TWO = tuple(1 << exponent for exponent in range(13))
@@ -52,14 +53,23 @@ def _task_rows(choose: Choose, name: str, block: int, width: int, wanted: float,
 
 
 def _matmul(
-    choose: Choose, name: str, block: int, inner: int, outer: int, item_bytes: int, tasks: float, wanted_splits: int = 1
+    choose: Choose,
+    name: str,
+    block: int,
+    inner: int,
+    outer: int,
+    item_bytes: int,
+    tasks: float,
+    wanted_splits: int | None = 1,
 ) -> MatmulTiling:
-    """Tiles for a [block, inner] x [inner, outer] product that is best spread over about `tasks` cores."""
+    """Tiles for a [block, inner] x [inner, outer] product that is best spread over about `tasks` cores.
+
+    With `wanted_splits` None, the inner axis stays whole.
+    """
     m = max(block, 16)
     padded_m = round_up(m, ALIGNMENT)
-    splits = _pick(
-        choose, f"{name}.splits", [s for s in (1, 2, 4, 5, 8, 10) if s == 1 or inner >= 512 * s], wanted_splits
-    )
+    split_options = [s for s in (1, 2, 4, 5, 8, 10) if s == 1 or (wanted_splits and inner >= 512 * s)]
+    splits = _pick(choose, f"{name}.splits", split_options, wanted_splits or 1)
     step = max(16, ALIGNMENT // item_bytes)
     widest = min(L0C_ELEMENTS // padded_m, L0_BYTES // (ALIGNMENT * item_bytes)) // step * step
     widths = {
@@ -130,11 +140,56 @@ def _moe_fusion(choose: Choose, problem: Problem) -> FusionTiling:
     )
 
 
+def _fused_experts(choose: Choose, problem: Problem) -> FfnTiling:
+    hidden, intermediate = problem.hidden, problem.intermediate
+    # An expert sees about a twentieth of the tokens, and reads its weights once for each block of them.
+    # The block is no choice, since the plan, which is another launch, must agree on it.
+    block = dict(zip(EXPERT_BUCKETS, (1, 32, 64, 128), strict=True))[problem.max_tokens]
+    item_bytes = 2 if "half" in problem.operands else 1
+    up_width = intermediate * (2 if "swiglu" in problem.operands else 1)
+    tasks = min(hidden * intermediate * item_bytes / (400_000 if block == 1 else 800_000), 20)
+    up = _matmul(choose, "up", block, hidden, up_width, item_bytes, max(tasks * 1.2, 1), None)
+    down = _matmul(choose, "down", block, intermediate, hidden, item_bytes, max(tasks, 1), None)
+    out_columns = round_up(down.n, ALIGNMENT)
+    return FfnTiling(
+        block,
+        quant_rows=_task_rows(choose, "quant_rows", block, hidden, 4, VECTOR_ELEMENTS // item_bytes),
+        up=up,
+        act_rows=_task_rows(choose, "act_rows", block, 2 * intermediate, 16, VECTOR_ELEMENTS // item_bytes),
+        down=down,
+        out_rows=_task_rows(choose, "out_rows", block, out_columns, block, 16 * 1024),
+        out_columns=out_columns,
+        merge=_pick(choose, "merge", (1, 2, 4, 8), 1 if block == 1 and item_bytes == 1 else 4),
+    )
+
+
+def _grouped_matmul(choose: Choose, problem: Problem) -> GroupedTiling:
+    depth, width = problem.hidden, problem.intermediate
+    block = _pick(choose, "block", (32, 64, 96, 128), 96)
+    # With `merge` above 1, a task keeps its rows in L1 and streams the weight past them in these small loads.
+    n = _pick(choose, "product.n", (128, 192, 256), min(width, 256))
+    product = MatmulTiling(block, n, _pick(choose, "product.k", (128, 256, 512, 1024), min(depth, 512)))
+    merges = (1, 2, 3, 4, 5, 6, 8, 10) if block * depth + 2 * n * product.k <= L1_BYTES else (1,)
+    tokens = _pick(choose, "tokens", (32, 64, 96, 128), 96)
+    chunk = _pick(choose, "chunk", (192, 384, 576, 768, 1152), 576)
+    return GroupedTiling(
+        block,
+        product,
+        merge=_pick(choose, "merge", merges, 5),
+        out_rows=_task_rows(choose, "out_rows", block, product.n, 64, 16 * 1024),
+        tokens=tokens,
+        chunk=chunk,
+        combine=_matmul(choose, "combine", tokens, chunk, width, 4, CUBE_CORES, None),
+    )
+
+
 BUILDERS: dict[str, Callable[[Choose, Problem], Any]] = {
     "gate": _gate,
     "select_experts": _select_experts,
     "ffn_shared_expert_quant": _ffn,
     "moe_fusion": _moe_fusion,
+    "fused_experts": _fused_experts,
+    "grouped_matmul_finalize_routing": _grouped_matmul,
 }
 
 

@@ -6,12 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pypto_moe.interfaces import reference as reference
     from pypto_moe.interfaces.ops.ffn_shared_expert_quant import ffn_shared_expert_quant as ffn_shared_expert_quant
+    from pypto_moe.interfaces.ops.fused_experts import fused_experts as fused_experts
     from pypto_moe.interfaces.ops.gate import gate as gate
+    from pypto_moe.interfaces.ops.grouped_matmul import (
+        grouped_matmul_finalize_routing as grouped_matmul_finalize_routing,
+    )
     from pypto_moe.interfaces.ops.moe_fusion import moe_fusion as moe_fusion
     from pypto_moe.interfaces.ops.moe_fusion import moe_fusion_pto as moe_fusion_pto
     from pypto_moe.interfaces.ops.select_experts import select_experts as select_experts
     from pypto_moe.interfaces.runtime.launch import KernelError as KernelError
     from pypto_moe.interfaces.warmup import warmup as warmup
+    from pypto_moe.interfaces.weights import pack_int4 as pack_int4
     from pypto_moe.interfaces.weights import quantize_per_channel as quantize_per_channel
     from pypto_moe.interfaces.weights import to_nz as to_nz
 
@@ -20,9 +25,12 @@ if TYPE_CHECKING:
 _HOMES = {
     "KernelError": "runtime.launch",
     "ffn_shared_expert_quant": "ops.ffn_shared_expert_quant",
+    "fused_experts": "ops.fused_experts",
     "gate": "ops.gate",
+    "grouped_matmul_finalize_routing": "ops.grouped_matmul",
     "moe_fusion": "ops.moe_fusion",
     "moe_fusion_pto": "ops.moe_fusion",
+    "pack_int4": "weights",
     "quantize_per_channel": "weights",
     "reference": "reference",
     "select_experts": "ops.select_experts",

@@ -16,9 +16,9 @@ from pypto_moe.interfaces.runtime import pool
 from pypto_moe.tools import measure, upstream
 from pypto_moe.tools.commands import options
 from pypto_moe.tools.commands.options import out
-from pypto_moe.tools.presets import find_model
 from pypto_moe.tools.workloads.base import CYCLES_PER_US, Workload
 
+DEFAULT_TOKENS = {"fused_experts": (1, 16, 128, 1024), "grouped_matmul_finalize_routing": (72,)}
 COLUMNS = {  # key: heading, format, divisor
     "tokens": ("tokens", ",.0f", 1),
     "cycles": ("cycles", ",.0f", 1),
@@ -64,8 +64,10 @@ def _print_table(rows: list[dict[str, Any]], title: str) -> None:
 
 def bench(
     op: options.Op = "moe_fusion",
-    model: options.Model = "glm-4.5",
-    tp: options.Tp = 8,
+    model: options.Model = None,
+    tp: options.Tp = None,
+    ep: options.Ep = None,
+    quant: options.Quant = "w8a8",
     tokens: options.Tokens = None,
     gate_dtype: options.GateDtype = "fp32",
     soc: options.Soc = None,
@@ -79,8 +81,9 @@ def bench(
     report: options.Report = None,
 ) -> None:
     """Cycles for each token count: measured under graph replay on an NPU, and modelled without one."""
-    counts = options.token_counts(tokens) if tokens else [16] if trace else upstream.TOKENS
-    subjects = [options.workload(op, find_model(model), count, tp, gate_dtype) for count in counts]
+    counts = options.token_counts(tokens) if tokens else [16] if trace else DEFAULT_TOKENS.get(op, upstream.TOKENS)
+    model = options.model_name(op, model)
+    subjects = [options.workload(op, model, count, tp, gate_dtype, ep, quant) for count in counts]
     npu, chip = options.target(soc, device)
     options.require_writable(plot, trace, report)
     if plot or trace:
@@ -96,7 +99,7 @@ def bench(
         # The current NPU belongs to this thread.
         results = (map if npu else threads.map)(lambda subject: _row(subject, npu, chip), subjects)
         rows = [
-            row | {"model": model, "tp": tp, "gate_dtype": gate_dtype}
+            row | {"model": model, "options": subjects[0].parallelism, "gate_dtype": gate_dtype}
             for row in progress.track(results, len(subjects), description=op)
         ]
     if host:
@@ -105,7 +108,7 @@ def bench(
             for row, subject in zip(rows, subjects, strict=True)
         ]
 
-    title = f"{op}, {model} --tp {tp}"
+    title = f"{op}, {model} {subjects[0].parallelism}"
     source = f"measured on an Ascend {chip}" if npu else f"modelled for an Ascend {chip}, not device time"
     if as_json:
         print(json.dumps(rows, indent=1))

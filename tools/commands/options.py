@@ -15,15 +15,22 @@ from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.files import write_atomically
 from pypto_moe.tools import device, environment
-from pypto_moe.tools.presets import PRESETS
+from pypto_moe.tools.presets import GROUPED_MATMUL, PRESETS, find_model
 from pypto_moe.tools.workloads import WORKLOADS
 from pypto_moe.tools.workloads.base import Workload
+from pypto_moe.tools.workloads.routed import SCHEMES, FusedExperts, GroupedMatmul, Routed
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 Op = Annotated[str, typer.Option(help=f"One of {', '.join(WORKLOADS)}.")]
-Model = Annotated[str, typer.Option(help=f"One of {', '.join(PRESETS)}.")]
-Tp = Annotated[int, typer.Option(help="Tensor-parallel size, which divides the shared expert.")]
+Model = Annotated[str | None, typer.Option(help=f"One of {', '.join(PRESETS)}. Default: glm-4.5.")]
+Tp = Annotated[
+    int | None, typer.Option(help="Tensor-parallel size, which divides I. Default: 8, and 1 for routed experts.")
+]
+Ep = Annotated[int | None, typer.Option(help="Expert-parallel size, which divides E. Default for fused_experts: 8.")]
+Quant = Annotated[
+    str, typer.Option(help=f"For fused_experts: {', '.join(SCHEMES)}. For the grouped matmul: w8a8, w4a8.")
+]
 Tokens = Annotated[str | None, typer.Option(help="Token counts, separated by commas.")]
 GateDtype = Annotated[str, typer.Option(help="Type of the gate weight: fp32 or bf16.")]
 Soc = Annotated[str | None, typer.Option(help="Model this chip, 910 or 950, on the CPU even if there is an NPU.")]
@@ -46,12 +53,33 @@ def token_counts(text: str) -> list[int]:
         raise ValueError(f"--tokens must be whole numbers separated by commas, got {text!r}") from None
 
 
-def workload(op: str, model: MoEConfig, tokens: int, tp: int, gate_dtype: str = "fp32", **more: Any) -> Workload:
+def workload(
+    op: str,
+    model: str | MoEConfig | None,
+    tokens: int,
+    tp: int | None,
+    gate_dtype: str = "fp32",
+    ep: int | None = None,
+    quant: str = "w8a8",
+    **more: Any,
+) -> Workload:
+    """The workload that these options name. Routed experts are whole by default, and the shared one is an eighth."""
     checks.one_of("--op", op, tuple(WORKLOADS))
     checks.one_of("--gate-dtype", gate_dtype, ("fp32", "bf16"))
-    subject = WORKLOADS[op](model, tokens, tp, gate_dtype=DTYPES[gate_dtype], **more)
+    kind, shape = WORKLOADS[op], model if isinstance(model, MoEConfig) else find_model(model_name(op, model))
+    checks.one_of(f"--quant for {op}", quant, kind.quants)
+    if issubclass(kind, Routed):
+        ranks = ep if ep is not None else 8 if kind is FusedExperts and shape.experts % 8 == 0 else 1
+        return kind(shape, tokens, 1 if tp is None else tp, ep=ranks, quant=quant, **more)
+    if ep is not None:
+        raise ValueError(f"--ep divides routed experts, which {op} does not compute")
+    subject = kind(shape, tokens, 8 if tp is None else tp, gate_dtype=DTYPES[gate_dtype], **more)
     # On its own, the gate takes hidden states of its weight's type, as upstream's does.
     return dataclasses.replace(subject, dtype=subject.gate_dtype) if op == "gate" and "dtype" not in more else subject
+
+
+def model_name(op: str, model: str | None) -> str:
+    return model or (GROUPED_MATMUL if op == GroupedMatmul.op else "glm-4.5")
 
 
 def target(soc: str | None, index: int | None) -> tuple[torch.device | None, str]:

@@ -16,21 +16,22 @@ SHOWN_TOKENS = 4
 
 
 def run(
-    model: options.Model = "glm-4.5",
-    tp: options.Tp = 8,
+    model: options.Model = None,
+    tp: options.Tp = None,
     tokens: Annotated[int, typer.Option(help="Number of tokens.")] = 16,
     gate_dtype: options.GateDtype = "fp32",
     seed: int = 0,
     device: options.Device = None,
 ) -> None:
     """Run moe_fusion with seeded weights, on the NPU if there is one, and compare it with the reference."""
+    model = options.model_name("moe_fusion", model)
     shape = find_model(model)
     subject = options.workload("moe_fusion", shape, tokens, tp, gate_dtype)
     npu, soc = options.target(None, device)
     on_host = subject.arguments(seed)
     arguments = subject.to_device(on_host, npu or "cpu")
     sizes = f"H={shape.hidden}, E={shape.experts}, K={shape.top_k}, I={len(on_host['w2'])}"
-    out.print(f"moe_fusion  {model} --tp {tp} ({sizes}), {tokens} tokens")
+    out.print(f"moe_fusion  {model} {subject.parallelism} ({sizes}), {tokens} tokens")
 
     started = time.perf_counter()
     weights, ids, _ = result = [tensor.cpu() for tensor in subject.call(arguments)]

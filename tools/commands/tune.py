@@ -13,7 +13,7 @@ from filelock import FileLock
 from pypto_moe.interfaces import tilings
 from pypto_moe.interfaces.runtime import pool, toolchain
 from pypto_moe.interfaces.runtime.files import cache_dir, user_table_path, write_atomically
-from pypto_moe.kernels.tiling.problem import BUCKETS, Problem
+from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.table import Entry, read_table, table_text
 from pypto_moe.tools import search
 from pypto_moe.tools.commands import options
@@ -32,8 +32,10 @@ def _store(path: Path, soc: str, problem: Problem, entry: Entry) -> None:
 
 def tune(
     op: options.Op = "moe_fusion",
-    model: options.Model = "glm-4.5",
-    tp: options.Tp = 8,
+    model: options.Model = None,
+    tp: options.Tp = None,
+    ep: options.Ep = None,
+    quant: options.Quant = "w8a8",
     tokens: options.Tokens = None,
     gate_dtype: options.GateDtype = "fp32",
     hidden: Size = None,
@@ -52,15 +54,18 @@ def tune(
 ) -> None:
     """Search for faster tilings, by replay time on an NPU and by the cost model without one. Run it again to resume."""
     sizes: dict[str, Any] = {"hidden": hidden, "experts": experts, "intermediate": intermediate}
-    shape = dataclasses.replace(find_model(model), **{name: size for name, size in sizes.items() if size})
-    counts = options.token_counts(tokens) if tokens else [min(most, 1024) for most in BUCKETS]
+    shape = dataclasses.replace(
+        find_model(options.model_name(op, model)), **{name: size for name, size in sizes.items() if size}
+    )
+    kind = options.workload(op, shape, 1, tp, gate_dtype, ep, quant)
+    counts = options.token_counts(tokens) if tokens else [min(most, 2048) for most in kind.token_ranges]
     npu, chip = options.target(soc, device)
     jobs: dict[Problem, Workload] = {}
     for count in counts:
-        subject = options.workload(op, shape, count, tp, gate_dtype)
+        subject = dataclasses.replace(kind, tokens=count)
         for launch in subject.launches(chip):
             if launch.problem:
-                jobs[launch.problem] = dataclasses.replace(subject, tokens=launch.problem.typical_tokens)
+                jobs[launch.problem] = subject.for_tuning(launch.problem)
     if show:
         for problem in jobs:
             tiling, origin = tilings.choose(chip, problem)

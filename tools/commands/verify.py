@@ -9,13 +9,13 @@ from typing import Annotated, Any, NamedTuple
 import torch
 import typer
 
+from pypto_moe.interfaces import checks
 from pypto_moe.interfaces.runtime import cpu, pool, toolchain
 from pypto_moe.interfaces.runtime.launch import Launch
-from pypto_moe.kernels.tiling.problem import BUCKETS
 from pypto_moe.tools import verification
 from pypto_moe.tools.commands import options
 from pypto_moe.tools.commands.options import out
-from pypto_moe.tools.presets import PRESETS, TP_SIZES, find_model
+from pypto_moe.tools.presets import PRESETS, TP_SIZES
 from pypto_moe.tools.workloads import WORKLOADS
 from pypto_moe.tools.workloads.base import Workload
 
@@ -32,21 +32,30 @@ def _identity(launch: Launch, nz: bool) -> tuple[Any, ...]:
 
 
 def variants(
-    ops: list[str], models: list[str], tps: list[int], counts: list[int] | None, every_type: bool, soc: str
+    ops: list[str],
+    models: list[str | None],
+    tps: list[int | None],
+    counts: list[int] | None,
+    every_type: bool,
+    soc: str,
 ) -> Iterator[Variant]:
     """One workload for each distinct compiled kernel."""
-    types = [("fp32", "bf16", True)]
-    if every_type:
-        types = list(itertools.product(("fp32", "bf16"), ("bf16", "fp16"), (True, False)))
     seen = set()
-    for op, model, tp, (gate_dtype, dtype, nz), count in itertools.product(ops, models, tps, types, counts or BUCKETS):
-        subject = options.workload(op, find_model(model), count, tp, gate_dtype, dtype=options.DTYPES[dtype])
-        subject = subject if counts else subject.for_verifying()
-        key = tuple(_identity(launch, nz) for launch in subject.launches(soc))
-        if key not in seen:
-            seen.add(key)
-            details = f" {dtype} gate={gate_dtype} {'NZ' if nz else 'ND'}" if every_type else ""
-            yield Variant(f"{op} {model} --tp {tp} T={subject.tokens}{details}", subject, nz)
+    for op, model, tp in itertools.product(ops, models, tps):
+        checks.one_of("--op", op, tuple(WORKLOADS))
+        kind = WORKLOADS[op]
+        types = itertools.product(kind.quants, ("fp32", "bf16"), ("bf16", "fp16"), (True, False))
+        for (quant, gate_dtype, dtype, nz), count in itertools.product(
+            types if every_type else [next(types)], counts or kind.token_ranges
+        ):
+            subject = options.workload(op, model, count, tp, gate_dtype, quant=quant, dtype=options.DTYPES[dtype])
+            subject = dataclasses.replace(subject.for_verifying(), **{"tokens": count} if counts else {})
+            key = tuple(_identity(launch, nz) for launch in subject.launches(soc))
+            if key not in seen:
+                seen.add(key)
+                details = f" {dtype} gate={gate_dtype} {'NZ' if nz else 'ND'}" if every_type else ""
+                label = f"{op} {options.model_name(op, model)} {subject.parallelism} T={subject.tokens}{details}"
+                yield Variant(label, subject, nz)
 
 
 def _check(variant: Variant, npu: torch.device | None, soc: str) -> dict[str, Any]:
@@ -58,7 +67,7 @@ def _check(variant: Variant, npu: torch.device | None, soc: str) -> dict[str, An
 def verify(
     op: Annotated[str | None, typer.Option(help=f"One of {', '.join(WORKLOADS)}. Default: all.")] = None,
     model: Annotated[str | None, typer.Option(help="Default: glm-4.5, or every preset with --all.")] = None,
-    tp: Annotated[int | None, typer.Option(help="Default: 8, or every size with --all.")] = None,
+    tp: Annotated[int | None, typer.Option(help="Default: as for bench, or every size with --all.")] = None,
     tokens: options.Tokens = None,
     everything: Annotated[bool, typer.Option("--all", help="Every preset, --tp, type and weight layout.")] = False,
     soc: options.Soc = None,
@@ -68,8 +77,8 @@ def verify(
     """Check each kernel variant: against torch_npu on an NPU; without one, by compiler, interpreter and chip rules."""
     npu, chip = options.target(soc, device)
     options.require_writable(report)
-    models = [model] if model else list(PRESETS) if everything else ["glm-4.5"]
-    tps = [tp] if tp is not None else list(TP_SIZES) if everything else [8]
+    models: list[str | None] = [*PRESETS] if everything and not model else [model]
+    tps: list[int | None] = [*TP_SIZES] if everything and tp is None else [tp]
     counts = options.token_counts(tokens) if tokens else None
     selection = list(variants([op] if op else list(WORKLOADS), models, tps, counts, everything, chip))
     if not npu:

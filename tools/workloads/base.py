@@ -12,7 +12,7 @@ from pypto_moe.interfaces import checks
 from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
-from pypto_moe.kernels.tiling.problem import BUCKETS, MAX_TOKENS, bucket
+from pypto_moe.kernels.tiling.problem import BUCKETS, MAX_TOKENS, Problem, bucket
 from pypto_moe.tools.accuracy import Accuracy
 
 CYCLES_PER_US = 1800
@@ -52,6 +52,8 @@ class Draw:
 class Workload(abc.ABC):
     op: ClassVar[str]
     nz_weights: ClassVar[tuple[str, ...]] = ()
+    quants: ClassVar[tuple[str, ...]] = ("w8a8",)
+    token_ranges: ClassVar[tuple[int, ...]] = BUCKETS  # a token count for each compiled variant
 
     model: MoEConfig
     tokens: int
@@ -110,8 +112,15 @@ class Workload(abc.ABC):
 
     def for_verifying(self) -> "Workload":
         """The same kernel variants with less to interpret, ending in a padded block."""
-        tokens = max((previous for previous in BUCKETS if previous < self.tokens), default=0) + 1
-        return replace(self, tokens=min(tokens + 2, bucket(tokens)))
+        tokens = max((previous for previous in self.token_ranges[:-1] if previous < self.tokens), default=0) + 1
+        return replace(self, tokens=min(tokens + 2, bucket(tokens, self.token_ranges)))
+
+    @property
+    def parallelism(self) -> str:
+        return f"--tp {self.tp}"
+
+    def for_tuning(self, problem: Problem) -> "Workload":
+        return replace(self, tokens=problem.typical_tokens)
 
     def unfused(self) -> list["Workload"]:
         """The separate ops that do the same work."""

@@ -1,0 +1,57 @@
+"""One block of a grouped matmul: int8 rows times an expert's int8 or int4 weight, dequantised per channel."""
+
+import pypto
+
+from pypto_moe.kernels.blocks.experts import add_in_order
+from pypto_moe.kernels.blocks.ffn import Linear
+from pypto_moe.kernels.blocks.matmul import partial_products, total
+from pypto_moe.kernels.blocks.quant import to_int8
+from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, Rows, row_of, tile_rows, to_fp32
+from pypto_moe.kernels.blocks.unpack import INT4_EXCESS, unpack_int4
+from pypto_moe.kernels.config import Grouped, GroupedTiling
+
+
+def int8_product(rows: Rows, x: pypto.Tensor, layer: Linear, tiling: GroupedTiling) -> pypto.Tensor:
+    pypto.set_pass_options(cube_l1_reuse_setting={-1: tiling.merge})
+    pypto.set_matrix_size([rows.size, *layer.weight.shape])
+    terms = partial_products(rows, x, layer.weight, tiling.product)
+    pypto.set_vec_tile_shapes(tiling.out_rows, tiling.product.n)
+    return total(terms) if layer.scale is None else pypto.mul(total(terms), to_fp32(layer.scale))
+
+
+def int4_product(
+    rows: Rows,
+    x: pypto.Tensor,
+    packed: pypto.Tensor,
+    scale_words: pypto.Tensor,
+    bias: pypto.Tensor,
+    offset: pypto.Tensor,
+    expert: Index,
+    groups: int,
+    grouped: Grouped,
+    tiling: GroupedTiling,
+) -> pypto.Tensor:
+    """Sum over k-groups of (x - 8) @ w * scale + offset * sum(x), plus the bias."""
+    depth, width = x.shape[1] // groups, packed.shape[1] * 2
+    pypto.set_vec_tile_shapes(1024)
+    low_words = pypto.arange(0, 2 * width, 2)  # of each int64 scale
+    tile_rows(1, depth)
+    eights = to_int8(ONE_ROW.full(depth, 8.0))  # x - 8 would overflow int8
+
+    terms = []
+    for group in range(groups):
+        w = unpack_int4(pypto.view(packed, [depth, width // 2], [group * depth, 0]))
+        part = rows.columns(x, group * depth, depth)
+        product, shift = (
+            partial_products(rows, part, w, tiling.product),
+            partial_products(ONE_ROW, eights, w, tiling.product),
+        )
+        tile_rows(max(min(8192 // depth, 32), 1), depth)
+        row_sums = pypto.sum(to_fp32(pypto.cast(part, pypto.DT_FP16)), -1, True)
+        excess = pypto.mul(pypto.sub(row_sums, 8.0 * depth), float(INT4_EXCESS))
+        pypto.set_vec_tile_shapes(tiling.out_rows, tiling.product.n)
+        scale = pypto.index_select(row_of(scale_words, expert * groups + group), 1, low_words)
+        terms.append(pypto.mul(pypto.sub(pypto.sub(total(product), total(shift)), excess), scale))
+        if grouped.has_offset:
+            terms.append(pypto.mul(rows.repeat(row_of(offset, expert * groups + group)), row_sums))
+    return add_in_order([*terms, row_of(bias, expert)] if grouped.has_bias else terms)

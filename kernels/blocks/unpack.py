@@ -1,0 +1,55 @@
+"""Weights that the cube cannot read as they are stored. The cost model knows no bitwise op, so this is arithmetic."""
+
+import math
+
+import pypto
+
+from pypto_moe.kernels.config import ALIGNMENT, ceil_div, round_up
+
+INT4_EXCESS = 12
+
+
+def _bytes_as_fp32(packed: pypto.Tensor, tile_elements: int) -> pypto.Tensor:
+    width = packed.shape[1]
+    columns = round_up(ceil_div(width, ceil_div(width, 1024)), ALIGNMENT)
+    pypto.set_vec_tile_shapes(tile_elements // columns, columns)
+    return pypto.cast(pypto.cast(packed, pypto.DT_FP16), pypto.DT_FP32)
+
+
+def _floor(x: pypto.Tensor) -> pypto.Tensor:
+    return pypto.cast(pypto.cast(x, pypto.DT_INT32, pypto.CastMode.CAST_FLOOR), pypto.DT_FP32)
+
+
+def _scaled_exactly(digits: pypto.Tensor, shift: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
+    """digits * 2 ** shift, for a value that `dtype` holds: the cast rounds the error of `exp` away."""
+    return pypto.cast(pypto.mul(digits, pypto.exp(pypto.mul(shift, math.log(2)))), dtype)
+
+
+def widen_int8(weight: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
+    return pypto.cast(_bytes_as_fp32(weight, 16 * 1024), dtype)
+
+
+def decode_fp8(weight: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
+    """e4m3 bytes, given as int8, in a 16-bit type."""
+    signed = _bytes_as_fp32(weight, 8 * 1024)
+    negative = _floor(pypto.mul(signed, 1 / 128))  # -1 or 0
+    bits = pypto.sub(signed, pypto.mul(negative, 128.0))
+    shift = pypto.maximum(pypto.sub(_floor(pypto.mul(bits, 1 / 8)), 1.0), 0.0)  # exponent field less 1, or 0
+    digits = pypto.mul(pypto.sub(bits, pypto.mul(shift, 8.0)), pypto.add(pypto.mul(negative, 2.0**-8), 2.0**-9))
+    return _scaled_exactly(digits, shift, dtype)
+
+
+def unpack_int4(weight: pypto.Tensor) -> pypto.Tensor:
+    """[k, n / 2] bytes of two signed nibbles, the low one first, as int8 [k, n] with `INT4_EXCESS` added to each.
+
+    Each pair is built as the fp16 number that has those two bytes, so they land side by side with no shuffle.
+    PyPTO reinterprets only float types, and the excess keeps that number a normal one.
+    """
+    signed = _bytes_as_fp32(weight, 8 * 1024)
+    high = _floor(pypto.mul(signed, 1 / 16))
+    low_bits = pypto.sub(signed, pypto.mul(high, 16.0))
+    low = pypto.sub(low_bits, pypto.mul(_floor(pypto.mul(low_bits, 1 / 8)), 16.0))
+    bits = pypto.add(pypto.add(pypto.mul(high, 256.0), low), INT4_EXCESS * 257.0)
+    shift = pypto.sub(_floor(pypto.mul(bits, 1 / 1024)), 1.0)
+    digits = pypto.mul(pypto.sub(bits, pypto.mul(shift, 1024.0)), 2.0**-24)
+    return pypto.view(_scaled_exactly(digits, shift, pypto.DT_FP16), dtype=pypto.DT_INT8)

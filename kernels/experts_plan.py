@@ -1,0 +1,90 @@
+"""A counting sort of tokens by expert, for `experts_sorted`.
+
+Each pair of a token and a local expert that it uses gets one row of the sorted results, counted from 1.
+Each expert's rows are padded to whole blocks.
+
+- `ranks[token, expert + 1]`: the token's place among that expert's tokens, counted from 1
+- `slot_rows[token, slot]`: the row with that slot's result
+- `slot_weights[token, slot]`: its weight, or 0 for a slot with no local expert, whose own weight may be NaN
+- `ends[0, expert + 1]`: the expert's last row
+
+Rank 0, row 0 and column 0 stand for "none". The tables have a fixed length and say "none" past the last token.
+"""
+
+import pypto
+
+from pypto_moe.kernels.blocks.rows import Rows, to_fp32
+from pypto_moe.kernels.config import MAX_REDUCTION_ROWS, Plan, round_up
+from pypto_moe.kernels.jit import fixed, jit_options, per_token
+
+BLOCK = 256
+
+
+def _tile(width: int) -> None:
+    columns = round_up(width, 8)
+    pypto.set_vec_tile_shapes(min(1 << (8192 // columns).bit_length() - 1, MAX_REDUCTION_ROWS), columns)
+
+
+def _one_based(index: pypto.Tensor, count: int) -> pypto.Tensor:
+    """index + 1 where the index is below `count`, and 0 where it is out of range."""
+    return pypto.where(pypto.ge(index, float(count)), 0.0, pypto.maximum(pypto.add(index, 1.0), 0.0))
+
+
+def _expert_columns(rows: Rows, ids: pypto.Tensor, expert_map: pypto.Tensor, plan: Plan) -> pypto.Tensor:
+    if not plan.has_map:
+        return _one_based(to_fp32(ids), plan.experts)
+    known = _one_based(to_fp32(ids), expert_map.shape[1])
+    index = pypto.cast(pypto.maximum(pypto.sub(known, 1.0), 0.0), pypto.DT_INT32)
+    mapped = _one_based(pypto.gather(rows.repeat(expert_map), 1, index), plan.experts)
+    return pypto.mul(mapped, pypto.minimum(known, 1.0))
+
+
+def _uses(columns: pypto.Tensor, width: int) -> pypto.Tensor:
+    """[tokens, width]: 1 where a token uses an expert, in however many slots."""
+    is_expert = pypto.minimum(pypto.unsqueeze(pypto.arange(0.0, float(width), 1.0), 0), 1.0)
+    return pypto.mul(
+        pypto.scatter(pypto.full([columns.shape[0], width], 0.0, pypto.DT_FP32), 1, columns, 1.0), is_expert
+    )
+
+
+@pypto.frontend.jit(**jit_options(blocks_in_flight=16))
+def experts_plan(
+    topk_ids: per_token(),
+    topk_weights: per_token(),
+    expert_map: fixed(),
+    ranks: fixed(),
+    slot_rows: fixed(),
+    ends: fixed(),
+    slot_weights: per_token(),
+    plan: Plan,
+):
+    pypto.experimental.set_operation_options(combine_axis=False)
+    num_tokens = topk_ids.shape[0]
+    capacity = slot_rows.shape[0]
+    top_k = slot_rows.shape[1]
+    columns = pypto.tensor([capacity, top_k], pypto.DT_INT32, "columns")
+
+    for start in pypto.loop(0, num_tokens, BLOCK):
+        rows = Rows.at(start, BLOCK, num_tokens)
+        _tile(max(expert_map.shape[1], top_k))
+        column = _expert_columns(rows, rows.load(topk_ids), expert_map, plan)
+        rows.store(pypto.cast(column, pypto.DT_INT32), columns)
+        rows.store(pypto.where(pypto.ge(column, 1.0), rows.load(topk_weights), 0.0), slot_weights)
+    for start in pypto.loop(num_tokens, capacity, BLOCK):
+        rows = Rows.at(start, BLOCK, capacity)
+        _tile(top_k)
+        rows.store(pypto.full([BLOCK, top_k], 0, pypto.DT_INT32, valid_shape=[rows.valid, top_k]), columns)
+
+    for _ in pypto.loop(1):
+        _tile(max(plan.experts + 1, top_k))
+        uses = _uses(columns, plan.experts + 1)
+        rank = pypto.mul(pypto.cumsum(uses, 0), uses)
+        blocks = pypto.cast(
+            pypto.div(pypto.sum(uses, 0, True), float(plan.block)), pypto.DT_INT32, pypto.CastMode.CAST_CEIL
+        )
+        counts = pypto.mul(to_fp32(blocks), float(plan.block))
+        last = pypto.cumsum(counts, 1)
+        row = pypto.add(rank, pypto.mul(uses, pypto.sub(last, counts)))
+        pypto.assemble(rank, [0, 0], ranks)
+        pypto.assemble(pypto.cast(pypto.gather(row, 1, columns), pypto.DT_INT32), [0, 0], slot_rows)
+        pypto.assemble(pypto.cast(last, pypto.DT_INT32), [0, 0], ends)

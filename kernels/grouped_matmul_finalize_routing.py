@@ -1,0 +1,120 @@
+"""A matmul for each expert's rows, then each output row as a weighted sum of those results.
+
+The sum is a matmul too, with a matrix that holds each row's weight in its token's column. That takes any number
+of rows for a token, adds in a fixed order, and has nowhere to put a row whose index is out of range.
+"""
+
+import pypto
+
+from pypto_moe.kernels.blocks.experts import await_input
+from pypto_moe.kernels.blocks.ffn import Stack
+from pypto_moe.kernels.blocks.grouped import int4_product, int8_product
+from pypto_moe.kernels.blocks.matmul import set_cube_tiles
+from pypto_moe.kernels.blocks.rows import Index, Rows, clamp, tile_rows, to_fp32
+from pypto_moe.kernels.config import Grouped, GroupedTiling
+from pypto_moe.kernels.jit import fixed, jit_options, per_token, weight
+
+
+def _weights_by_token(
+    rows: Rows,
+    tokens: Rows,
+    row_index: pypto.Tensor,
+    logit: pypto.Tensor,
+    token_scale: pypto.Tensor,
+    counting: pypto.Tensor,
+    num_rows: Index,
+    grouped: Grouped,
+) -> pypto.Tensor:
+    """[rows, tokens]: each row's weight in the column of its token, and zero elsewhere."""
+    pypto.set_vec_tile_shapes(64, tokens.size)
+    # With every group empty the loop still makes one trip. The fractions that end `counting` then match no row.
+    first = pypto.max(tokens.start, (counting.shape[1] - tokens.size) * (num_rows == 0))
+    shape, valid = [rows.size, tokens.size], [rows.valid, tokens.valid]
+    numbers = pypto.view(counting, [1, tokens.size], [0, first], valid_shape=[1, tokens.valid])
+    columns = pypto.expand_clone(numbers, shape, valid_shape=valid)
+    distance = pypto.abs(pypto.sub(columns, to_fp32(rows.load_column(row_index, 0))))
+    weights = pypto.full(shape, 1.0, pypto.DT_FP32, valid_shape=valid)
+    if grouped.has_logit:
+        weights = pypto.mul(weights, rows.load(logit))
+    if grouped.has_token_scale:
+        weights = pypto.mul(weights, rows.load(token_scale))
+    return pypto.where(pypto.ge(distance, 0.25), 0.0, weights)
+
+
+def _plus_shared(
+    sums: pypto.Tensor, tokens: Rows, shared: pypto.Tensor, begin: Index, grouped: Grouped
+) -> pypto.Tensor:
+    if grouped.shared_weight is None:
+        return pypto.add(sums, 0.0)
+    own = Rows(tokens.start - begin, tokens.size, tokens.valid).load(shared)
+    return pypto.add(sums, pypto.mul(to_fp32(own), grouped.shared_weight))
+
+
+@pypto.frontend.jit(**jit_options(blocks_in_flight=16, reads_values=True))
+def grouped_matmul_finalize_routing(
+    x: per_token(),
+    w: weight(3),
+    ends: fixed(),  # running totals as [experts, 2] words
+    scale: fixed(),
+    bias: fixed(),
+    offset: fixed(),
+    token_scale: per_token(),
+    logit: per_token(),
+    row_index: per_token(),
+    shared_input: per_token(),
+    from_shared: per_token(),  # never read: its length gives the shared input's offset without a new compile
+    counting: fixed(),  # 0, 1, 2 and so on
+    products: per_token(),  # fp32 scratch: a row for each row of x, and a spare one
+    out: per_token(),
+    grouped: Grouped,
+    tiling: GroupedTiling,
+):
+    pypto.experimental.set_operation_options(combine_axis=True)
+    num_experts = w.shape[0]
+    width = out.shape[1]
+    stack = Stack.of(w, scale if grouped.has_scale and not grouped.int4 else None)
+    num_rows = clamp(ends[num_experts - 1, 0], 0, x.shape[0])
+    for _ in pypto.loop(1):
+        await_input(ends[0, 0], products, num_rows)
+
+    for expert in pypto.loop(num_experts):
+        begin = clamp(ends[pypto.max(expert - 1, 0), 0], 0, num_rows) * pypto.min(expert, 1)
+        end = clamp(ends[expert, 0], begin, num_rows)
+        for first in pypto.loop(begin, end, tiling.block):
+            rows = Rows.at(first, tiling.block, end)
+            tile_rows(1, x.shape[1])
+            if grouped.int4:
+                groups = scale.shape[0] // num_experts
+                packed = stack.expert(expert).weight
+                rows.store(
+                    int4_product(rows, rows.load(x), packed, scale, bias, offset, expert, groups, grouped, tiling),
+                    products,
+                )
+            else:
+                rows.store(int8_product(rows, rows.load(x), stack.expert(expert), tiling), products)
+
+    # Three stretches of output rows: before, under and after the shared input.
+    shared_begin = out.shape[0] - from_shared.shape[0]
+    shared_end = shared_begin if grouped.shared_weight is None else shared_begin + shared_input.shape[0]
+    last_row = pypto.max(num_rows, 1)
+    for stretch in pypto.loop(3, submit_before_loop=True):
+        low = shared_begin * (stretch == 1) + shared_end * (stretch == 2)
+        high = shared_begin * (stretch == 0) + shared_end * (stretch == 1) + out.shape[0] * (stretch == 2)
+        for start in pypto.loop(low, high, tiling.tokens):
+            tokens = Rows.at(start, tiling.tokens, high)
+            sums = pypto.tensor([tiling.tokens, width], pypto.DT_FP32, "sums")
+            for chunk in pypto.loop(0, last_row, tiling.chunk):
+                rows = Rows.at(chunk, tiling.chunk, last_row)
+                weights = _weights_by_token(rows, tokens, row_index, logit, token_scale, counting, num_rows, grouped)
+                set_cube_tiles(tiling.combine, pypto.DT_FP32)
+                part = pypto.matmul(weights, rows.load(products), pypto.DT_FP32, a_trans=True)
+                pypto.set_vec_tile_shapes(min(tiling.tokens, 48), tiling.combine.n)
+                if pypto.is_loop_begin(chunk):
+                    if stretch == 1:
+                        sums[:] = _plus_shared(part, tokens, shared_input, shared_begin, grouped)
+                    else:
+                        sums[:] = pypto.add(part, 0.0)
+                else:
+                    sums[:] = pypto.add(sums, part)
+                if pypto.is_loop_end(chunk):
+                    tokens.store(sums, out)

@@ -1,0 +1,183 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+import pypto_moe
+from pypto_moe.interfaces.model_config import MoEConfig
+from pypto_moe.interfaces.runtime import cpu, dispatch
+from pypto_moe.tools import accuracy
+from pypto_moe.tools.presets import PRESETS
+from pypto_moe.tools.workloads import FusedExperts
+from support.cases import assert_accurate, assert_identical, assert_matches_reference
+
+MODEL = MoEConfig(hidden=160, experts=8, top_k=3, intermediate=48)
+BOTH_PATHS = pytest.mark.parametrize("tokens", [3, 21])
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def run(workload, device, **changes):
+    return workload.call(workload.to_device(workload.arguments() | changes, device)).cpu()
+
+
+@BOTH_PATHS
+@pytest.mark.parametrize("activation", ["swiglu", "gelu"])
+@pytest.mark.parametrize("quant", FusedExperts.quants)
+def test_types_and_activations(device, quant, activation, tokens):
+    dtype = torch.float16 if activation == "gelu" else torch.bfloat16
+    assert_matches_reference(FusedExperts(MODEL, tokens, dtype=dtype, ep=2, quant=quant, activation=activation), device)
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 5, 32, 33, 256, 257, 1025, 2048, 2051])
+def test_token_counts_around_each_path(device, tokens):
+    assert_matches_reference(FusedExperts(replace(MODEL, experts=4, top_k=2), tokens, ep=2), device)
+
+
+@pytest.mark.sweep
+def test_the_longest_prefill(device):
+    assert_matches_reference(FusedExperts(MODEL, 16384, ep=2), device)
+
+
+def test_a_preset(device):
+    assert_matches_reference(FusedExperts(PRESETS["qwen3-30b-a3b"], 7, ep=32), device)
+
+
+@BOTH_PATHS
+@pytest.mark.parametrize("activation", ["swiglu", "gelu"])
+def test_16_bit_against_plain_maths(device, tokens, activation):
+    workload = FusedExperts(MODEL, tokens, dtype=torch.float16, quant="none", activation=activation)
+    a = workload.arguments()
+    inner = torch.einsum("th,tkhi->tki", a["hidden_states"].float(), a["w13"][a["topk_ids"]].float())
+    act = (
+        torch.nn.functional.gelu(inner)
+        if activation == "gelu"
+        else inner[..., :48] * inner[..., :48].sigmoid() * inner[..., 48:]
+    )
+    expected = torch.einsum("tk,tki,tkih->th", a["topk_weights"], act, a["w2"][a["topk_ids"]].float())
+    assert accuracy.row_error(run(workload, device), expected) < 1e-3
+
+
+def test_every_fp8_value_is_decoded_exactly(device):
+    """GELU passes 16 unchanged, so the output is 16 times the one row of w2 that it meets."""
+    values = torch.arange(256, dtype=torch.uint8)
+    values[[127, 255]] = 0  # NaN
+    w13, w2 = torch.zeros(1, 256, 32), torch.zeros(1, 32, 256, dtype=torch.uint8)
+    w13[0, 0, 0], w2[0, 0] = 16, values
+    fp8 = torch.float8_e4m3fn
+    tensors = torch.eye(256)[:1].bfloat16(), w13.to(fp8), w2.view(fp8), torch.ones(1, 1), ints([[0]])
+    scales = {"w13_scale": torch.ones(1, 32).to(device), "w2_scale": torch.ones(1, 256).to(device)}
+    out = pypto_moe.fused_experts(
+        *(t.to(device) for t in tensors), **scales, activation="gelu", quantize_activations=False
+    )
+    assert_identical(out[0].float(), values.view(fp8).float() * 16)
+
+
+@BOTH_PATHS
+@pytest.mark.parametrize(("ranks", "table"), [(2, "expert_map"), (4, "expert_mask"), (8, "expert_map")])
+def test_ranks_add_up_to_one_rank(device, ranks, table, tokens):
+    workload = FusedExperts(MODEL, tokens, dtype=torch.float16)
+    whole, parts = workload.arguments(), []
+    for rank in range(ranks):
+        mine = torch.arange(MODEL.experts) % ranks == rank
+        shard = {name: whole[name][mine] for name in ("w13", "w2", "w13_scale", "w2_scale")}
+        shard[table] = (mine if table == "expert_mask" else mine.cumsum(0) * mine - 1).int()
+        parts.append(run(workload, device, **shard).float())
+    assert accuracy.row_error(sum(parts), run(workload, device)) < 1e-3
+
+
+@BOTH_PATHS
+def test_shared_experts_as_extra_slots_beside_the_routers(device, tokens):
+    """Six routed experts of which three are here, two shared ones, and a dummy id for tokens that another rank serves."""
+    workload = FusedExperts(replace(MODEL, experts=5, top_k=4), tokens)
+    weights, ids = torch.ones(tokens, 4), ints([[0, 0, 6, 7], [0, 0, 8, 8]] * tokens)[:tokens]
+    on_device = weights.to(device), ids.to(device)
+    pypto_moe.select_experts(
+        torch.randn(tokens, 6).to(device), 2, True, None, None, None, *(t[:, :2] for t in on_device)
+    )
+    weights, ids = (t.cpu() for t in on_device)
+    assert ids[:2, 2:].tolist() == [[6, 7], [8, 8]] and (weights[:, :2] < 1).all()
+    assert_matches_reference(
+        workload, device, topk_weights=weights, topk_ids=ids, expert_mask=ints([0, 1, 0, 1, 0, 1, 1, 1, 0])
+    )
+
+
+@BOTH_PATHS
+def test_absent_slots_add_exactly_nothing(device, tokens):
+    workload = FusedExperts(replace(MODEL, top_k=2), tokens, ep=2)
+    x = workload.arguments()["hidden_states"][:1].repeat(tokens, 1)
+    ids = ints([[0, -1], [-1, 0], [7, 5]] + [[6, -1]] * (tokens - 3))
+    weights = torch.tensor([[1.0, torch.nan], [0.5, 0.5]] + [[torch.inf, 1.0]] * (tokens - 2))
+    out = run(workload, device, hidden_states=x, topk_ids=ids, topk_weights=weights)
+    assert out[0].all() and torch.equal(out[1], out[0] / 2) and not out[2:].any()
+
+
+@pytest.mark.parametrize("tokens", [3, 100])
+@pytest.mark.parametrize("ids", [[2, 2, 2], [5, 6, 7]], ids=["one expert in every slot", "no local expert"])
+def test_skewed_routing(device, tokens, ids):
+    assert_matches_reference(FusedExperts(MODEL, tokens, ep=2), device, topk_ids=ints([ids] * tokens))
+
+
+def test_a_row_is_the_same_on_both_paths_and_beside_bad_rows(device):
+    workload = FusedExperts(MODEL, 40)
+    a = workload.arguments()
+    clean = run(workload, device)
+    assert_identical(
+        run(workload, device, **{n: a[n][7:10] for n in ("hidden_states", "topk_ids", "topk_weights")}), clean[7:10]
+    )
+    a["hidden_states"][0], a["hidden_states"][1] = torch.nan, 0
+    out = run(workload, device, **a)
+    assert torch.equal(out[2:], clean[2:]) and not out[1].any()
+
+
+def test_empty_batch():
+    a = FusedExperts(MODEL, 1).arguments()
+    with dispatch.intercept(lambda launch: pytest.fail("launched")):
+        out = pypto_moe.fused_experts(**a | {n: a[n][:0] for n in ("hidden_states", "topk_ids", "topk_weights")})
+    assert out.shape == (0, MODEL.hidden)
+
+
+@BOTH_PATHS
+@pytest.mark.parametrize("has_map", [False, True])
+def test_the_kernels_drop_what_is_out_of_range(tokens, has_map):
+    """As on the device, where nothing checks values first."""
+    workload = FusedExperts(MODEL, tokens)
+    a = workload.arguments() | {"topk_ids": ints([[-5, 1, 8], [2**31 - 1, 0, 2], [-(2**31), 3, 4]] * (tokens // 3))}
+    valid = a | {"topk_ids": ints([[-1, 1, -1], [-1, 0, 2], [-1, 3, 4]] * (tokens // 3))}
+    if has_map:
+        a["expert_map"], valid["expert_map"] = ints([99, 1, -9, 8, 7, 0, 0, 0]), ints([-1, 1, -1, -1, 7, 0, 0, 0])
+    assert_accurate(workload.check(valid, workload.call_through(a, cpu.interpret)))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"topk_ids": ints([[0, 1, 8]])}, ValueError, "topk_ids must hold values from -1 to 7, got 8"),
+        ({"topk_ids": ints([[0, 1, -2]])}, ValueError, "topk_ids must hold values from -1 to 7, got -2"),
+        ({"topk_ids": torch.zeros(1, 3).long()}, TypeError, "topk_ids must have dtype torch.int32"),
+        ({"topk_weights": torch.ones(1, 2)}, ValueError, r"topk_weights must have shape \[1, 3\]"),
+        ({"expert_map": ints([8] * 8)}, ValueError, "expert_map must hold values from -1 to 7, got 8"),
+        ({"expert_mask": ints([2] * 8)}, ValueError, "expert_mask must hold values from 0 to 1"),
+        ({"expert_mask": ints([1] * 9)}, ValueError, "expert_mask must mark at most the 8"),
+        ({"expert_mask": ints([1] * 8), "expert_map": ints([1] * 8)}, ValueError, "got both"),
+        ({"w2_scale": None}, TypeError, "w2_scale must be a torch.Tensor, got NoneType"),
+        ({"activation": "relu"}, ValueError, "activation must be"),
+        ({"activation": "gelu"}, ValueError, r"w13 must have shape \[8, 160, 48\]"),
+        (
+            {"w2_smooth_scale": torch.ones(8, 48), "quantize_activations": False},
+            ValueError,
+            "w2_smooth_scale must be None",
+        ),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    with pytest.raises(error, match=message):
+        run(FusedExperts(MODEL, 1), "cpu", **change)
+
+
+def test_a_call_too_large_for_the_interpreter_is_refused():
+    workload = FusedExperts(PRESETS["glm-4.5"], 2048, ep=8, quant="fp8")
+    with pytest.raises(ValueError, match="GB in PyPTO's interpreter"):
+        workload.call(workload.arguments(values=False))

@@ -1,0 +1,177 @@
+"""Workloads of the routed-expert ops."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from pypto_moe import pack_int4
+from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Problem
+from pypto_moe.tools import accuracy
+from pypto_moe.tools.accuracy import Accuracy
+from pypto_moe.tools.workloads.base import (
+    HALF_OPS_PER_CYCLE,
+    INT8_OPS_PER_CYCLE,
+    Arguments,
+    Draw,
+    Workload,
+    tensor_bytes,
+)
+
+FP8 = torch.float8_e4m3fn
+# --quant: (type of the weights, or None for that of the activations; activations are quantised; smooth scales)
+SCHEMES = {
+    "w8a8": (torch.int8, True, False),
+    "w8a8-smooth": (torch.int8, True, True),
+    "w8a16": (torch.int8, False, False),
+    "fp8": (FP8, True, False),
+    "fp8-smooth": (FP8, True, True),
+    "fp8-a16": (FP8, False, False),
+    "none": (None, False, False),
+}
+
+
+@dataclass(frozen=True)
+class Routed(Workload):
+    """What the first of `ep` expert-parallel ranks computes."""
+
+    ep: int = 1
+    quant: str = "w8a8"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ep < 1 or self.model.experts % self.ep:
+            raise ValueError(f"--ep must divide the {self.model.experts} experts, got {self.ep}")
+
+    @property
+    def local_experts(self) -> int:
+        return self.model.experts // self.ep
+
+    @property
+    def parallelism(self) -> str:
+        return f"--tp {self.tp} --ep {self.ep} --quant {self.quant}"
+
+    def routing(self, draw: Draw) -> torch.Tensor:
+        """Ids drawn evenly, and the same whether or not weights have values."""
+        generator = torch.Generator().manual_seed(draw.generator.initial_seed())
+        return torch.rand(self.tokens, self.model.experts, generator=generator).topk(self.model.top_k).indices.int()
+
+    def with_two_experts(self) -> "Routed":
+        """Neither tiling nor code depends on the number of experts, but the interpreter's work does."""
+        ranks = min(self.ep, 2)
+        model = replace(self.model, experts=2 * ranks, top_k=min(self.model.top_k, 2), groups=1, kept_groups=1)
+        return replace(self, model=model, ep=ranks)
+
+
+@dataclass(frozen=True)
+class FusedExperts(Routed):
+    op = "fused_experts"
+    quants = tuple(SCHEMES)
+    token_ranges = EXPERT_BUCKETS
+
+    activation: str = "swiglu"
+
+    @property
+    def nz_weights(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("w13", "w2") if self.quant in ("w8a8", "w8a8-smooth", "none") else ()
+
+    def _layer(self, name: str, draw: Draw, inputs: int, outputs: int) -> Arguments:
+        dtype, _, smooth = SCHEMES[self.quant]
+        shape = self.local_experts, inputs, outputs
+        if dtype is None:
+            return {name: draw.normal(*shape, spread=inputs**-0.5, dtype=self.dtype)}
+        weight, scale = draw.int8_weight(*shape, dtype=self.dtype)
+        if dtype == FP8:
+            weight = weight.to(FP8) if draw.values else weight.view(FP8)
+        layer = {name: weight, f"{name}_scale": scale}
+        return layer | ({f"{name}_smooth_scale": draw.scale(self.local_experts, inputs, around=1)} if smooth else {})
+
+    def draw(self, draw: Draw) -> Arguments:
+        hidden, intermediate = self.model.hidden, self.model.intermediate // self.tp
+        ids = torch.arange(self.model.experts, dtype=torch.int32)
+        return {
+            "hidden_states": draw.normal(self.tokens, hidden, dtype=self.dtype),
+            **self._layer("w13", draw, hidden, intermediate * (2 if self.activation == "swiglu" else 1)),
+            **self._layer("w2", draw, intermediate, hidden),
+            "topk_weights": draw.scale(self.tokens, self.model.top_k, around=1 / self.model.top_k),
+            "topk_ids": self.routing(draw),
+            "expert_map": ids.masked_fill(ids >= self.local_experts, -1) if self.ep > 1 else None,
+            "activation": self.activation,
+            "quantize_activations": SCHEMES[self.quant][1],
+        }
+
+    def compare(self, arguments: Arguments, actual: Any, expected: Any) -> Accuracy:
+        if self.quant in ("fp8", "fp8-smooth"):
+            return {"experts": accuracy.Error(accuracy.row_error(actual, expected), accuracy.FP8_TOLERANCE)}
+        return {"experts": accuracy.ffn_error(actual, expected)}
+
+    def _local_ids(self, arguments: Arguments) -> torch.Tensor:
+        return arguments["topk_ids"][arguments["topk_ids"] < self.local_experts]
+
+    def compulsory_bytes(self, arguments: Arguments) -> int:
+        """Only the experts that get tokens count."""
+        stacked = tensor_bytes({name: value for name, value in arguments.items() if name.startswith(("w13", "w2"))})
+        idle = self.local_experts - len(self._local_ids(arguments).unique())
+        return tensor_bytes(arguments) + arguments["hidden_states"].nbytes - stacked // self.local_experts * idle
+
+    def arithmetic_cycles(self, arguments: Arguments) -> float:
+        per_row = 2 * (arguments["w13"][0].numel() + arguments["w2"][0].numel())
+        return (
+            len(self._local_ids(arguments))
+            * per_row
+            / (INT8_OPS_PER_CYCLE if "w8a8" in self.quant else HALF_OPS_PER_CYCLE)
+        )
+
+    def for_verifying(self) -> Workload:
+        return Workload.for_verifying(self.with_two_experts())
+
+
+@dataclass(frozen=True)
+class GroupedMatmul(Routed):
+    """The down projection of the routed experts."""
+
+    op = "grouped_matmul_finalize_routing"
+    quants = ("w8a8", "w4a8")
+    token_ranges = (72,)
+
+    k_groups: int = 1
+
+    @property
+    def nz_weights(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("w",) if self.quant == "w8a8" else ()
+
+    def draw(self, draw: Draw) -> Arguments:
+        experts, depth, width = self.local_experts, self.model.intermediate // self.tp, self.model.hidden
+        ids, order = self.routing(draw).flatten().sort(stable=True)
+        w, scale = draw.int8_weight(experts, depth, width, dtype=torch.float32)
+        weights = {"w": w, "scale": scale}
+        if self.quant == "w4a8":
+            scales = draw.scale(experts, self.k_groups, width, around=depth**-0.5 / 4)
+            weights = dict(zip(("w", "scale", "bias"), pack_int4(w >> 4, scales), strict=True))
+            weights["offset"] = scales / 2
+        return {
+            "x": draw.int8(len(ids), depth),
+            **weights,
+            "group_list": ids.bincount(minlength=experts)[:experts],
+            "pertoken_scale": draw.scale(len(ids), around=1 / 74),
+            "logit": draw.scale(len(ids), around=1 / self.model.top_k),
+            "row_index": order // self.model.top_k,
+            "shared_input": draw.normal(self.tokens, width, dtype=torch.bfloat16),
+            "output_bs": self.tokens,
+        }
+
+    def compare(self, arguments: Arguments, actual: Any, expected: Any) -> Accuracy:
+        return {"out": accuracy.fp32_error(actual, expected)}
+
+    def compulsory_bytes(self, arguments: Arguments) -> int:
+        idle = int((arguments["group_list"] == 0).sum())
+        return tensor_bytes(arguments) + self.tokens * self.model.hidden * 4 - idle * arguments["w"][0].nbytes
+
+    def arithmetic_cycles(self, arguments: Arguments) -> float:
+        return 2 * int(arguments["group_list"].sum()) * arguments["x"].shape[1] * self.model.hidden / INT8_OPS_PER_CYCLE
+
+    def for_verifying(self) -> Workload:
+        return replace(self.with_two_experts(), tokens=19)
+
+    def for_tuning(self, problem: Problem) -> Workload:
+        return self
