@@ -59,7 +59,8 @@ def pack_int4(weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     scale = scale[:, None] if per_channel else scale
     if weight.numel() == 0 or width % 8 or scale.shape[1] == 0 or depth % scale.shape[1]:
         raise ValueError(
-            f"weight must have n in multiples of 8 and k in multiples of the {scale.shape[1]} groups, got {list(weight.shape)}"
+            f"weight must have n in multiples of 8 and k in multiples of the {scale.shape[1]} groups, "
+            f"got {list(weight.shape)}"
         )
     if weight.min() < -8 or weight.max() > 7:
         raise ValueError(f"weight must hold values from -8 to 7, got {weight.min().item()} to {weight.max().item()}")

@@ -1,4 +1,4 @@
-"""Devices and markers. A test that takes the `device` fixture runs in the interpreter and, if there is one, on the NPU."""
+"""A test that takes the `device` fixture runs in the interpreter and, if there is one, on the NPU."""
 
 import os
 

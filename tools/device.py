@@ -63,7 +63,9 @@ def stock_us(workload: Workload, arguments: Arguments) -> float:
 
 
 def against_golden(workload: Workload, on_host: Arguments, on_device: Arguments, actual: Any) -> Accuracy:
-    """Compare with both the plain torch reference and `torch_npu`."""
+    """Compare with both the plain torch reference and `torch_npu`, where that has the op."""
+    if not workload.has_golden:
+        return workload.check(on_host, actual)
     golden = workload.compare(on_host, actual, stock.GOLDEN[workload.op](**on_device))
     return workload.check(on_host, actual) | {
         f"{name} (torch_npu)": Error(value, STOCK_FFN_TOLERANCE if tolerance == FFN_TOLERANCE else tolerance)

@@ -9,7 +9,7 @@ import torch
 from pypto_moe.interfaces.runtime import cpu, dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.interfaces.runtime.results import Profile
-from pypto_moe.tools import device
+from pypto_moe.tools import device, stock
 from pypto_moe.tools.workloads.base import CYCLES_PER_US, Workload
 
 
@@ -57,6 +57,8 @@ def measured(workload: Workload, target: torch.device) -> dict[str, Any]:
         "cycles": round(replay_us(workload) * CYCLES_PER_US),
         "unfused_cycles": round(sum(map(replay_us, workload.unfused())) * CYCLES_PER_US) or None,
     }
+    if workload.op not in stock.SERVED:
+        return row
     try:
         row["stock_cycles"] = round(
             device.stock_us(workload, workload.to_device(workload.arguments(), target)) * CYCLES_PER_US

@@ -121,3 +121,4 @@ SERVED: dict[str, Callable[..., Any]] = GOLDEN | {
     "ffn_shared_expert_quant": served_ffn,
     "moe_fusion": _fused(served_ffn),
 }
+del SERVED["fused_experts"]  # vLLM-Ascend serves those with ops of its own, which torch_npu lacks

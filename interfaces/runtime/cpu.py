@@ -18,7 +18,7 @@ def require_memory(op: str, needed: float) -> None:
     limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 0.6
     if needed > limit:
         raise ValueError(
-            f"{op} would need about {needed / 1e9:.0f} GB in PyPTO's interpreter, and may use {limit / 1e9:.0f} GB here. "
+            f"{op} would need about {needed / 1e9:.0f} GB in PyPTO's interpreter, of {limit / 1e9:.0f} GB allowed. "
             "On the CPU, pass fewer tokens or experts."
         )
 

@@ -1,6 +1,7 @@
 """The kernels through all compiler passes, the pass verifier and the chip rules."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from pypto_moe.kernels.tiling.space import build_tiling
 from pypto_moe.tools import verification
 from pypto_moe.tools.commands.verify import variants
 from pypto_moe.tools.presets import PRESETS, TP_SIZES
-from pypto_moe.tools.workloads import WORKLOADS, MoeFusion
-from support.cases import SMALL
+from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, GroupedMatmul, MoeFusion
+from support.cases import SMALL, assert_matches_reference
+
+FEW = MoEConfig(256, 4, 2, 128)
 
 
 def assert_compiles(workload, soc="910"):
@@ -22,7 +25,7 @@ def assert_compiles(workload, soc="910"):
 
 @pytest.mark.parametrize("kind", WORKLOADS.values())
 def test_each_kernel_verifies(kind):
-    assert verification.on_host(kind(SMALL, 19), "910").failures == []
+    assert verification.on_host(kind(SMALL, 19).for_verifying(), "910").failures == []
 
 
 @pytest.mark.parametrize(
@@ -32,6 +35,10 @@ def test_each_kernel_verifies(kind):
         (MoeFusion(PRESETS["glm-4.5-air"], 3, 16, torch.float16, torch.bfloat16), "910"),
         (MoeFusion(PRESETS["deepseek-v3"], 35, 8), "910"),
         (MoeFusion(MoEConfig(1000, 37, 5, 52, scoring="softmax"), 130), "910"),
+        (FusedExperts(FEW, 2, ep=2, quant="fp8-smooth"), "910"),
+        (FusedExperts(FEW, 2, quant="fp8"), "950"),
+        (FusedExperts(FEW, 35, quant="w8a16", activation="gelu"), "910"),
+        (GroupedMatmul(FEW, 5, quant="w4a8", k_groups=2), "910"),
     ],
 )
 def test_unusual_variants_verify(workload, soc):
@@ -59,3 +66,41 @@ def test_any_tiling_of_the_search_space_verifies(seed):
 def test_every_token_range_compiles(model, tp):
     for variant in variants(["moe_fusion"], [model], [tp], None, False, "910"):
         assert_compiles(variant.workload)
+
+
+def test_sorted_experts_pass_every_checkpoint_when_no_gather_is_shared(monkeypatch):
+    monkeypatch.setattr(cpu, "_checkpoints", lambda trace, soc: ["InferDynShape", "InferParamIndex", "CodegenPreproc"])
+    workload = FusedExperts(FEW, 19)
+    launch = workload.launches()[-1]
+    one_gather = replace(launch.config[-1], quant_rows=launch.config[-1].block)
+    assert verification.on_host(workload, "910", tilings={launch.problem: one_gather}).failures == []
+
+
+ROUTED_SHAPES = [*PRESETS.values()] + [
+    MoEConfig(hidden, experts + 2, top_k + 2, intermediate)  # two shared experts as extra slots
+    for hidden in (4096, 6144, 8192)
+    for intermediate in (512, 1024, 1280)
+    for experts, top_k in ((32, 5), (128, 6))
+]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("model", ROUTED_SHAPES, ids=str)
+def test_routed_shapes_compile(model):
+    for tokens in (1, 7):  # 128 and 256 tokens share the variant of 7
+        assert_compiles(FusedExperts(model, tokens))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("tokens", [7, 128, 256])
+@pytest.mark.parametrize("model", ROUTED_SHAPES, ids=str)
+def test_routed_shapes_match_the_reference(model, tokens):
+    """With three of the experts on this rank, which fits the interpreter's memory."""
+    assert_matches_reference(FusedExperts(replace(model, experts=24, groups=1, kept_groups=1), tokens, ep=8), "cpu")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("soc", ["910", "950"])
+@pytest.mark.parametrize("quant", FusedExperts.quants)
+def test_routed_types_compile_at_full_size(quant, soc):
+    assert_compiles(FusedExperts(MoEConfig(4096, 32, 5, 512), 7, quant=quant), soc)

@@ -21,8 +21,11 @@ NAMES = """
     frontend.jit experimental.set_operation_options set_pass_options set_vec_tile_shapes set_cube_tile_shapes
     abs add amax assemble bytes_of cast div exp expand_clone full gather ge loop matmul maximum min minimum mul
     reshape scatter sub sum topk view where
+    DT_FP8E4M3 CastMode.CAST_FLOOR CastMode.CAST_CEIL arange cumsum index_select is_loop_begin is_loop_end max
+    set_matrix_size tensor unsqueeze
 """
 KEYWORDS = {"valid_shape", "b_trans", "combine_axis", "format", "vec_nbuffer_setting", None}
+KEYWORDS |= {"a_trans", "dtype", "inplace", "submit_before_loop", "cube_l1_reuse_setting", "sg_set_scope"}
 NOT_IN_KERNELS = (ast.While, ast.Break, ast.Continue, ast.Return, ast.FunctionDef, ast.Lambda, ast.comprehension)
 
 

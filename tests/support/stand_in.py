@@ -22,6 +22,11 @@ float eps=1e-20) -> (Tensor, Tensor, Tensor)
 npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? offset=None, Tensor? pertoken_scale=None, \
 Tensor? bias=None, int? output_dtype=None, int? x1_dtype=None, int? x2_dtype=None, int? pertoken_scale_dtype=None, \
 int? scale_dtype=None, int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor
+npu_grouped_matmul_finalize_routing(Tensor x, Tensor w, Tensor group_list, *, Tensor? scale=None, Tensor? bias=None, \
+Tensor? offset=None, Tensor? pertoken_scale=None, Tensor? shared_input=None, Tensor? logit=None, \
+Tensor? row_index=None, ScalarType? dtype=None, float? shared_input_weight=1.0, int? shared_input_offset=0, \
+int? output_bs=0, int? group_list_type=1, int[]? tuning_config=None, int? x_dtype=None, int? w_dtype=None, \
+int? scale_dtype=None, int? pertoken_scale_dtype=None) -> Tensor
 npu_swiglu(Tensor self, int dim=-1) -> Tensor
 npu_dequant_swiglu_quant(Tensor x, *, Tensor? weight_scale=None, Tensor? activation_scale=None, Tensor? bias=None, \
 Tensor? quant_scale=None, Tensor? quant_offset=None, Tensor? group_index=None, bool activate_left=False, \
@@ -31,6 +36,7 @@ float clamp_limit=7.0, float glu_alpha=1.702, float glu_bias=1.0) -> (Tensor, Te
 
 SCALAR_TYPES = {3: torch.int32, 5: torch.float16, 15: torch.bfloat16}
 formats = {}  # storage address -> NPU format
+alive = []
 
 
 def get_npu_format(self):
@@ -40,6 +46,7 @@ def get_npu_format(self):
 def npu_format_cast(self, acl_format, **_):
     result = self.clone()
     formats[result.data_ptr()] = acl_format
+    alive.append(result)  # so that no other tensor gets its address
     return result
 
 
@@ -79,6 +86,15 @@ def npu_moe_gating_top_k(
     return (weights * routed_scaling_factor).to(x.dtype), ids.int(), scores
 
 
+def npu_grouped_matmul_finalize_routing(
+    x, w, group_list, *, scale, pertoken_scale, shared_input, logit, row_index, **_
+):
+    out = shared_input.float()
+    for row, expert in enumerate(torch.repeat_interleave(group_list)):
+        out[row_index[row]] += x[row].float() @ w[expert].float() * scale[expert] * pertoken_scale[row] * logit[row]
+    return out
+
+
 _library = torch.library.Library("npu_stand_in", "DEF")
 for _schema in SCHEMAS:
     _name = _library.define(_schema)
@@ -96,6 +112,7 @@ class Graph(list):
 class TorchNpu:
     def __init__(self):
         formats.clear()
+        alive.clear()
         self.current = []
         event = SimpleNamespace(record=lambda: None, synchronize=lambda: None, elapsed_time=lambda other: 0.5)
         self.npu = SimpleNamespace(

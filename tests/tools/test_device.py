@@ -3,14 +3,15 @@
 import importlib.util
 import os
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from pypto_moe.tools import device, measure, stock, verification
-from pypto_moe.tools.presets import PRESETS
-from pypto_moe.tools.workloads import WORKLOADS, MoeFusion
+from pypto_moe.tools.presets import GROUPED_MATMUL, PRESETS, find_model
+from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, GroupedMatmul, MoeFusion
 from support import stand_in
 from support.cases import DECODE, SMALL, assert_accurate
 
@@ -36,6 +37,23 @@ def test_presets_on_the_chip(request, kind, model, tp, tokens):
 @pytest.mark.parametrize("kind", WORKLOADS.values())
 def test_replay_sees_changed_inputs(npu_device, kind, dtype):
     assert_accurate(device.check_replay(kind(SMALL, 7, dtype=dtype), npu_device))
+
+
+@pytest.mark.soc("910", "950")
+@pytest.mark.parametrize("tokens", [1, 4, 7, 128, 256, 1026])
+@pytest.mark.parametrize(
+    "workload",
+    [FusedExperts(PRESETS["qwen3-30b-a3b"], 1, ep=8, quant=quant) for quant in FusedExperts.quants]
+    + [GroupedMatmul(find_model(GROUPED_MATMUL), 1, quant=quant) for quant in GroupedMatmul.quants],
+    ids=lambda workload: f"{workload.op}-{workload.quant}",
+)
+def test_routed_experts_on_the_chip(request, workload, tokens):
+    chip = device.find(request.config.getoption("--device"))
+    assert verification.on_device(replace(workload, tokens=tokens), chip).failures == []
+
+
+def test_replay_of_the_decode_path_follows_new_routing(npu_device):
+    assert_accurate(device.check_replay(FusedExperts(SMALL, 3, ep=2), npu_device))
 
 
 def test_a_replay_that_does_nothing_fails(torch_npu, monkeypatch):

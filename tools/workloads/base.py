@@ -119,6 +119,11 @@ class Workload(abc.ABC):
     def parallelism(self) -> str:
         return f"--tp {self.tp}"
 
+    @property
+    def has_golden(self) -> bool:
+        """Whether `torch_npu` computes the same."""
+        return True
+
     def for_tuning(self, problem: Problem) -> "Workload":
         return replace(self, tokens=problem.typical_tokens)
 

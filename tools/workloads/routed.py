@@ -75,6 +75,10 @@ class FusedExperts(Routed):
     def nz_weights(self) -> tuple[str, ...]:  # type: ignore[override]
         return ("w13", "w2") if self.quant in ("w8a8", "w8a8-smooth", "none") else ()
 
+    @property
+    def has_golden(self) -> bool:
+        return (self.quant, self.activation) == ("w8a8", "swiglu")
+
     def _layer(self, name: str, draw: Draw, inputs: int, outputs: int) -> Arguments:
         dtype, _, smooth = SCHEMES[self.quant]
         shape = self.local_experts, inputs, outputs
@@ -139,6 +143,11 @@ class GroupedMatmul(Routed):
     @property
     def nz_weights(self) -> tuple[str, ...]:  # type: ignore[override]
         return ("w",) if self.quant == "w8a8" else ()
+
+    @property
+    def has_golden(self) -> bool:
+        """The stock op has A8W4 for one shape only."""
+        return self.quant == "w8a8"
 
     def draw(self, draw: Draw) -> Arguments:
         experts, depth, width = self.local_experts, self.model.intermediate // self.tp, self.model.hidden

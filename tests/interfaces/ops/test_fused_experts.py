@@ -90,7 +90,7 @@ def test_ranks_add_up_to_one_rank(device, ranks, table, tokens):
 
 @BOTH_PATHS
 def test_shared_experts_as_extra_slots_beside_the_routers(device, tokens):
-    """Six routed experts of which three are here, two shared ones, and a dummy id for tokens that another rank serves."""
+    """Six routed experts of which three are here, two shared ones, and a dummy id for another rank's tokens."""
     workload = FusedExperts(replace(MODEL, experts=5, top_k=4), tokens)
     weights, ids = torch.ones(tokens, 4), ints([[0, 0, 6, 7], [0, 0, 8, 8]] * tokens)[:tokens]
     on_device = weights.to(device), ids.to(device)

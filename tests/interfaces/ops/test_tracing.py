@@ -52,7 +52,7 @@ def test_dynamic_shapes_compile_once(device, kind):
 
 
 def test_inductor_with_column_slices():
-    workload, arguments = prepared(MoeFusion, 5, "cpu")
+    _, arguments = prepared(MoeFusion, 5, "cpu")
 
     def model(x):
         ids = torch.full((len(x), 6), 32, dtype=torch.int32)

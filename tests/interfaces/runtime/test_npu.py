@@ -77,9 +77,10 @@ def test_the_host_only_allocates_and_makes_views(launches, kind, tokens):
 
     workload = kind(SMALL, tokens)
     arguments = workload.to_device(workload.arguments(), "cpu")
+    workload.call(arguments)  # makes the constants
     with Record():
         workload.call(arguments)
-    assert launches and seen <= {"empty", "new_empty"}
+    assert launches and seen <= {"empty", "new_empty", "empty_like"}
 
 
 def test_nothing_compiles_after_warmup(launches):
