@@ -17,7 +17,8 @@ class Choice(NamedTuple):
 
 
 @functools.cache
-def _tables() -> list[tuple[str, Table]]:
+def tables() -> list[tuple[str, Table]]:
+    """Each table and its origin, in order of precedence."""
     shipped = [("shipped", read_table(path)) for path in sorted(SHIPPED.glob("*.json"))]
     user = user_table_path()
     return [(str(user), read_table(user)), *shipped] if user.exists() else shipped
@@ -25,7 +26,7 @@ def _tables() -> list[tuple[str, Table]]:
 
 @functools.cache
 def choose(soc: str, problem: Problem) -> Choice:
-    found = (Choice(table[soc, problem].tiling, origin) for origin, table in _tables() if (soc, problem) in table)
+    found = (Choice(table[soc, problem].tiling, origin) for origin, table in tables() if (soc, problem) in table)
     choice = next(found, None) or Choice(default_tiling(problem), "default")
     if os.environ.get("PYPTO_MOE_SHOW_TILING"):
         print(f"pypto-moe: {problem} on {soc} uses {choice.tiling} ({choice.origin})", file=sys.stderr)
@@ -34,5 +35,5 @@ def choose(soc: str, problem: Problem) -> Choice:
 
 def reload() -> None:
     """Read the tables again at the next call."""
-    _tables.cache_clear()
+    tables.cache_clear()
     choose.cache_clear()

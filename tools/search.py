@@ -1,8 +1,11 @@
 """Searches for the best tiling of one problem."""
 
 import dataclasses
+import functools
 import hashlib
+import math
 import multiprocessing
+import operator
 import random
 import threading
 import time
@@ -20,7 +23,7 @@ from pypto_moe.interfaces.runtime.files import cache_dir
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels import config
 from pypto_moe.kernels.tiling.problem import Problem
-from pypto_moe.kernels.tiling.space import build_tiling, default_tiling
+from pypto_moe.kernels.tiling.space import Choose, build_tiling, default_tiling
 from pypto_moe.kernels.tiling.table import Entry, tiling_from_json
 from pypto_moe.tools import device, measure, verification
 from pypto_moe.tools.verification import Verdict
@@ -100,23 +103,63 @@ def _open_study(soc: str, problem: Problem, source: str) -> optuna.Study:
     return optuna.create_study(study_name="tiling", storage=storage, sampler=sampler, load_if_exists=True)
 
 
-def _propose(study: optuna.Study, problem: Problem, best: dict[str, int] | None) -> tuple[optuna.Trial, Any]:
-    """Hold all but one or two choices at the best trial's. Stages interact little, and a trial costs seconds."""
-    if best:
-        free = random.sample(sorted(best), min(len(best), random.choice((1, 1, 2, 2, 3))))
-        nudged = {
-            name: max(-REACH, min(best[name] + random.choice((-1, 1)), REACH)) for name in free if random.random() < 0.6
-        }
-        study.enqueue_trial({name: step for name, step in best.items() if name not in free} | nudged)
-    trial = study.ask()
+def _stepping(step_of: Callable[[str], int]) -> Choose:
+    """Makes each choice by its distance from the preferred option, so that steps carry over between problems."""
 
     def choose(name: str, options: Sequence[int], preferred: int) -> int:
         if len(options) == 1:
             return preferred
-        step = trial.suggest_int(name, *((0, 0) if best is None else (-REACH, REACH)))
-        return options[max(0, min(options.index(preferred) + step, len(options) - 1))]
+        return options[max(0, min(options.index(preferred) + step_of(name), len(options) - 1))]
 
-    return trial, build_tiling(problem, choose)
+    return choose
+
+
+def _numbers(tiling: Any) -> list[int]:
+    return [n for field in dataclasses.astuple(tiling) for n in (field if isinstance(field, tuple) else [field])]
+
+
+def _steps_to(problem: Problem, tiling: Any) -> dict[str, int]:
+    """The steps that build `tiling`, or the nearest one, found a choice at a time."""
+    steps: dict[str, int] = {}
+
+    def misses(name: str, step: int) -> tuple[int, int]:
+        built = build_tiling(problem, _stepping(lambda asked: step if asked == name else steps.setdefault(asked, 0)))
+        return sum(map(operator.ne, _numbers(built), _numbers(tiling))), abs(step)
+
+    misses("", 0)
+    for _ in range(2):  # a choice can open others
+        for name in list(steps):
+            steps[name] = min(range(-REACH, REACH + 1), key=functools.partial(misses, name))
+    return steps
+
+
+def _starting_points(problem: Problem, soc: str) -> list[dict[str, int]]:
+    """The steps of the default, and of the tuned problems that are most like this one."""
+
+    def distance(key: tuple[str, Problem]) -> tuple[float, bool, bool]:
+        sizes = zip(key[1][1:5], problem[1:5], strict=True)
+        ratio = sum(abs(math.log((theirs + 1) / (ours + 1))) for theirs, ours in sizes)
+        return ratio, key[1].operands != problem.operands, key[0] != soc
+
+    known = {key: entry for _, table in reversed(tilings.tables()) for key, entry in table.items()}
+    nearest = sorted((key for key in known if key[1].op == problem.op), key=distance)[:3]
+    return [_steps_to(problem, default_tiling(problem)), *(_steps_to(key[1], known[key].tiling) for key in nearest)]
+
+
+def _near(best: dict[str, int]) -> dict[str, int]:
+    """Hold all but a few choices at the best trial's. Stages interact little, and a trial costs seconds."""
+    free = random.sample(sorted(best), min(len(best), random.choice((1, 1, 2, 2, 3))))
+    nudged = {
+        name: max(-REACH, min(best[name] + random.choice((-1, 1)), REACH)) for name in free if random.random() < 0.6
+    }
+    return {name: step for name, step in best.items() if name not in free} | nudged
+
+
+def _propose(study: optuna.Study, problem: Problem, steps: dict[str, int]) -> tuple[optuna.Trial, Any]:
+    """The sampler makes the choices that `steps` leaves open."""
+    study.enqueue_trial(steps)
+    trial = study.ask()
+    return trial, build_tiling(problem, _stepping(lambda name: trial.suggest_int(name, -REACH, REACH)))
 
 
 def search(
@@ -147,12 +190,13 @@ def search(
             on_trial()
         return tried[tiling]
 
-    repeats = 0
+    repeats, starts = 0, _starting_points(problem, soc)
     while not tried or (len(tried) < trials and repeats < MAX_REPEATS and time.monotonic() < deadline):
         if stop.is_set():
             return None
         finished = study.get_trials(deepcopy=False, states=[optuna.trial.TrialState.COMPLETE])
-        trial, tiling = _propose(study, problem, study.best_params if finished else {} if tried else None)
+        steps = starts.pop(0) if starts else _near(study.best_params) if finished else {}
+        trial, tiling = _propose(study, problem, steps)
         repeats = repeats + 1 if tiling in tried else 0
         cycles = cycles_of(tiling)
         trial.set_user_attr("tiling", dataclasses.asdict(tiling))

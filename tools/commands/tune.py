@@ -28,6 +28,7 @@ def _store(path: Path, soc: str, problem: Problem, entry: Entry) -> None:
     with FileLock(cache_dir() / "table.lock"):
         table = read_table(path) if path.exists() else {}
         write_atomically(path, table_text(table | {(soc, problem): entry}).encode())
+    tilings.reload()
 
 
 def tune(
