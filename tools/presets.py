@@ -1,5 +1,8 @@
 """The models that `--model` names."""
 
+from pathlib import Path
+
+from pypto_moe.interfaces.layer.config import read_config
 from pypto_moe.interfaces.model_config import MoEConfig
 
 PRESETS = {
@@ -17,6 +20,8 @@ GROUPED_MATMUL = "k=2048,n=7168,e=8"
 def find_model(name: str) -> MoEConfig:
     if name == GROUPED_MATMUL:
         return MoEConfig(7168, 8, 8, 2048)
-    if name not in PRESETS:
-        raise ValueError(f"--model must be one of {', '.join(PRESETS)}, got {name!r}")
-    return PRESETS[name]
+    if name in PRESETS:
+        return PRESETS[name]
+    if not (path := Path(name).expanduser()).exists():
+        raise ValueError(f"--model must be one of {', '.join(PRESETS)} or an existing config.json, got {name!r}")
+    return read_config(path)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pypto_moe.interfaces import reference as reference
+    from pypto_moe.interfaces.layer.module import MoELayer as MoELayer
     from pypto_moe.interfaces.ops.ffn_shared_expert_quant import ffn_shared_expert_quant as ffn_shared_expert_quant
     from pypto_moe.interfaces.ops.fused_experts import fused_experts as fused_experts
     from pypto_moe.interfaces.ops.gate import gate as gate
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 # its plugins in every process.
 _HOMES = {
     "KernelError": "runtime.launch",
+    "MoELayer": "layer.module",
     "ffn_shared_expert_quant": "ops.ffn_shared_expert_quant",
     "fused_experts": "ops.fused_experts",
     "gate": "ops.gate",

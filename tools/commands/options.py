@@ -23,7 +23,7 @@ from pypto_moe.tools.workloads.routed import SCHEMES, FusedExperts, GroupedMatmu
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 Op = Annotated[str, typer.Option(help=f"One of {', '.join(WORKLOADS)}.")]
-Model = Annotated[str | None, typer.Option(help=f"One of {', '.join(PRESETS)}. Default: glm-4.5.")]
+Model = Annotated[str | None, typer.Option(help=f"One of {', '.join(PRESETS)}, or a config.json. Default: glm-4.5.")]
 Tp = Annotated[
     int | None, typer.Option(help="Tensor-parallel size, which divides I. Default: 8, and 1 for routed experts.")
 ]

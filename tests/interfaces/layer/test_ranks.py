@@ -1,0 +1,66 @@
+"""Several ranks equal one, in real processes over gloo on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import support
+from pypto_moe import MoELayer
+from pypto_moe.interfaces.layer.checkpoint import Checkpoint
+from pypto_moe.interfaces.layer.shard import Shard
+from pypto_moe.tools.accuracy import row_error
+from support import checkpoints
+from support.cases import assert_identical
+
+# The sums round to bf16 in another order. Cutting a W8A8 expert also gives each part its own quantisation scales.
+TOLERANCES = {
+    (2, "tensor", None): 0.01,
+    (4, "tensor", "w8a8"): 0.03,
+    (2, "expert", None): 0.01,
+    (4, "expert", "w8a8"): 0.01,
+}
+
+
+def test_two_and_four_ranks_equal_one(tmp_path):
+    checkpoints.save(tmp_path, "deepseek_v3")
+    x = torch.randn(2, 192).bfloat16()
+    torch.save(x, tmp_path / "x.pt")
+    torch.save(list(TOLERANCES), tmp_path / "cases.pt")
+    command = [sys.executable, Path(support.__file__).with_name("one_rank.py"), tmp_path]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    processes = [subprocess.Popen([*command, str(rank), "4"], env=environment) for rank in range(4)]
+    try:
+        assert [process.wait() for process in processes] == [0] * 4
+    finally:
+        for process in processes:
+            process.kill()
+
+    alone = {quant: MoELayer.from_checkpoint(tmp_path, 1, quant)(x) for quant in ("w8a8", None)}
+    results = [torch.load(tmp_path / f"rank-{rank}.pt") for rank in range(4)]
+    for case, tolerance in TOLERANCES.items():
+        size, parallel, quant = case
+        outputs, shapes = zip(*(result[case] for result in results[:size]), strict=True)
+        assert set(shapes) == {(16, 128 // size, 192) if parallel == "tensor" else (16 // size, 128, 192)}
+        assert_identical(outputs, outputs[:1] * size)
+        assert row_error(outputs[0], alone[quant]) < tolerance, case
+
+
+def test_a_rank_needs_no_file_of_anothers_experts(tmp_path):
+    block = checkpoints.save(tmp_path, max_shard_size="50KB")
+    homes = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    (tmp_path / homes[f"{checkpoints.MLP}experts.3.up_proj.weight"]).unlink()
+    layer = MoELayer(Checkpoint(tmp_path, 1), None, Shard(1, 2, "expert"))
+    assert layer.expert_map.tolist() == [-1] * 8 + list(range(8))
+    assert_identical(layer.w2.float(), block.experts.down_proj[8:].mT)
+
+
+@pytest.mark.parametrize(("parallel", "what"), [("tensor", "intermediate size"), ("expert", "number of experts")])
+def test_ranks_that_do_not_divide(tmp_path, parallel, what):
+    checkpoints.save(tmp_path)
+    with pytest.raises(ValueError, match=f"3 ranks must divide the {what}"):
+        MoELayer(Checkpoint(tmp_path, 1), "w8a8", Shard(0, 3, parallel))

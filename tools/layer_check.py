@@ -1,0 +1,75 @@
+"""Runs one layer of a checkpoint on our kernels, beside its unquantised maths."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pypto_moe import MoELayer, reference
+from pypto_moe.interfaces.layer.shard import Shard
+from pypto_moe.interfaces.layer.source import PROJECTIONS, Source
+from pypto_moe.tools import accuracy
+from pypto_moe.tools.accuracy import Accuracy, Error
+
+# W8A8 alone costs about 4% on random weights, and more on those with outliers.
+TOLERANCES = {"w8a8": 0.1, None: 0.02}
+MOST_WEIGHTS_IN_THE_INTERPRETER = 1 << 29
+
+
+class Outcome(NamedTuple):
+    errors: Accuracy
+    agreeing_tokens: int  # that chose the same experts as the unquantised router
+    load: list[int]  # tokens for each expert
+
+
+def _expert(source: Source, expert: int | None, x: Tensor) -> Tensor:
+    gate, up, down = (source.projection(expert, name).as_float().float() for name in PROJECTIONS)
+    return (torch.nn.functional.silu(x @ gate) * (x @ up)) @ down
+
+
+def unquantised(source: Source, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+    """The experts in fp32. One is in memory at a time."""
+    out = _expert(source, None, x) if source.config.shared_experts else torch.zeros_like(x)
+    for expert in ids.unique().tolist():
+        token, slot = (ids == expert).nonzero(as_tuple=True)
+        out[token] += weights[token, slot, None] * _expert(source, expert, x[token])
+    return out
+
+
+def _pieces(source: Source) -> int:
+    """How many expert-parallel ranks, run one after another, fit the interpreter's memory."""
+    experts, each = source.config.experts, 3 * source.config.hidden * source.config.intermediate
+    fitting = (
+        n for n in range(1, experts) if experts % n == 0 and experts // n * each <= MOST_WEIGHTS_IN_THE_INTERPRETER
+    )
+    return next(fitting, experts)
+
+
+def check_layer(
+    source: Source,
+    quant: str | None,
+    tokens: int,
+    seed: int,
+    npu: torch.device | None,
+    track: Callable[[range], Iterable[int]],
+) -> Outcome:
+    config, pieces = source.config, 1 if npu else _pieces(source)
+    x = torch.randn(tokens, config.hidden, generator=torch.Generator().manual_seed(seed)).to(npu or "cpu")
+    total = torch.zeros_like(x)
+    for rank in track(range(pieces)):
+        layer = MoELayer(source, quant, Shard(rank, pieces, "expert"), device=npu)
+        if rank == 0:
+            x = x.to(layer.dtype)
+            weights, ids, shared = layer.route(x)
+            total += 0 if shared is None else shared
+        total += layer.routed(x, weights, ids)
+
+    x, ids, (gate_weight, bias) = x.cpu().float(), ids.cpu(), source.router()
+    logits = reference.gate(x, gate_weight)
+    wanted = reference.select_experts(logits, e_score_correction_bias=bias, **config.routing)
+    agree = (ids.sort().values == wanted[1].sort().values).all(1)
+    error = accuracy.row_error(total.cpu()[agree], unquantised(source, x, *wanted)[agree])
+    errors = accuracy.routing(logits, bias, config.routing, (weights, ids), wanted)
+    load = ids.flatten().bincount(minlength=config.experts).tolist()
+    return Outcome(errors | {"layer": Error(error, TOLERANCES[quant])}, int(agree.sum()), load)
