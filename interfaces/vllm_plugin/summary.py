@@ -1,0 +1,27 @@
+"""The log message that says which layers were replaced, and why the others were not."""
+
+import itertools
+import re
+
+from pypto_moe.interfaces.vllm_plugin.plan import Plan
+
+
+def _layers(names: list[str]) -> str:
+    """Names such as `model.layers.3.mlp` as `layers 3-45, 47`."""
+    found = [re.search(r"\.(\d+)\.", name) for name in names]
+    numbers = sorted(int(match[1]) for match in found if match)
+    if len(numbers) < len(names):
+        return ", ".join(names)
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    spans = (f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"{'layers' if len(numbers) > 1 else 'layer'} {', '.join(spans)}"
+
+
+def summary(plans: dict[str, Plan]) -> str:
+    replaced = sum(bool(plan.ops) for plan in plans.values())
+    lines = [f"pypto-moe replaces {replaced} of {len(plans)} MoE layers"]
+    for plan in dict.fromkeys(plans.values()):
+        names = [name for name in plans if plans[name] == plan]
+        lines.append(f"  {_layers(names)}: {', '.join(plan.ops) or 'stock'}")
+        lines.extend(f"    {note}" for note in plan.notes)
+    return "\n".join(lines)

@@ -1,0 +1,31 @@
+"""`PYPTO_MOE_VLLM`: which of our ops vLLM may use."""
+
+import difflib
+
+VARIABLE = "PYPTO_MOE_VLLM"
+
+SEPARATE_OPS = ("gate", "select_experts", "ffn_shared_expert_quant")
+DEFAULT_OPS = ("moe_fusion", *SEPARATE_OPS)
+OPS = (*DEFAULT_OPS, "fused_experts")
+
+
+def parse(text: str) -> tuple[str, ...]:
+    """The ops that a value such as `1`, `gate,select_experts` or `1,fused_experts,-moe_fusion` turns on."""
+    words = text.lower().replace(",", " ").split()
+    if words in ([], ["0"], ["false"], ["off"]):
+        return ()
+    added: set[str] = set()
+    removed: set[str] = set()
+    for word in words:
+        name = word.removeprefix("-")
+        if word in ("1", "true", "on"):
+            added.update(DEFAULT_OPS)
+        elif name in OPS:
+            (added if word == name else removed).add(name)
+        else:
+            hint = "".join(f" Did you mean {op}?" for op in difflib.get_close_matches(name, OPS, n=1))
+            raise ValueError(
+                f"{VARIABLE} must be 0, or a comma-separated list of 1 (the default ops), op names and op names "
+                f"after a minus, got {word!r}. The ops are {', '.join(OPS)}.{hint}"
+            )
+    return tuple(op for op in OPS if op in (added or DEFAULT_OPS) and op not in removed)

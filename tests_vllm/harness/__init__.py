@@ -1,0 +1,24 @@
+"""Runs the official vllm and vllm-ascend on the CPU. Importing this package sets the process up for that."""
+
+import os
+import tempfile
+
+scratch = tempfile.TemporaryDirectory(prefix="pypto-moe-vllm-")
+
+os.environ.update(
+    GLOO_SOCKET_IFNAME="lo",
+    HF_HUB_OFFLINE="1",
+    PYPTO_MOE_TABLE=f"{scratch.name}/tilings.json",
+    TORCH_DEVICE_BACKEND_AUTOLOAD="0",
+    VLLM_CACHE_ROOT=scratch.name,
+    VLLM_CONFIG_ROOT=scratch.name,
+    VLLM_HOST_IP="127.0.0.1",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_PLUGINS="pypto_moe",  # and so not the Ascend platform, which `host` adapts
+)
+
+from harness import leaf_ops  # noqa: E402
+
+leaf_ops.install()
+
+from harness import host  # noqa: E402, F401
