@@ -1,0 +1,33 @@
+"""Capture a layer in an NPUGraph, and replay it with new tokens. This needs an NPU."""
+
+from collections.abc import Callable
+
+import torch
+import torch_npu
+from model_code import HIDDEN, RouterAndSharedExpert
+
+import pypto_moe
+
+Results = tuple[torch.Tensor, ...]
+
+
+def capture(layer: Callable[[torch.Tensor], Results], example: torch.Tensor) -> Callable[[torch.Tensor], Results]:
+    """`layer` for inputs like `example`, as one graph replay. Each call overwrites the last one's results."""
+    pypto_moe.warmup(layer, example, max_tokens=len(example), tokens=[len(example)])  # nothing may compile in a capture
+    static_input, graph = example.clone(), torch_npu.npu.NPUGraph()
+    with torch_npu.npu.graph(graph):
+        results = layer(static_input)
+
+    def replay(hidden_states: torch.Tensor) -> Results:
+        static_input.copy_(hidden_states)
+        graph.replay()
+        return results
+
+    return replay
+
+
+if __name__ == "__main__":
+    step = capture(RouterAndSharedExpert("npu"), torch.zeros(16, HIDDEN, dtype=torch.bfloat16, device="npu"))
+    for _ in range(3):
+        _, ids, _ = step(torch.randn(16, HIDDEN, dtype=torch.bfloat16, device="npu"))
+        print(f"experts of the first token: {ids[0].tolist()}")
