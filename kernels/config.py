@@ -117,6 +117,8 @@ class GroupedTiling:
     product: MatmulTiling
     merge: int  # cube tiles in one task, which then load their rows once
     out_rows: int  # tile that dequantises
+    out_columns: int
+    out_merge: int  # such tiles in one task
     tokens: int  # output rows in one trip of the combining loop
     chunk: int  # rows that such a trip adds up
     combine: MatmulTiling

@@ -11,7 +11,7 @@ from pypto_moe.kernels.blocks.ffn import Stack
 from pypto_moe.kernels.blocks.grouped import int4_product, int8_product
 from pypto_moe.kernels.blocks.matmul import set_cube_tiles
 from pypto_moe.kernels.blocks.rows import Index, Rows, clamp, tile_rows, to_fp32
-from pypto_moe.kernels.config import Grouped, GroupedTiling
+from pypto_moe.kernels.config import VECTOR_ELEMENTS, Grouped, GroupedTiling, ceil_div
 from pypto_moe.kernels.jit import fixed, jit_options, per_token, weight
 
 
@@ -26,7 +26,6 @@ def _weights_by_token(
     grouped: Grouped,
 ) -> pypto.Tensor:
     """[rows, tokens]: each row's weight in the column of its token, and zero elsewhere."""
-    pypto.set_vec_tile_shapes(64, tokens.size)
     # With every group empty the loop still makes one trip. The fractions that end `counting` then match no row.
     first = pypto.max(tokens.start, (counting.shape[1] - tokens.size) * (num_rows == 0))
     shape, valid = [rows.size, tokens.size], [rows.valid, tokens.valid]
@@ -105,16 +104,19 @@ def grouped_matmul_finalize_routing(
             sums = pypto.tensor([tiling.tokens, width], pypto.DT_FP32, "sums")
             for chunk in pypto.loop(0, last_row, tiling.chunk):
                 rows = Rows.at(chunk, tiling.chunk, last_row)
+                load = tiling.combine.k  # few tasks, since every matmul task waits for each, and none across two loads
+                pypto.set_vec_tile_shapes(load // ceil_div(load * tiling.tokens, VECTOR_ELEMENTS), tiling.tokens)
                 weights = _weights_by_token(rows, tokens, row_index, logit, token_scale, counting, num_rows, grouped)
                 set_cube_tiles(tiling.combine, pypto.DT_FP32)
                 part = pypto.matmul(weights, rows.load(products), pypto.DT_FP32, a_trans=True)
-                pypto.set_vec_tile_shapes(min(tiling.tokens, 48), tiling.combine.n)
+                pypto.set_pass_options(vec_nbuffer_setting={-1: 2})
+                pypto.set_vec_tile_shapes(tiling.tokens // 2, tiling.combine.n)
                 if pypto.is_loop_begin(chunk):
                     if stretch == 1:
                         sums[:] = _plus_shared(part, tokens, shared_input, shared_begin, grouped)
                     else:
                         sums[:] = pypto.add(part, 0.0)
                 else:
-                    sums[:] = pypto.add(sums, part)
+                    sums[:] = pypto.add(part, Rows(0, tokens.size, tokens.valid).load(sums))
                 if pypto.is_loop_end(chunk):
                     tokens.store(sums, out)

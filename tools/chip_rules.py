@@ -141,7 +141,8 @@ def _reduction_limits(program: Program) -> Iterator[str]:
 def _tile_alignment(program: Program) -> Iterator[str]:
     for op in _named(program.trace.ops, "CAST", *FP32_ONLY, *FP32_OR_INT32):
         narrowest = min(BYTES.get(operand.dtype, 1) for operand in (*op.inputs, *op.outputs))
-        if op.tile[-1] < op.inputs[0].shape[-1] and op.tile[-1] * narrowest % 32:
+        # Where PyPTO makes two casts of one, only the second has a recorded tile.
+        if op.tile and op.tile[-1] < op.inputs[0].shape[-1] and op.tile[-1] * narrowest % 32:
             yield f"{_at(op)} has a tile {op.tile[-1]} wide, which is no multiple of 32 bytes"
 
 

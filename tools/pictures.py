@@ -44,7 +44,8 @@ def plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
     axes.yaxis.set_major_formatter(EngFormatter(sep=""))
     axes.yaxis.set_minor_formatter(NullFormatter())
     kind = "modelled" if rows[0]["source"] == "cost_model" else "measured"
-    axes.set(xlabel="tokens", ylabel=f"{kind} cycles (lower is better)", title=title)
+    axes.set(xlabel="tokens", ylabel=f"{kind} cycles (lower is better)")
+    axes.set_title(title, wrap=True)
     axes.grid(alpha=0.3)
     axes.legend()
     _save(figure, path)
@@ -73,7 +74,7 @@ def swimlane(profiles: list[Profile], title: str, path: Path) -> Path:
         axes.set(ylabel=f"{name} core", xlim=(0, total))
         axes.invert_yaxis()
     axes.set_xlabel("modelled cycles; tasks of one colour run the same code")
-    figure.suptitle(f"{title}: {total:,} modelled cycles, {len(tasks)} tasks")
+    figure.suptitle(f"{title}: {total:,} modelled cycles, {len(tasks)} tasks", wrap=True)
     _save(figure, path)
 
     events: list[dict[str, Any]] = [

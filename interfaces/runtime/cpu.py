@@ -108,6 +108,8 @@ def _checkpoints(trace: Trace, soc: str) -> list[str]:
 
     On a padded block, PyPTO's own docs count only those from InferDynShape on.
     """
+    if any(operand.dtype == "FP8E4M3" for op in trace.ops if op.opcode == "CAST" for operand in op.outputs):
+        return []  # it compares what passes between tasks, and throws on that type
     if any(op.opcode == "GATHER" for op in trace.ops):
         # Later, like tasks share one function. The chip's gather takes its offsets from each call, but the verifier
         # takes the first call's.

@@ -12,10 +12,11 @@ from pypto_moe.kernels.config import Grouped, GroupedTiling
 
 
 def int8_product(rows: Rows, x: pypto.Tensor, layer: Linear, tiling: GroupedTiling) -> pypto.Tensor:
-    pypto.set_pass_options(cube_l1_reuse_setting={-1: tiling.merge})
+    # The key -2 lets vector tiles share a task even if they come from different cube tiles.
+    pypto.set_pass_options(cube_l1_reuse_setting={-1: tiling.merge}, vec_nbuffer_setting={-2: 1, -1: tiling.out_merge})
     pypto.set_matrix_size([rows.size, *layer.weight.shape])
     terms = partial_products(rows, x, layer.weight, tiling.product)
-    pypto.set_vec_tile_shapes(tiling.out_rows, tiling.product.n)
+    pypto.set_vec_tile_shapes(tiling.out_rows, tiling.out_columns)
     return total(terms) if layer.scale is None else pypto.mul(total(terms), to_fp32(layer.scale))
 
 
@@ -49,7 +50,7 @@ def int4_product(
         tile_rows(max(min(8192 // depth, 32), 1), depth)
         row_sums = pypto.sum(to_fp32(pypto.cast(part, pypto.DT_FP16)), -1, True)
         excess = pypto.mul(pypto.sub(row_sums, 8.0 * depth), float(INT4_EXCESS))
-        pypto.set_vec_tile_shapes(tiling.out_rows, tiling.product.n)
+        pypto.set_vec_tile_shapes(tiling.out_rows, tiling.out_columns)
         scale = pypto.index_select(row_of(scale_words, expert * groups + group), 1, low_words)
         terms.append(pypto.mul(pypto.sub(pypto.sub(total(product), total(shift)), excess), scale))
         if grouped.has_offset:

@@ -30,6 +30,7 @@ CUBE_CORES = 24
 L1_BYTES = 448 * 1024  # of 512 KB; fuller tiles spill
 L0_BYTES = 64 * 1024
 L0C_ELEMENTS = 32 * 1024
+DEQUANTISE_ELEMENTS = 20 * 1024  # a cast and a product need twice their tile
 SORT_ELEMENTS = 6 * 1024  # a sort needs four times its tile
 
 POWERS_OF_TWO = tuple(1 << exponent for exponent in range(13))
@@ -165,21 +166,28 @@ def _fused_experts(choose: Choose, problem: Problem) -> FfnTiling:
 
 def _grouped_matmul(choose: Choose, problem: Problem) -> GroupedTiling:
     depth, width = problem.hidden, problem.intermediate
-    block = _pick(choose, "block", (32, 64, 96, 128), 96)
-    # With `merge` above 1, a task keeps its rows in L1 and streams the weight past them in these small loads.
-    n = _pick(choose, "product.n", (128, 192, 256), min(width, 256))
-    product = MatmulTiling(block, n, _pick(choose, "product.k", (128, 256, 512, 1024), min(depth, 512)))
-    merges = (1, 2, 3, 4, 5, 6, 8, 10) if block * depth + 2 * n * product.k <= L1_BYTES else (1,)
-    tokens = _pick(choose, "tokens", (32, 64, 96, 128), 96)
+    block = _pick(choose, "block", (32, 48, 64, 80, 96, 128), 80)
+    is_int8 = problem.operands == "int8"
+    # With `merge` above 1, a task keeps its rows in L1 and streams the weight past them in these loads.
+    n = _pick(choose, "product.n", (128, 160, 192, 256), min(width, 160 if is_int8 else 256))
+    product = MatmulTiling(block, n, _pick(choose, "product.k", (128, 256, 512, 1024), min(depth, 160_000 / n)))
+    parts = _pick(choose, "parts", (1, 2, 3, 4, 6, 8), 3)  # cube tasks for a block, with two vector tasks after each
+    rows_stay = round_up(block, ALIGNMENT) * depth + n * product.k <= L1_BYTES
+    out_columns = n * min(ceil_div(width, n), max(DEQUANTISE_ELEMENTS // (block // 2 * n), 1) if is_int8 else 1)
+    tokens = _pick(choose, "tokens", (32, 48, 64, 80, 96, 128), 80)
     chunk = _pick(choose, "chunk", (192, 384, 576, 768, 1152), 576)
+    columns = _matmul(choose, "combine", tokens, 96, width, 4, CUBE_CORES, None).n
+    load = max(k for k in (96, 192, 288) if chunk % k == 0 and (tokens + columns) * k * 4 <= L1_BYTES)
     return GroupedTiling(
         block,
         product,
-        merge=_pick(choose, "merge", merges, 5),
-        out_rows=_task_rows(choose, "out_rows", block, product.n, 64, 16 * 1024),
+        merge=ceil_div(ceil_div(width, n), parts) if rows_stay else 1,
+        out_rows=block // 2,
+        out_columns=out_columns,
+        out_merge=ceil_div(ceil_div(width, out_columns), parts),
         tokens=tokens,
         chunk=chunk,
-        combine=_matmul(choose, "combine", tokens, chunk, width, 4, CUBE_CORES, None),
+        combine=MatmulTiling(tokens, columns, load),
     )
 
 

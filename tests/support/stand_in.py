@@ -10,7 +10,7 @@ import torch
 
 from pypto_moe.interfaces.runtime import cpu, dispatch
 
-# As in torch_npu 2.10.0.post4. test_stock.py compares them with the wheel.
+# As in torch_npu 2.10.0.post4. test_device.py compares them with the wheel.
 SCHEMAS = """
 get_npu_format(Tensor self) -> int
 npu_format_cast(Tensor self, int acl_format, *, int? customize_dtype=None, int? input_dtype=None) -> Tensor
@@ -57,7 +57,8 @@ def npu_dynamic_quant(input, **_):
 
 def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, output_dtype=None, **_):
     dtype = SCALAR_TYPES[output_dtype]
-    assert scale.dtype == torch.float32 or (scale.dtype == torch.bfloat16 and dtype != torch.float16)
+    # An int32 result is not scaled, and vLLM-Ascend passes an fp16 scale for one.
+    assert dtype == torch.int32 or scale.dtype == torch.float32 or (scale.dtype == torch.bfloat16 and dtype != torch.float16)
     product = x1.double() @ x2.double()
     return (product if dtype == torch.int32 else product * scale * pertoken_scale[:, None]).to(dtype)
 

@@ -67,7 +67,7 @@ class Server:
         """The last MoE block's result. `kernels` then names the kernels of ours that ran."""
         self.launches = []
         with self.batch(num_tokens or len(x), **context), dispatch.intercept(self._interpret):
-            return (block or self.block)(x.clone())
+            return (self.block if block is None else block)(x.clone())
 
     @property
     def kernels(self):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import support
 from pypto_moe import MoELayer
@@ -51,9 +52,10 @@ def test_two_and_four_ranks_equal_one(tmp_path):
 
 
 def test_a_rank_needs_no_file_of_anothers_experts(tmp_path):
-    block = checkpoints.save(tmp_path, max_shard_size="50KB")
-    homes = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
-    (tmp_path / homes[f"{checkpoints.MLP}experts.3.up_proj.weight"]).unlink()
+    block = checkpoints.save(tmp_path)
+    names = load_file(tmp_path / "model.safetensors")
+    homes = {name: "absent.safetensors" if ".experts.3." in name else "model.safetensors" for name in names}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
     layer = MoELayer(Checkpoint(tmp_path, 1), None, Shard(1, 2, "expert"))
     assert layer.expert_map.tolist() == [-1] * 8 + list(range(8))
     assert_identical(layer.w2.float(), block.experts.down_proj[8:].mT)

@@ -31,7 +31,7 @@ def test_by_hand(device):
     assert out.flatten().tolist() == [7, 5, 25.5, 0]
 
 
-@pytest.mark.parametrize("tokens", [1, 95, 96, 97, 288, 289])
+@pytest.mark.parametrize("tokens", [1, 79, 80, 81, 288, 289])
 def test_sizes_around_each_block(device, tokens):
     assert_matches_reference(GroupedMatmul(MODEL, tokens), device)
 

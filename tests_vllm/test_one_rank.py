@@ -1,0 +1,85 @@
+"""The real MoE blocks with our kernels, against the stock layer and transformers."""
+
+import pytest
+import torch
+from harness.checkpoints import checkpoint, clear_tokens
+from harness.comparison import assert_close
+from harness.server import MAX_TOKENS, serve
+
+from pypto_moe.interfaces.runtime import dispatch
+
+SEPARATE = ["gate", "ffn_shared_expert_quant", "select_experts"]
+
+
+@pytest.mark.parametrize(
+    ("family", "switches", "kernels"),
+    [
+        ("glm4_moe", "1", ["moe_fusion"]),
+        ("glm4_moe", "1,fused_experts", ["moe_fusion", "experts_plan", "experts_sorted"]),
+        ("glm4_moe", "1,-moe_fusion", SEPARATE),
+        ("glm4_moe", "gate", ["gate"]),
+        ("glm4_moe", "select_experts", ["select_experts"]),
+        ("glm4_moe", "ffn_shared_expert_quant", ["ffn_shared_expert_quant"]),
+        ("glm4_moe", "fused_experts", ["experts_plan", "experts_sorted"]),
+        ("deepseek_v3", "1", ["moe_fusion"]),
+        ("deepseek_v3", "1,-moe_fusion", SEPARATE),
+        ("qwen3_moe", "1", ["gate", "select_experts"]),
+        ("qwen3_moe", "select_experts,fused_experts", ["select_experts", "experts_plan", "experts_sorted"]),
+    ],
+)
+def test_matches_stock_and_transformers(family, switches, kernels):
+    model = checkpoint(family)
+    x = clear_tokens(model.block, 7)
+    stock = serve(model, "")(x)
+    server = serve(model, switches)
+    assert_close(server(x), stock, model.block, x)
+    assert server.kernels == kernels
+
+
+def test_fp16():
+    model = checkpoint("glm4_moe")
+    x = clear_tokens(model.block, 3, torch.float16)
+    stock = serve(model, "", dtype="float16")(x)
+    server = serve(model, "1,fused_experts", dtype="float16")
+    assert_close(server(x), stock, model.block, x)
+    assert server.kernels == ["moe_fusion", "experts_decode"]
+
+
+def test_kernels_read_the_loaded_weights():
+    model = checkpoint("glm4_moe")
+    server = serve(model, "1,fused_experts")
+    server(clear_tokens(model.block, 3))
+    loaded = {parameter.data_ptr() for parameter in server.block.parameters()}
+    fusion, experts = server.launches
+    assert {tensor.data_ptr() for tensor in fusion.tensors[1:7]} <= loaded
+    assert {experts.tensors[index].data_ptr() for index in (1, 2, 4, 5)} <= loaded
+
+
+def test_compiles_as_one_graph():
+    model = checkpoint("glm4_moe")
+    server, x = serve(model, "1"), clear_tokens(model.block, 3)
+    eager = server(x)
+    assert torch.equal(server(x, block=torch.compile(server.block, fullgraph=True, backend="eager")), eager)
+    assert server.kernels == ["moe_fusion"]
+
+
+@pytest.mark.parametrize(("family", "switches"), [("glm4_moe", "1,fused_experts"), ("qwen3_moe", "select_experts")])
+def test_every_variant_is_compiled_before_capture(family, switches):
+    def variants(launches):
+        return {(launch.kernel, launch.config, tuple(tensor.dtype for tensor in launch.tensors)) for launch in launches}
+
+    server, launches, before_capture = serve(checkpoint(family), switches), [], []
+    server.worker.model_config.enforce_eager = False
+    server.worker.model_runner.capture_model.side_effect = lambda: before_capture.extend(launches) or 0
+    with dispatch.intercept(launches.append):
+        server.worker.compile_or_warm_up_model()
+    launches.clear()
+    for count in range(1, MAX_TOKENS + 1):
+        with server.batch(count), dispatch.intercept(lambda launch: launches.append(launch) or _zero(launch)):
+            server.block(torch.zeros(count, 192, dtype=torch.bfloat16))
+    assert launches and variants(launches) <= variants(before_capture)
+
+
+def _zero(launch):
+    for index in launch.outputs:
+        launch.tensors[index].zero_()
