@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -142,44 +143,52 @@ def moe_fusion_pto(
     return moe_fusion(gate_weight, hidden_states, *routing, *ffn, **keywords)
 
 
-def fused_experts(
-    hidden_states: Tensor,
-    w13: Tensor,
-    w2: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    *,
-    w13_scale: Tensor | None = None,
-    w2_scale: Tensor | None = None,
-    w13_smooth_scale: Tensor | None = None,
-    w2_smooth_scale: Tensor | None = None,
-    expert_map: Tensor | None = None,
-    expert_mask: Tensor | None = None,
-    activation: str = "swiglu",
-    quantize_activations: bool = True,
-) -> Tensor:
-    dtype = hidden_states.dtype
+def fused_experts_with(quantize_fp8: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Callable[..., Tensor]:
+    """The reference of `fused_experts`, given how rows become fp8 values and their scales."""
 
-    def linear(x: Tensor, w: Tensor, scale: Tensor | None, smooth: Tensor | None, expert: int) -> Tensor:
-        if scale is None or not quantize_activations:
-            product = _exact_matmul(x.to(dtype), w[expert])
-        else:
-            smoothed = x if smooth is None else x * smooth[expert]
-            quantized, token_scale = _quantize(smoothed) if w.dtype == torch.int8 else _quantize_fp8(smoothed)
-            product = _exact_matmul(quantized, w[expert]) * token_scale
-        return product if scale is None else product * scale[expert].float()
+    def fused_experts(
+        hidden_states: Tensor,
+        w13: Tensor,
+        w2: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        *,
+        w13_scale: Tensor | None = None,
+        w2_scale: Tensor | None = None,
+        w13_smooth_scale: Tensor | None = None,
+        w2_smooth_scale: Tensor | None = None,
+        expert_map: Tensor | None = None,
+        expert_mask: Tensor | None = None,
+        activation: str = "swiglu",
+        quantize_activations: bool = True,
+    ) -> Tensor:
+        dtype = hidden_states.dtype
 
-    if expert_mask is not None:
-        expert_map = expert_mask.cumsum(0) * expert_mask - 1
-    local = topk_ids if expert_map is None else torch.where(topk_ids < 0, -1, expert_map[topk_ids.long()])
-    slots = hidden_states.new_zeros(*topk_ids.shape, hidden_states.shape[1], dtype=torch.float32)
-    for expert in local[local >= 0].unique().tolist():
-        token, slot = (local == expert).nonzero(as_tuple=True)
-        inner = linear(hidden_states[token].float(), w13, w13_scale, w13_smooth_scale, expert)
-        inner = _swiglu(inner) if activation == "swiglu" else torch.nn.functional.gelu(inner)
-        result = linear(inner, w2, w2_scale, w2_smooth_scale, expert).to(dtype)
-        slots[token, slot] = result.float() * topk_weights[token, slot, None]
-    return functools.reduce(torch.add, slots.unbind(1)).to(dtype)
+        def linear(x: Tensor, w: Tensor, scale: Tensor | None, smooth: Tensor | None, expert: int) -> Tensor:
+            if scale is None or not quantize_activations:
+                product = _exact_matmul(x.to(dtype), w[expert])
+            else:
+                smoothed = x if smooth is None else x * smooth[expert]
+                quantized, token_scale = _quantize(smoothed) if w.dtype == torch.int8 else quantize_fp8(smoothed)
+                product = _exact_matmul(quantized, w[expert]) * token_scale
+            return product if scale is None else product * scale[expert].float()
+
+        if expert_mask is not None:
+            expert_map = expert_mask.cumsum(0) * expert_mask - 1
+        local = topk_ids if expert_map is None else torch.where(topk_ids < 0, -1, expert_map[topk_ids.long()])
+        slots = hidden_states.new_zeros(*topk_ids.shape, hidden_states.shape[1], dtype=torch.float32)
+        for expert in local[local >= 0].unique().tolist():
+            token, slot = (local == expert).nonzero(as_tuple=True)
+            inner = linear(hidden_states[token].float(), w13, w13_scale, w13_smooth_scale, expert)
+            inner = _swiglu(inner) if activation == "swiglu" else torch.nn.functional.gelu(inner)
+            result = linear(inner, w2, w2_scale, w2_smooth_scale, expert).to(dtype)
+            slots[token, slot] = result.float() * topk_weights[token, slot, None]
+        return functools.reduce(torch.add, slots.unbind(1)).to(dtype)
+
+    return fused_experts
+
+
+fused_experts = fused_experts_with(_quantize_fp8)
 
 
 def grouped_matmul_finalize_routing(

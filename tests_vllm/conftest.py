@@ -1,9 +1,8 @@
-import harness  # isort: skip  it must come before vllm
 import pytest
 
-from harness import server
+from harness import scratch, server
 
 
 @pytest.fixture(scope="session", autouse=True)
 def one_rank():
-    server.join(f"{harness.scratch.name}/rendezvous")
+    server.join(f"{scratch.name}/rendezvous")

@@ -4,6 +4,7 @@ from importlib import metadata
 
 import pytest
 import torch
+
 from harness.checkpoints import checkpoint, clear_tokens
 from harness.server import serve
 

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from harness.checkpoints import checkpoint, clear_tokens
-from harness.comparison import assert_close
-from harness.server import MAX_TOKENS, serve
 
+from harness.checkpoints import checkpoint, clear_tokens
+from harness.comparison import W8A8_TOLERANCE, assert_close
+from harness.server import MAX_TOKENS, serve
 from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.tools.accuracy import row_error
 
 SEPARATE = ["gate", "ffn_shared_expert_quant", "select_experts"]
 
@@ -37,11 +38,11 @@ def test_matches_stock_and_transformers(family, switches, kernels):
 
 
 def test_fp16():
+    """The stock shared expert would hand torch_npu an fp16 scale, which it does not take."""
     model = checkpoint("glm4_moe")
     x = clear_tokens(model.block, 3, torch.float16)
-    stock = serve(model, "", dtype="float16")(x)
     server = serve(model, "1,fused_experts", dtype="float16")
-    assert_close(server(x), stock, model.block, x)
+    assert row_error(server(x), model.block(x[None].float())[0]) < W8A8_TOLERANCE
     assert server.kernels == ["moe_fusion", "experts_decode"]
 
 

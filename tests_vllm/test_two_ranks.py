@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+
 from harness.checkpoints import checkpoint
 from harness.comparison import assert_close
 
@@ -45,3 +46,8 @@ def test_each_rank_matches_stock_and_transformers(ranks, case):
         x, ours, stock, kernels = results[case]
         assert_close(ours, stock, checkpoint(family).block, x)
         assert kernels == expected_kernels
+
+
+def test_dynamic_balancing_stays_stock_and_one_rank_says_so(ranks):
+    message = "pypto-moe replaces 0 of 1 MoE layers\n  layer 1: stock\n    dynamic expert balancing is on"
+    assert [results["balancing"] for results in ranks] == [([message], False), ([], False)]

@@ -10,10 +10,10 @@ from pypto_moe.interfaces.runtime import cpu, dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.interfaces.runtime.results import Profile
 from pypto_moe.tools import device, stock
-from pypto_moe.tools.workloads.base import CYCLES_PER_US, Workload
+from pypto_moe.tools.workloads.base import CYCLES_PER_US, Arguments, Workload
 
 
-def modelled_launches(workload: Workload, soc: str = "910") -> list[Launch]:
+def modelled_launches(workload: Workload, soc: str = "910", arguments: Arguments | None = None) -> list[Launch]:
     """The launches of the public call, each with the values that steer its control flow."""
     launches = []
 
@@ -22,7 +22,7 @@ def modelled_launches(workload: Workload, soc: str = "910") -> list[Launch]:
         if launch.plans:  # the cost model sees the values of inputs, but none that a kernel computes
             cpu.interpret(launch)
 
-    workload.call_through(workload.arguments(values=False), record, soc)
+    workload.call_through(arguments or workload.arguments(values=False), record, soc)
     return launches
 
 

@@ -50,7 +50,7 @@ def on_host(workload: Workload, soc: str, nz: bool = True, tilings: dict[Problem
 
     arguments = workload.arguments()
     try:
-        verdict.add(workload.check(arguments, workload.call_through(arguments, check, soc)))
+        verdict.add(workload.check_interpreted(arguments, workload.call_through(arguments, check, soc), soc))
     except KernelError as error:
         verdict.failures.append(str(error))
     verdict.seconds = time.perf_counter() - started

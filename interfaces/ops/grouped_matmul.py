@@ -104,8 +104,15 @@ def _grouped_matmul_finalize_routing(
     )
     if are_counts:
         tensors = *tensors[:2], common.running_totals(tensors[2], mask_to_map=False), *tensors[3:]
-    given = (tensor is not None for tensor in (scale, bias, offset, pertoken_scale, logit))
-    grouped = Grouped(int4, *given, None if shared_input is None else shared_weight)  # type: ignore[call-arg, arg-type]
+    grouped = Grouped(
+        int4,
+        has_scale=scale is not None,
+        has_bias=bias is not None,
+        has_offset=offset is not None,
+        has_token_scale=pertoken_scale is not None,
+        has_logit=logit is not None,
+        shared_weight=None if shared_input is None else shared_weight,
+    )
     dispatch.run(Launch(OP, tensors, (13,), (grouped, tiling), problem, () if int4 else (1,), scratch=(12,)))
 
 

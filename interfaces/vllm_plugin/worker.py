@@ -19,7 +19,9 @@ from pypto_moe.interfaces.vllm_plugin.takeover import Takeover
 def replace_layers(model: torch.nn.Module, wanted: tuple[str, ...], config: Any) -> list[Takeover]:
     layout = Layout.of(config)
     # vLLM lists every MoE layer that it has built, and LoRA moves them one level down in the model.
-    layers = {name: m for name, m in config.compilation_config.static_forward_context.items() if isinstance(m, FusedMoE)}
+    layers = {
+        name: m for name, m in config.compilation_config.static_forward_context.items() if isinstance(m, FusedMoE)
+    }
     blocks = {child: parent for parent in model.modules() for child in parent.children()}
     plans = {
         name: plan_block(blocks[layer], wanted, config, layout)

@@ -50,6 +50,8 @@ def read_table(path: Path) -> Table:
             raise ValueError(f"it has format {document['format']!r}, and this release reads format {FORMAT}")
         table = {}
         for row in document["entries"]:
+            if row["soc"] not in ("910", "950"):
+                raise ValueError(f'soc must be "910" or "950", got {row["soc"]!r}')
             problem = Problem(**row["problem"])
             tiling = tiling_from_json(row["tiling"], default_tiling(problem))
             table[row["soc"], problem] = Entry(tiling, row["cycles"], row["error"], row["source"], row["pypto"])

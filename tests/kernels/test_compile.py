@@ -39,6 +39,7 @@ def test_each_kernel_verifies(kind):
         (FusedExperts(FEW, 2, quant="fp8"), "950"),
         (FusedExperts(FEW, 35, quant="w8a16", activation="gelu"), "910"),
         (GroupedMatmul(FEW, 5, quant="w4a8", k_groups=2), "910"),
+        (GroupedMatmul(FEW, 289), "910"),
     ],
 )
 def test_unusual_variants_verify(workload, soc):

@@ -58,7 +58,11 @@ def npu_dynamic_quant(input, **_):
 def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, output_dtype=None, **_):
     dtype = SCALAR_TYPES[output_dtype]
     # An int32 result is not scaled, and vLLM-Ascend passes an fp16 scale for one.
-    assert dtype == torch.int32 or scale.dtype == torch.float32 or (scale.dtype == torch.bfloat16 and dtype != torch.float16)
+    assert (
+        dtype == torch.int32
+        or scale.dtype == torch.float32
+        or (scale.dtype == torch.bfloat16 and dtype != torch.float16)
+    )
     product = x1.double() @ x2.double()
     return (product if dtype == torch.int32 else product * scale * pertoken_scale[:, None]).to(dtype)
 

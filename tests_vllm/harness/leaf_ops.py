@@ -57,8 +57,8 @@ def grouped_matmul_swiglu_quant_weight_nz(*, x, weight, weight_scale, x_scale, g
 
 
 def npu_grouped_matmul(*, x, weight, scale, per_token_scale, group_list, group_list_type, output_dtype, **_):
-    assert group_list_type == 1
-    return [_grouped_product(x[0], weight[0], scale[0], per_token_scale[0], group_list).to(output_dtype)]
+    counts = group_list if group_list_type == 1 else group_list.diff(prepend=group_list.new_zeros(1))
+    return [_grouped_product(x[0], weight[0], scale[0], per_token_scale[0], counts).to(output_dtype)]
 
 
 def _from_all_ranks(tensor):

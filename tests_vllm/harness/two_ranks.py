@@ -1,5 +1,6 @@
 """One of two processes: `python -m harness.two_ranks FOLDER RANK` runs each case, stock and with the plugin."""
 
+import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -24,5 +25,11 @@ for name, (family, switches, chip, tokens, arguments, _) in torch.load(folder / 
         stock = serve(model, "", distributed_executor_backend="mp", **arguments)(x, **context)
         server = serve(model, switches, distributed_executor_backend="mp", **arguments)
         results[name] = x, server(x, **context), stock, server.kernels
+
+os.environ["DYNAMIC_EPLB"] = "true"
+torch.npu.get_soc_version = mock.Mock(return_value=220)
+parallel = {"tensor_parallel_size": 2, "enable_expert_parallel": True, "distributed_executor_backend": "mp"}
+balancing = serve(checkpoint("glm4_moe"), "1", {"eplb_config": {"dynamic_eplb": True}}, **parallel)
+results["balancing"] = [record.getMessage() for record in balancing.log], "forward" in vars(balancing.block)
 torch.save(results, folder / f"rank-{rank}.pt")
 torch.distributed.barrier()

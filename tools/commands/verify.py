@@ -49,7 +49,7 @@ def variants(
             types if every_type else [next(types)], counts or kind.token_ranges
         ):
             subject = options.workload(op, model, count, tp, gate_dtype, quant=quant, dtype=options.DTYPES[dtype])
-            subject = dataclasses.replace(subject.for_verifying(), **{"tokens": count} if counts else {})
+            subject = dataclasses.replace(subject.for_verifying(), tokens=count) if counts else subject.for_verifying()
             key = tuple(_identity(launch, nz) for launch in subject.launches(soc))
             if key not in seen:
                 seen.add(key)

@@ -107,6 +107,10 @@ class Workload(abc.ABC):
         """Compare a result with the plain torch reference. `arguments` are on the CPU."""
         return self.compare(arguments, actual, getattr(pypto_moe.reference, self.op)(**arguments))
 
+    def check_interpreted(self, arguments: Arguments, actual: Any, soc: str) -> Accuracy:
+        """Like `check`, for a result of the interpreter with the kernel for `soc`."""
+        return self.check(arguments, actual)
+
     def floor_cycles(self, arguments: Arguments) -> int:
         return round(max(self.compulsory_bytes(arguments) / BYTES_PER_CYCLE, self.arithmetic_cycles(arguments)))
 

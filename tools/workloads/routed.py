@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from pypto_moe import pack_int4
+from pypto_moe import pack_int4, reference
 from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Problem
 from pypto_moe.tools import accuracy
 from pypto_moe.tools.accuracy import Accuracy
@@ -29,6 +29,12 @@ SCHEMES = {
     "fp8-a16": (FP8, False, False),
     "none": (None, False, False),
 }
+
+
+def _fp8_as_interpreted(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The 950's quantisation in PyPTO's interpreter, whose cast to e4m3 first rounds to a whole number."""
+    scale = x.abs().amax(dim=-1, keepdim=True).clamp(min=1e-30) / 224
+    return (x / scale).round().to(FP8), scale
 
 
 @dataclass(frozen=True)
@@ -108,6 +114,10 @@ class FusedExperts(Routed):
         if self.quant in ("fp8", "fp8-smooth"):
             return {"experts": accuracy.Error(accuracy.row_error(actual, expected), accuracy.FP8_TOLERANCE)}
         return {"experts": accuracy.ffn_error(actual, expected)}
+
+    def check_interpreted(self, arguments: Arguments, actual: Any, soc: str) -> Accuracy:
+        expected = reference.fused_experts_with(_fp8_as_interpreted) if soc == "950" else reference.fused_experts
+        return self.compare(arguments, actual, expected(**arguments))
 
     def _local_ids(self, arguments: Arguments) -> torch.Tensor:
         return arguments["topk_ids"][arguments["topk_ids"] < self.local_experts]

@@ -55,6 +55,10 @@ def test_options(device, changes):
     assert_matches_reference(TWENTY_ROWS, device, **changes)
 
 
+def test_short_blocks_of_tokens_with_several_chunks_of_rows(device):
+    assert_matches_reference(GroupedMatmul(MODEL, 300), device, shared_input=SHARED, shared_input_offset=4)
+
+
 def test_no_rows(device):
     a = TWENTY_ROWS.arguments()
     empty = {name: a[name][:0] for name in ("x", "logit", "pertoken_scale", "row_index")}

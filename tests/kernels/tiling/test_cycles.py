@@ -1,0 +1,73 @@
+"""Modelled cycles must not get worse. They repeat exactly, so nothing here is timed."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pypto_moe.kernels.tiling.table import SHIPPED, read_table
+from pypto_moe.tools import measure
+from pypto_moe.tools.presets import GROUPED_MATMUL, PRESETS, TP_SIZES, find_model
+from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, GroupedMatmul, MoeFusion
+
+TABLE = {key: entry for path in sorted(SHIPPED.glob("*.json")) for key, entry in read_table(path).items()}
+GLM = PRESETS["glm-4.5"]
+
+
+def workloads_for(soc, problem):
+    types = itertools.product((torch.bfloat16, torch.float32), repeat=2)
+    for model, tp, (gate_dtype, dtype) in itertools.product(reversed(PRESETS.values()), TP_SIZES, types):
+        if dtype == torch.bfloat16 or problem.op == "gate":
+            workload = WORKLOADS[problem.op](model, problem.typical_tokens, tp, dtype, gate_dtype)
+            if workload.launches(soc)[-1].problem == problem:
+                yield workload
+
+
+def shipped():
+    for soc, problem in TABLE:
+        is_headline = (soc, problem.op, problem.intermediate) == ("910", "moe_fusion", 192)
+        marks = () if is_headline and problem.max_tokens in (1, 16, 64) else pytest.mark.sweep
+        yield pytest.param(soc, problem, marks=marks, id=f"{soc} {problem}")
+
+
+@pytest.mark.parametrize(("soc", "problem"), list(shipped()))
+def test_a_shipped_tiling_is_as_fast_as_its_table_says(soc, problem):
+    """Presets with other routing options can share a tiling, and the table holds the cycles of one."""
+    assert any(measure.cycles(workload, soc) <= TABLE[soc, problem].cycles for workload in workloads_for(soc, problem))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("tokens", [1, 16, 128, 1024])
+@pytest.mark.parametrize("tp", [1, 8])
+@pytest.mark.parametrize("model", PRESETS)
+def test_fusing_pays(model, tp, tokens):
+    row = measure.modelled(MoeFusion(PRESETS[model], tokens, tp))
+    assert row["cycles"] < row["unfused_cycles"]
+
+
+@pytest.mark.sweep
+def test_prefill_scales():
+    short, long = (measure.profiles(MoeFusion(GLM, tokens, 8))[0] for tokens in (1024, 10240))
+    assert long.cycles <= 10 * short.cycles and long.workspace_bytes == short.workspace_bytes
+
+
+@pytest.mark.sweep
+def test_the_grouped_matmul():
+    assert measure.cycles(GroupedMatmul(find_model(GROUPED_MATMUL), 72)) <= 220_000
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("tokens", [16, 128, 1024])
+def test_routed_experts_stay_within_twice_the_floor(tokens):
+    workload = FusedExperts(GLM, tokens, ep=8)
+    assert measure.cycles(workload) <= 2 * workload.floor_cycles(workload.arguments(values=False))
+
+
+def test_an_expert_without_tokens_costs_no_traffic():
+    def bytes_moved(experts):
+        workload = FusedExperts(replace(GLM, hidden=512, intermediate=256, experts=experts, top_k=1), 5)
+        arguments = workload.arguments(values=False) | {"topk_ids": torch.ones(5, 1, dtype=torch.int32)}
+        return measure.cpu.model(measure.modelled_launches(workload, arguments=arguments)[-1]).bytes_moved
+
+    assert bytes_moved(2) == bytes_moved(16) > 3 * 512 * 256

@@ -1,0 +1,32 @@
+import json
+
+from matplotlib.image import imread
+
+from pypto_moe.tools import upstream
+
+
+def test_json_report_and_plot(command, tmp_path):
+    files = "--report", tmp_path / "report.json", "--plot", tmp_path / "plot.png"
+    rows = json.loads(command("bench", "--op", "select_experts", "--tokens", "1,16", "--json", "--host", *files).out)
+    assert [(row["op"], row["tokens"], row["source"]) for row in rows] == [
+        ("select_experts", tokens, "cost_model") for tokens in (1, 16)
+    ]
+    assert rows[1]["upstream_cycles"] == upstream.CYCLES["select_experts"][3]
+    assert rows[1]["compulsory_bytes"] == 16 * 160 * 4 + 160 * 2 + 16 * 8 * 8 <= rows[1]["bytes_moved"]
+    assert all(row["floor_cycles"] < row["cycles"] and "host_us" in row for row in rows)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["format"], report["results"], report["versions"]["pypto"]) == (1, rows, "0.2.0")
+    assert imread(tmp_path / "plot.png").std() > 0
+
+
+def test_table_and_swimlane(command, small, tmp_path):
+    done = command("bench", *small, "--trace", tmp_path / "lanes.png")
+    assert done.status == 0 and all(word in done.out for word in ("not device time", "unfused", "floor"))
+    events = json.loads((tmp_path / "lanes.perfetto.json").read_text())["traceEvents"]
+    assert {event["pid"] for event in events if event.get("dur")} == {1, 2}  # cube and vector cores
+    assert imread(tmp_path / "lanes.png").std() > 0
+
+
+def test_every_launch_counts(command, small):
+    (row,) = json.loads(command("bench", *small, "--op", "fused_experts", "--ep", 4, "--tokens", 5, "--json").out)
+    assert row["launches"] == 2 and row["options"] == "--tp 1 --ep 4 --quant w8a8"

@@ -1,0 +1,48 @@
+import pytest
+
+from pypto_moe import reference
+from support import checkpoints
+
+
+def test_the_default_is_glm_at_full_size(command):
+    done = command("run")
+    assert done.status == 0
+    for text in ("glm-4.5 --tp 8 (H=5120, E=160, K=8, I=192), 16 tokens", "interpreter", "token 3", "modelled", "OK"):
+        assert text in done.out
+
+
+def test_a_mismatch_fails(command, small, monkeypatch):
+    monkeypatch.setattr(reference, "_swiglu", lambda x: x.chunk(2, -1)[0])
+    done = command("run", *small)
+    assert done.status == 1 and "MISMATCH    ffn error" in done.out and "OK" not in done.out
+
+
+def test_a_layer_of_a_checkpoint(command, tmp_path):
+    checkpoints.save(tmp_path / "模型 1", form="modelslim")
+    done = command("run", "--checkpoint", tmp_path / "模型 1", "--layer", 1, "--tokens", 3)
+    assert done.status == 0 and "3 of 3 tokens agree" in done.out
+    (load,) = [line for line in done.out.splitlines() if line.lstrip().startswith("0:")]
+    assert sum(map(int, load.split()[1:])) == 3 * 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run --model glm", "--model must be one of glm-4.5"),
+        ("run --tp 7", "--tp must divide"),
+        ("run --tokens 0", "--tokens must be from 1"),
+        ("run --layer 3", "need --checkpoint"),
+        ("run --checkpoint nowhere --layer 3", "nowhere is none"),
+        ("run --device 1", "there is none"),
+        ("bench --tokens 1,x", "whole numbers"),
+        ("bench --op topk", "--op must be"),
+        ("bench --ep 2", "--ep divides routed experts"),
+        ("bench --plot a.txt", "must end in .png"),
+        ("bench --trace a.png --tokens 1,2", "one count"),
+        ("verify --soc 310", "--soc must be"),
+        ("verify --report .", "it is a folder"),
+    ],
+)
+def test_bad_options_get_one_line(command, arguments, message):
+    done = command(*arguments.split())
+    assert done.status == 2 and message in done.err and done.err.count("\n") == 1
