@@ -20,7 +20,7 @@ CASES = {  # family, switches, chip, tokens, vLLM's arguments, our kernels that 
     "expert parallel": ("deepseek_v3", "1,fused_experts", "A2", 3, EP, ["moe_fusion", "experts_decode"]),
     "data parallel": ("glm4_moe", "1,fused_experts", "A2", 3, DP, [*SEPARATE, "experts_decode"]),
     "MC2": ("glm4_moe", "1,fused_experts", "A3", 3, EP, SEPARATE),
-    "all-to-all": ("glm4_moe", "1,fused_experts", "A3", 7, EP, SEPARATE),
+    "all-to-all": ("glm4_moe", "1,fused_experts", "A3", 8, EP, SEPARATE),
 }
 
 
