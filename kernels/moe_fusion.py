@@ -6,8 +6,8 @@ Routing and the FFN share only their input, so the scheduler runs them side by s
 import pypto
 
 from pypto_moe.kernels.blocks.ffn import Linear, ffn
-from pypto_moe.kernels.blocks.matmul import gate_products, total
-from pypto_moe.kernels.blocks.router import route
+from pypto_moe.kernels.blocks.matmul import gate_products
+from pypto_moe.kernels.blocks.router import store_routes
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
 from pypto_moe.kernels.config import FusionTiling, Routing
 from pypto_moe.kernels.jit import fixed, jit_options, per_token, weight
@@ -40,7 +40,4 @@ def moe_fusion(
         rows.store(pypto.cast(result, ffn_res.dtype), ffn_res)
 
         terms = gate_products(rows, x, wide_x, gate_weight, tiling.gate)
-        tile_rows(tiling.logit_rows, gate_weight.shape[0])
-        weights, ids = route(rows, total(terms), bias, routing, tiling.logit_rows)
-        rows.store(weights, topk_weights, routing.weights_column)
-        rows.store(ids, topk_ids, routing.ids_column)
+        store_routes(rows, terms, bias, topk_weights, topk_ids, routing, tiling.logit_rows)

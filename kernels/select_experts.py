@@ -2,8 +2,8 @@
 
 import pypto
 
-from pypto_moe.kernels.blocks.router import route
-from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
+from pypto_moe.kernels.blocks.router import store_routes
+from pypto_moe.kernels.blocks.rows import Rows
 from pypto_moe.kernels.config import RouterTiling, Routing
 from pypto_moe.kernels.jit import fixed, jit_options, per_token
 
@@ -21,7 +21,4 @@ def select_experts(
     num_tokens = router_logits.shape[0]
     for start in pypto.loop(0, num_tokens, tiling.block):
         rows = Rows.at(start, tiling.block, num_tokens)
-        tile_rows(tiling.block, router_logits.shape[1])
-        weights, ids = route(rows, to_fp32(rows.load(router_logits)), bias, routing, tiling.block)
-        rows.store(weights, topk_weights, routing.weights_column)
-        rows.store(ids, topk_ids, routing.ids_column)
+        store_routes(rows, [rows.load(router_logits)], bias, topk_weights, topk_ids, routing, tiling.block)

@@ -3,6 +3,7 @@
 import pypto
 
 from pypto_moe.kernels.blocks.activation import sigmoid, softmax
+from pypto_moe.kernels.blocks.matmul import total
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows
 from pypto_moe.kernels.config import MAX_REDUCTION_ROWS, Routing
 
@@ -40,7 +41,7 @@ def _reshape(rows: Rows, x: pypto.Tensor, width: int) -> pypto.Tensor:
     return pypto.reshape(x, [rows.size, width], valid_shape=[rows.valid, width])
 
 
-def route(
+def _route(
     rows: Rows, logits: pypto.Tensor, bias: pypto.Tensor, routing: Routing, task_rows: int
 ) -> tuple[pypto.Tensor, pypto.Tensor]:
     """Weights and ids of each row's best experts, best first."""
@@ -55,3 +56,24 @@ def route(
     if routing.renormalize:
         weights = pypto.div(weights, pypto.add(pypto.sum(weights, -1, True), 1e-20))
     return pypto.mul(weights, routing.factor), ids
+
+
+def store_routes(
+    rows: Rows,
+    terms: list[pypto.Tensor],
+    bias: pypto.Tensor,
+    topk_weights: pypto.Tensor,
+    topk_ids: pypto.Tensor,
+    routing: Routing,
+    task_rows: int,
+) -> None:
+    """Route the rows whose logits are the sum of `terms`."""
+    # Groups need reshapes, which stay within a task only if they take a whole tensor of one tile.
+    step = task_rows if routing.groups > 1 else rows.size
+    for first in range(0, rows.size, step):
+        part = rows.part(first, step)
+        tile_rows(task_rows, terms[0].shape[1])
+        logits = total(terms if part is rows else [Rows(first, step, part.valid).load(term) for term in terms])
+        weights, ids = _route(part, logits, bias, routing, task_rows)
+        part.store(weights, topk_weights, routing.weights_column)
+        part.store(ids, topk_ids, routing.ids_column)

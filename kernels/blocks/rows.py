@@ -27,6 +27,9 @@ class Rows:
     def at(cls, start: Index, size: int, end: Index) -> "Rows":
         return cls(start, size, pypto.min(end - start, size))
 
+    def part(self, first: int, size: int) -> "Rows":
+        return self if size == self.size else Rows(self.start + first, size, clamp(self.valid - first, 0, size))
+
     def load(self, source: pypto.Tensor) -> pypto.Tensor:
         width = source.shape[1]
         return pypto.view(source, [self.size, width], [self.start, 0], valid_shape=[self.valid, width])

@@ -111,6 +111,7 @@ def _module(name, **members):
 
 
 def install():
+    torch.Tensor.npu = torch.Tensor.cpu
     torch.npu = SimpleNamespace(
         Event=object,
         ExternalEvent=object,
