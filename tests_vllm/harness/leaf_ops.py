@@ -120,6 +120,7 @@ def install():
         config=SimpleNamespace(),
         current_device=lambda: "cpu",
         current_stream=Stream,
+        empty_cache=lambda: None,
         get_soc_version=lambda: 220,
         is_available=lambda: False,
         memory=SimpleNamespace(NPUPluggableAllocator=object),
