@@ -70,6 +70,7 @@ class FfnTiling:
     out_rows: int  # tile that dequantises the result
     out_columns: int
     merge: int  # vector tiles in one task: the scheduler's cost is per task
+    cube_merge: int  # cube tiles in one task
 
 
 @dataclass(frozen=True)

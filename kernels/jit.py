@@ -29,6 +29,11 @@ def jit_options(*, blocks_in_flight: int, reads_values: bool = False) -> dict[st
     return options
 
 
+def across_inputs(tiles: int) -> dict[int, int]:
+    """A `vec_nbuffer_setting` that puts `tiles` like tiles in a task, even if different tasks make their inputs."""
+    return {-2: 1, -1: tiles} if tiles > 1 else {-1: 1}
+
+
 # PyPTO renames an annotation in place, so each parameter needs an object of its own.
 # No annotation names a dtype: PyPTO takes it from the tensor and compiles once for each.
 

@@ -10,6 +10,7 @@ from pypto_moe.kernels.blocks.quant import quantize, quantize_fp8, quantize_like
 from pypto_moe.kernels.blocks.rows import Index, Rows, row_of, tile_rows, to_fp32
 from pypto_moe.kernels.blocks.unpack import decode_fp8, widen_int8
 from pypto_moe.kernels.config import Experts, FfnTiling, MatmulTiling
+from pypto_moe.kernels.jit import across_inputs
 
 W8A8_SWIGLU = Experts()
 
@@ -81,7 +82,8 @@ def ffn(
 
     `x` and the result are fp32. Activations that are not 8-bit have the type `half`.
     """
-    pypto.set_pass_options(vec_nbuffer_setting={-1: tiling.merge})
+    vector_merge = across_inputs(tiling.merge) if tiling.cube_merge > 1 else {-1: tiling.merge}
+    pypto.set_pass_options(vec_nbuffer_setting=vector_merge, cube_nbuffer_setting={-1: tiling.cube_merge})
     tile_rows(tiling.quant_rows, x.shape[1])
     operand, token_scale = _operand(rows, x, up, experts, half)
 

@@ -9,11 +9,13 @@ from pypto_moe.kernels.blocks.quant import to_int8
 from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, Rows, row_of, tile_rows, to_fp32
 from pypto_moe.kernels.blocks.unpack import INT4_EXCESS, unpack_int4
 from pypto_moe.kernels.config import Grouped, GroupedTiling
+from pypto_moe.kernels.jit import across_inputs
 
 
 def int8_product(rows: Rows, x: pypto.Tensor, layer: Linear, tiling: GroupedTiling) -> pypto.Tensor:
-    # The key -2 lets vector tiles share a task even if they come from different cube tiles.
-    pypto.set_pass_options(cube_l1_reuse_setting={-1: tiling.merge}, vec_nbuffer_setting={-2: 1, -1: tiling.out_merge})
+    pypto.set_pass_options(
+        cube_l1_reuse_setting={-1: tiling.merge}, vec_nbuffer_setting=across_inputs(tiling.out_merge)
+    )
     pypto.set_matrix_size([rows.size, *layer.weight.shape])
     terms = partial_products(rows, x, layer.weight, tiling.product)
     pypto.set_vec_tile_shapes(tiling.out_rows, tiling.out_columns)

@@ -129,6 +129,7 @@ def _ffn(choose: Choose, problem: Problem) -> FfnTiling:
         out_rows=_task_rows(choose, "out_rows", block, out_columns, block, 16 * 1024),
         out_columns=out_columns,
         merge=_pick(choose, "merge", (1, 2, 4) if block > 4 else (1,), 1 if problem.typical_tokens <= 128 else 2),
+        cube_merge=_pick(choose, "cube_merge", (1, 2, 3, 4) if block > 16 else (1,), 1),
     )
 
 
@@ -161,6 +162,7 @@ def _fused_experts(choose: Choose, problem: Problem) -> FfnTiling:
         out_rows=_task_rows(choose, "out_rows", block, out_columns, block, 16 * 1024),
         out_columns=out_columns,
         merge=_pick(choose, "merge", (1, 2, 4, 8), 1 if block == 1 and item_bytes == 1 else 4),
+        cube_merge=1,
     )
 
 

@@ -25,7 +25,15 @@ NAMES = """
     set_matrix_size tensor unsqueeze
 """
 KEYWORDS = {"valid_shape", "b_trans", "combine_axis", "format", "vec_nbuffer_setting", None}
-KEYWORDS |= {"a_trans", "dtype", "inplace", "submit_before_loop", "cube_l1_reuse_setting", "sg_set_scope"}
+KEYWORDS |= {
+    "a_trans",
+    "dtype",
+    "inplace",
+    "submit_before_loop",
+    "cube_l1_reuse_setting",
+    "cube_nbuffer_setting",
+    "sg_set_scope",
+}
 NOT_IN_KERNELS = (ast.While, ast.Break, ast.Continue, ast.Return, ast.FunctionDef, ast.Lambda, ast.comprehension)
 
 
