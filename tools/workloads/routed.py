@@ -64,7 +64,7 @@ class Routed(Workload):
 
     def with_two_experts(self) -> "Routed":
         """Neither tiling nor code depends on the number of experts, but the interpreter's work does."""
-        ranks = min(self.ep, 2)
+        ranks = min(self.ep, 2 if self.tokens <= 256 else 8)
         model = replace(self.model, experts=2 * ranks, top_k=min(self.model.top_k, 2), groups=1, kept_groups=1)
         return replace(self, model=model, ep=ranks)
 
