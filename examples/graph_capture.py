@@ -9,11 +9,15 @@ from model_code import HIDDEN, RouterAndSharedExpert
 import pypto_moe
 
 Results = tuple[torch.Tensor, ...]
+Layer = Callable[[torch.Tensor], Results]
 
 
-def capture(layer: Callable[[torch.Tensor], Results], example: torch.Tensor) -> Callable[[torch.Tensor], Results]:
-    """`layer` for inputs like `example`, as one graph replay. Each call overwrites the last one's results."""
-    pypto_moe.warmup(layer, example, max_tokens=len(example), tokens=[len(example)])  # nothing may compile in a capture
+def capture(layer: Layer, example: torch.Tensor, max_tokens: int) -> Layer:
+    """`layer` for inputs like `example`, as one graph replay. Each call overwrites the last one's results.
+
+    `max_tokens` is the most that `layer` will ever get, in a graph or not.
+    """
+    pypto_moe.warmup(layer, example, max_tokens=max_tokens, tokens=[len(example)])  # nothing may compile in a capture
     static_input, graph = example.clone(), torch_npu.npu.NPUGraph()
     with torch_npu.npu.graph(graph):
         results = layer(static_input)
@@ -27,7 +31,8 @@ def capture(layer: Callable[[torch.Tensor], Results], example: torch.Tensor) -> 
 
 
 if __name__ == "__main__":
-    step = capture(RouterAndSharedExpert("npu"), torch.zeros(16, HIDDEN, dtype=torch.bfloat16, device="npu"))
+    batch = torch.zeros(16, HIDDEN, dtype=torch.bfloat16, device="npu")
+    step = capture(RouterAndSharedExpert("npu"), batch, max_tokens=8192)
     for _ in range(3):
-        _, ids, _ = step(torch.randn(16, HIDDEN, dtype=torch.bfloat16, device="npu"))
+        _, ids, _ = step(torch.randn_like(batch))
         print(f"experts of the first token: {ids[0].tolist()}")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from pypto_moe.interfaces import checks
-from pypto_moe.kernels.tiling.problem import BUCKETS, MAX_TOKENS
+from pypto_moe.kernels.tiling.problem import BUCKETS, EXPERT_BUCKETS, MAX_TOKENS
 
 
 def warmup(
@@ -22,7 +22,9 @@ def warmup(
     """
     checks.token_matrix("example", example, checks.FLOAT, "H", checks.MAX_WIDTH)
     max_tokens = checks.integer("max_tokens", max_tokens, 1, MAX_TOKENS)
-    counts = {previous + 1 for previous in (0, *BUCKETS) if previous < max_tokens}
+    # The top of each range: a larger launch later would free a table of PyPTO's that a captured graph points to.
+    # The last range of the decode ops has no such table, and the routed experts' ranges reach into it.
+    counts = {min(top, max_tokens) for top in (*BUCKETS[:-1], *EXPERT_BUCKETS)}
     counts.update(checks.integer("tokens", count, 1, MAX_TOKENS) for count in tokens)
     with torch.no_grad():
         for count in sorted(counts, reverse=True):  # PyPTO sizes some buffers by the largest launch so far

@@ -22,4 +22,4 @@ def test_graph_capture(npu_device, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu", npu.backend())
     example = runpy.run_path(str(EXAMPLES / "graph_capture.py"))
     layer, x = example["RouterAndSharedExpert"](npu_device), torch.randn(1, 5120).bfloat16().to(npu_device)
-    assert_identical(example["capture"](layer, torch.zeros_like(x))(x), layer(x))
+    assert_identical(example["capture"](layer, torch.zeros_like(x), 1)(x), layer(x))

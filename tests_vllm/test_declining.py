@@ -16,7 +16,7 @@ def summary(server):
 
 def assert_stock(server, reason):
     assert reason in summary(server)
-    assert "forward" not in vars(server.block) and "pypto_moe" not in server.config.additional_config
+    assert "forward" not in vars(server.block)
     assert all("apply" not in vars(getattr(module, "quant_method", module)) for module in server.block.modules())
 
 

@@ -64,6 +64,12 @@ def test_compiles_as_one_graph():
     assert server.kernels == ["moe_fusion"]
 
 
+def test_each_set_of_switches_has_compiled_graphs_of_its_own():
+    servers = (serve(checkpoint("glm4_moe"), switches) for switches in ("", "1", "select_experts", "1"))
+    off, on, routing, again = (server.worker.model_runner.key_of_compiled_graphs for server in servers)
+    assert on == again and len({off, on, routing}) == 3
+
+
 @pytest.mark.parametrize(("family", "switches"), [("glm4_moe", "1,fused_experts"), ("qwen3_moe", "select_experts")])
 def test_every_variant_is_compiled_before_capture(family, switches):
     def variants(launches):

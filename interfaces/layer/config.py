@@ -17,7 +17,8 @@ QWEN: Fields = {"scoring_func": "softmax", "topk_method": "greedy", "norm_topk_p
 FAMILIES = {
     **dict.fromkeys(("glm4_moe", "glm4_moe_lite", "glm4v_moe", "glm4v_moe_text"), GLM),
     **dict.fromkeys(("deepseek_v3", "deepseek_v32", "kimi_k2"), DEEPSEEK),
-    **dict.fromkeys(("qwen3_moe", "qwen3_vl_moe", "qwen3_vl_moe_text"), QWEN),
+    "qwen3_moe": QWEN,
+    **dict.fromkeys(("qwen3_vl_moe", "qwen3_vl_moe_text"), QWEN | {"norm_topk_prob": True}),
 }
 OTHER_NAMES = {
     "n_routed_experts": ("num_experts", "num_local_experts", "moe_num_experts"),

@@ -124,6 +124,8 @@ def _fused_experts(
         ids.new_empty(capacity, top_k),
         ids.new_empty(1, num_experts + 1),
     )
+    if (1 + capacity * top_k + num_experts * tiling.block) * hidden >= 2**31:  # PyPTO's limit for a gather's source
+        raise ValueError(f"w13 must have fewer than {num_experts} experts at H = {hidden} with {top_k} slots a token")
     pairs = min(num_tokens, capacity) * min(top_k, num_experts)
     results = x.new_empty(1 + pairs + min(num_experts, pairs) * (tiling.block - 1), hidden)
     whole = x, weights, ids, out

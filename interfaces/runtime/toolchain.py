@@ -83,11 +83,14 @@ def _run_compiler(command: list[str], folder: Path) -> None:
 
 def _build_library(folder: Path) -> None:
     cxx, torch_dir, lib = compiler(), Path(torch.__file__).parent, pypto_dir() / "lib"
-    print("pypto-moe: building PyPTO's interpreter library (once, about half a minute)", file=sys.stderr, flush=True)
+    print("pypto-moe: building PyPTO's interpreter library (once, about a minute)", file=sys.stderr, flush=True)
     # PyPTO's own build needs CMake and forces C++17, which torch 2.14 rejects.
     flags = ["-std=c++20", "-O1", "-fPIC", "-w", "-D__DEVICE__"]
     flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
-    for include in (torch_dir / "include", torch_dir / "include/torch/csrc/api/include", lib / "calculator/include"):
+    headers = torch_dir / "include"
+    if not (headers / "torch").is_dir():  # conda keeps them with its other packages'
+        headers = Path(sys.base_prefix, "include")
+    for include in (headers, headers / "torch/csrc/api/include", lib / "calculator/include"):
         flags += ["-isystem", str(include)]
     sources = sorted((lib / "calculator/src").glob("*.cpp"))
     with ThreadPoolExecutor() as pool:

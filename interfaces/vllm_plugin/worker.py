@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -30,9 +31,6 @@ def replace_layers(model: torch.nn.Module, wanted: tuple[str, ...], config: Any)
         for name, layer in layers.items()
     }
     takeovers = {name: Takeover(blocks[layers[name]], plan.ops) for name, plan in plans.items() if plan.ops}
-    if moved := [name for name, takeover in takeovers.items() if takeover.moves_gate]:
-        # vLLM keys its compiled graphs by this dict. A graph without these gates must never serve a stock layer.
-        config.additional_config["pypto_moe"] = moved
     if get_tp_group().rank_in_group == 0:
         logger.log(logging.INFO if takeovers else logging.WARNING, "%s", summary(plans))
     return list(takeovers.values())
@@ -58,6 +56,9 @@ def attach(worker: Any, wanted: tuple[str, ...]) -> None:
     takeovers: list[Takeover] = []
 
     def load_model(*args: Any, **kwargs: Any) -> None:
+        # vLLM keys its compiled graphs by this dict, and multimodal models copy it as they load.
+        # A graph without the gates that we move must never serve a stock layer.
+        worker.vllm_config.additional_config["pypto_moe"] = [metadata.version("pypto-moe"), *wanted]
         stock_load(*args, **kwargs)
         takeovers[:] = replace_layers(worker.get_model(), wanted, worker.vllm_config)
 

@@ -38,6 +38,7 @@ class Runner:
         ascend_forward_context.set_mc2_mask(config, "cpu")
 
     def load_model(self):
+        self.key_of_compiled_graphs = self.config.compute_hash()
         with (
             mock.patch.object(glm4_moe, "Glm4MoeAttention", torch.nn.Identity),
             mock.patch.object(deepseek_v2, "DeepseekV2MLAAttention", torch.nn.Identity),

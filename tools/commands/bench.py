@@ -70,6 +70,7 @@ def bench(
     quant: options.Quant = "w8a8",
     tokens: options.Tokens = None,
     gate_dtype: options.GateDtype = "fp32",
+    input_dtype: options.InputDtype = None,
     soc: options.Soc = None,
     device: options.Device = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON list in place of the table.")] = False,
@@ -83,7 +84,7 @@ def bench(
     """Cycles for each token count: measured under graph replay on an NPU, and modelled without one."""
     counts = options.token_counts(tokens) if tokens else [16] if trace else DEFAULT_TOKENS.get(op, upstream.TOKENS)
     model = options.model_name(op, model)
-    subjects = [options.workload(op, model, count, tp, gate_dtype, ep, quant) for count in counts]
+    subjects = [options.workload(op, model, count, tp, gate_dtype, ep, quant, input_dtype) for count in counts]
     npu, chip = options.target(soc, device)
     options.require_writable(plot, trace, report)
     if plot or trace:

@@ -1,6 +1,7 @@
 """`pypto-moe doctor`."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.tools.environment import cann, installed
 
 SET_UP_CANN = "Install CANN and run `source /usr/local/Ascend/ascend-toolkit/set_env.sh`."
+BUILD_CANNS_PYPTO = "CANN's PyPTO builds itself on first import. Install cmake, python3-dev and 'pybind11>=2.13.6'."
+USE_CANNS_PYPTO = "Run `pip uninstall pypto`, and install CANN's PyPTO package into this Python or onto PYTHONPATH."
 
 
 class Finding(NamedTuple):
@@ -60,12 +63,20 @@ def _npu() -> Iterator[Finding]:
 
 
 def _libraries() -> Iterator[Finding]:
-    for name, requirement in (("torch", "torch>=2.7"), ("pypto", "pypto>=0.2,<0.3")):
+    has_own_pypto = [int(number) for number in re.findall(r"\d+", cann() or "")[:2]] >= [9, 1]
+    remedies = {
+        "torch": "pip install 'torch>=2.7'",
+        "pypto": BUILD_CANNS_PYPTO if has_own_pypto else "pip install 'pypto>=0.2,<0.3'",
+    }
+    for name, remedy in remedies.items():
         loads, message = _probe(f"import {name}")
         state = installed(name) or "unknown version"
-        yield (
-            Finding(name, state) if loads else Finding(name, f"cannot load: {message}", f"pip install '{requirement}'")
-        )
+        if not loads:
+            yield Finding(name, f"cannot load: {message}", remedy)
+        elif (name, state) == ("pypto", "0.2.0") and has_own_pypto:
+            yield Finding(name, f"0.2.0 hides the PyPTO of CANN {cann()}", USE_CANNS_PYPTO)
+        else:
+            yield Finding(name, state)
 
 
 def _cpu_tools() -> Iterator[Finding]:

@@ -1,6 +1,5 @@
 """Options and output that the commands share."""
 
-import dataclasses
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -33,6 +32,9 @@ Quant = Annotated[
 ]
 Tokens = Annotated[str | None, typer.Option(help="Token counts, separated by commas.")]
 GateDtype = Annotated[str, typer.Option(help="Type of the gate weight: fp32 or bf16.")]
+InputDtype = Annotated[
+    str | None, typer.Option(help="Type of the hidden states. Default: bf16, and the weight's type for gate.")
+]
 Soc = Annotated[str | None, typer.Option(help="Model this chip, 910 or 950, on the CPU even if there is an NPU.")]
 Device = Annotated[int | None, typer.Option(help="Index of the NPU. Default: TILE_FWK_DEVICE_ID, or 0.")]
 Report = Annotated[Path | None, typer.Option(help="Write the results and all versions to this JSON file.")]
@@ -61,21 +63,22 @@ def workload(
     gate_dtype: str = "fp32",
     ep: int | None = None,
     quant: str = "w8a8",
-    **more: Any,
+    dtype: str | None = None,
 ) -> Workload:
     """The workload that these options name. Routed experts are whole by default, and the shared one is an eighth."""
     checks.one_of("--op", op, tuple(WORKLOADS))
     checks.one_of("--gate-dtype", gate_dtype, ("fp32", "bf16"))
     kind, shape = WORKLOADS[op], model if isinstance(model, MoEConfig) else find_model(model_name(op, model))
     checks.one_of(f"--quant for {op}", quant, kind.quants)
+    # On its own, the gate takes hidden states of its weight's type, as upstream's does.
+    dtype = dtype or (gate_dtype if op == "gate" else "bf16")
+    checks.one_of(f"--input-dtype for {op}", dtype, tuple(DTYPES) if op == "gate" else ("bf16", "fp16"))
     if issubclass(kind, Routed):
         ranks = ep if ep is not None else 8 if kind is FusedExperts and shape.experts % 8 == 0 else 1
-        return kind(shape, tokens, 1 if tp is None else tp, ep=ranks, quant=quant, **more)
+        return kind(shape, tokens, 1 if tp is None else tp, DTYPES[dtype], ep=ranks, quant=quant)
     if ep is not None:
         raise ValueError(f"--ep divides routed experts, which {op} does not compute")
-    subject = kind(shape, tokens, 8 if tp is None else tp, gate_dtype=DTYPES[gate_dtype], **more)
-    # On its own, the gate takes hidden states of its weight's type, as upstream's does.
-    return dataclasses.replace(subject, dtype=subject.gate_dtype) if op == "gate" and "dtype" not in more else subject
+    return kind(shape, tokens, 8 if tp is None else tp, DTYPES[dtype], DTYPES[gate_dtype])
 
 
 def model_name(op: str, model: str | None) -> str:

@@ -39,6 +39,7 @@ def tune(
     quant: options.Quant = "w8a8",
     tokens: options.Tokens = None,
     gate_dtype: options.GateDtype = "fp32",
+    input_dtype: options.InputDtype = None,
     hidden: Size = None,
     experts: Size = None,
     intermediate: Size = None,
@@ -58,7 +59,7 @@ def tune(
     shape = dataclasses.replace(
         find_model(options.model_name(op, model)), **{name: size for name, size in sizes.items() if size}
     )
-    kind = options.workload(op, shape, 1, tp, gate_dtype, ep, quant)
+    kind = options.workload(op, shape, 1, tp, gate_dtype, ep, quant, input_dtype)
     counts = options.token_counts(tokens) if tokens else [min(most, 2048) for most in kind.token_ranges]
     npu, chip = options.target(soc, device)
     jobs: dict[Problem, Workload] = {}

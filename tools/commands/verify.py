@@ -48,7 +48,7 @@ def variants(
         for (quant, gate_dtype, dtype, nz), count in itertools.product(
             types if every_type else [next(types)], counts or kind.token_ranges
         ):
-            subject = options.workload(op, model, count, tp, gate_dtype, quant=quant, dtype=options.DTYPES[dtype])
+            subject = options.workload(op, model, count, tp, gate_dtype, quant=quant, dtype=dtype)
             subject = dataclasses.replace(subject.for_verifying(), tokens=count) if counts else subject.for_verifying()
             key = tuple(_identity(launch, nz) for launch in subject.launches(soc))
             if key not in seen:

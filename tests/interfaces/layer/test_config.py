@@ -27,6 +27,11 @@ def test_the_presets_agree_with_transformers(family, preset):
     assert moe_config(transformers.AutoConfig.for_model(family, norm_topk_prob=True).to_dict()) == PRESETS[preset]
 
 
+def test_qwen3_vl_renormalises_without_saying_so():
+    document = transformers.AutoConfig.for_model("qwen3_vl_moe").to_dict()
+    assert "norm_topk_prob" not in document["text_config"] and moe_config(document).renormalize
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_encodings_and_line_ends(tmp_path, encoding):
     text = json.dumps(GLM, indent=2, ensure_ascii=False).replace("\n", "\r\n")

@@ -12,6 +12,7 @@ from pypto_moe.interfaces.runtime import npu
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 from pypto_moe.tools.workloads import WORKLOADS, MoeFusion, SharedExpert
 from support.cases import SMALL, poisoned_outputs
+from support.hf_models import small_model
 
 STREAM = 0x5712EA
 
@@ -83,19 +84,30 @@ def test_the_host_only_allocates_and_makes_views(launches, kind, tokens):
     assert launches and seen <= {"empty", "new_empty", "empty_like"}
 
 
-def test_nothing_compiles_after_warmup(launches):
-    workload = MoeFusion(SMALL, 1)
-    arguments = workload.arguments()
+@pytest.mark.parametrize("max_tokens", [MAX_TOKENS, 600, 100])
+def test_nothing_compiles_or_grows_after_warmup(launches, max_tokens):
+    layer = pypto_moe.MoELayer.from_transformers(small_model("glm4_moe").model.layers[-1].mlp)
+    pypto_moe.warmup(layer, torch.empty(0, 192, dtype=torch.bfloat16), max_tokens=max_tokens, tokens=[24])
+    assert 24 in [len(launch.tensors[0]) for launch in launches]
 
-    def layer(x):
-        return workload.call(arguments | {"hidden_states": x})
+    def largest_launches():
+        return {launch.variant: len(launch.tensors[0]) for launch in sorted(launches, key=lambda x: len(x.tensors[0]))}
 
-    pypto_moe.warmup(layer, arguments["hidden_states"], tokens=[24])
-    warm = {launch.variant for launch in launches}
-    assert len(warm) <= 12 and 24 in [len(launch.tensors[0]) for launch in launches]
-    for tokens in [*range(1, 600), 1024, 10240, MAX_TOKENS]:
-        layer(torch.empty(tokens, SMALL.hidden, dtype=torch.bfloat16))
-    assert {launch.variant for launch in launches} == warm
+    warm = largest_launches()
+    assert len({launch.variant for launch in launches if "ffn_res" in launch.named}) <= 12
+    for tokens in [*range(1, 600), 1024, 1025, 2048, 10240, MAX_TOKENS]:
+        if tokens <= max_tokens:
+            layer(torch.empty(tokens, 192, dtype=torch.bfloat16))
+    later = largest_launches()
+    assert later.keys() == warm.keys()
+    assert all(later[launch.variant] == warm[launch.variant] for launch in launches if "ffn_res" not in launch.named)
+
+
+def test_a_part_of_an_nz_weight_is_refused(launches):
+    arguments = (workload := SharedExpert(SMALL, 5)).to_device(workload.arguments(), "cpu")
+    half = SharedExpert(SMALL, 5, tp=2).arguments() | {"w2": arguments["w2"][:48]}
+    with pytest.raises(ValueError, match="w2 must be a whole NZ tensor"):
+        workload.call(half)
 
 
 def test_layouts_that_pypto_would_misread(launches, torch_npu):

@@ -26,3 +26,10 @@ def test_a_corrupt_table_and_an_unusable_cache(user_table, monkeypatch):
     monkeypatch.setenv("PYPTO_MOE_CACHE", str(user_table / "cache"))
     cache, table = doctor._files()
     assert "PYPTO_MOE_CACHE" in cache.remedy and str(user_table) in table.remedy
+
+
+def test_the_wheel_that_hides_canns_own_pypto(monkeypatch):
+    monkeypatch.setattr(doctor, "_probe", lambda code: (True, ""))
+    for cann, remedy in (("8.5.0", ""), ("9.1.0", doctor.USE_CANNS_PYPTO)):
+        monkeypatch.setattr(doctor, "cann", lambda version=cann: version)
+        assert [finding.remedy for finding in doctor._libraries()] == ["", remedy]
