@@ -1,7 +1,6 @@
 """Drives PyPTO 0.2.0's interpreter, compiler and cost model. Runs only in a worker; uses PyPTO's private names."""
 
 import ctypes
-import importlib
 import os
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from pypto import pypto_impl
 
 from pypto_moe.interfaces.runtime import artifacts
-from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.interfaces.runtime.launch import Launch, load_kernel
 from pypto_moe.interfaces.runtime.results import Compiled, Profile, Trace
 
 
@@ -25,16 +24,11 @@ def _data(tensor: pypto.Tensor) -> Any:
     return pypto_impl.DeviceTensorData(tensor.dtype, tensor.data_ptr, list(tensor.ori_shape))
 
 
-def _shipped(launch: Launch) -> Any:
-    module, name = launch.location
-    return getattr(importlib.import_module(module), name)
-
-
 def _compile(
     launch: Launch, nz: tuple[int, ...], goldens: list[torch.Tensor] | None = None, model: bool = False, **options: Any
 ) -> int:
     """Compile the launch's kernel as the device would get it. Returns its workspace in bytes, if fully compiled."""
-    shipped = _shipped(launch)
+    shipped = load_kernel(launch.kernel)
     runtime = {**shipped._runtime_options, "run_mode": pypto.RunMode.SIM}
     kernel = pypto.frontend.jit(
         shipped._original_func, runtime_options=runtime, pass_options=shipped._pass_options, **options
@@ -102,7 +96,7 @@ def interpret(
     goldens = [launch.tensors[index] for index in launch.outputs]
     _compile(launch, nz, goldens, verify_options=verify, host_options={"compile_stage": pypto.CompStage.TENSOR_GRAPH})
     outputs = [artifacts.output_bytes(folder, index) for index in launch.outputs]
-    arguments = [definition.name for definition in _shipped(launch)._cached_signature[0]]
+    arguments = [definition.name for definition in load_kernel(launch.kernel)._cached_signature[0]]
     return outputs, artifacts.trace(folder, arguments) if trace else None
 
 

@@ -1,5 +1,7 @@
 """One kernel call, as data."""
 
+import functools
+import importlib
 from typing import Any, NamedTuple
 
 import torch
@@ -22,11 +24,18 @@ class Launch(NamedTuple):
     scratch: tuple[int, ...] = ()  # indices of the tensors that only pass values within the launch
     plans: bool = False  # its outputs steer the loops of the next launch
 
-    @property
-    def location(self) -> tuple[str, str]:
-        """The kernel's module and name."""
-        module, _, name = self.kernel.rpartition(":")
-        return module or f"pypto_moe.kernels.{name}", name
-
     def with_tiling(self, tiling: Any) -> "Launch":
         return self._replace(config=(*self.config[:-1], tiling))
+
+
+@functools.cache
+def load_kernel(kernel: str) -> Any:
+    """The jit function that a launch names. This imports PyPTO."""
+    import pypto
+
+    from pypto_moe.kernels.jit import IS_CANN_9
+
+    if not IS_CANN_9:  # this pass only reorders code for a 950, and before CANN 9.1 it fails on a gather
+        pypto.pypto_impl.SetPassConfig("PVC2_OOO", "TuneSyncForVF", "disable_pass", True)
+    module, _, name = kernel.rpartition(":")
+    return getattr(importlib.import_module(module or f"pypto_moe.kernels.{name}"), name)

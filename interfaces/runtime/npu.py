@@ -7,13 +7,12 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from pypto_moe.interfaces.runtime.files import cache_dir
-from pypto_moe.interfaces.runtime.launch import KernelError, Launch
+from pypto_moe.interfaces.runtime.launch import KernelError, Launch, load_kernel
 
 FORMAT_NZ = 29
 ROW_MAJOR_FORMATS = (0, 2, 30)  # NCHW, ND and NCDHW differ in name only
@@ -64,12 +63,6 @@ def _redirect_output() -> None:
     os.environ.setdefault("PYPTO_HOME", folder)
 
 
-@functools.cache
-def _kernel(module: str, name: str) -> Callable[..., None]:
-    _redirect_output()
-    return getattr(importlib.import_module(module), name)
-
-
 def run(launch: Launch) -> None:
     """Queue the kernel on the current stream of its tensors' device."""
     global _device_in_use
@@ -82,7 +75,8 @@ def run(launch: Launch) -> None:
             raise ValueError(
                 f"This process runs kernels on {_device_in_use}, got tensors on {device}. Use one process per NPU."
             )
-        kernel = _kernel(*launch.location)
+        _redirect_output()
+        kernel = load_kernel(launch.kernel)
         try:
             # PyPTO takes its stream and its workspace from the current device.
             with backend().npu.device(device.index):

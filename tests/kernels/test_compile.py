@@ -37,6 +37,7 @@ def test_each_kernel_verifies(kind):
         (MoeFusion(MoEConfig(1000, 37, 5, 52, scoring="softmax"), 130), "910"),
         (FusedExperts(FEW, 2, ep=2, quant="fp8-smooth"), "910"),
         (FusedExperts(FEW, 2, quant="fp8"), "950"),
+        (FusedExperts(FEW, 7), "950"),
         (FusedExperts(FEW, 35, quant="w8a16", activation="gelu"), "910"),
         (GroupedMatmul(FEW, 5, quant="w4a8", k_groups=2), "910"),
         (GroupedMatmul(FEW, 289), "910"),
@@ -44,6 +45,10 @@ def test_each_kernel_verifies(kind):
 )
 def test_unusual_variants_verify(workload, soc):
     assert verification.on_host(workload, soc).failures == []
+
+
+def test_gathers_compile_for_the_950():
+    assert_compiles(FusedExperts(MoEConfig(4096, 32, 5, 512), 7, quant="fp8"), "950")
 
 
 @pytest.mark.sweep
