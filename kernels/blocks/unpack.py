@@ -4,15 +4,19 @@ import math
 
 import pypto
 
-from pypto_moe.kernels.config import ALIGNMENT, ceil_div, round_up
+from pypto_moe.kernels.blocks.quant import half_to_int8
+from pypto_moe.kernels.config import tile_columns
 
 INT4_EXCESS = 12
 
 
+def _byte_tile(packed: pypto.Tensor, elements: int) -> tuple[int, int]:
+    columns = tile_columns(packed.shape[1], 1024)
+    return elements // columns, columns
+
+
 def _bytes_as_fp32(packed: pypto.Tensor, tile_elements: int) -> pypto.Tensor:
-    width = packed.shape[1]
-    columns = round_up(ceil_div(width, ceil_div(width, 1024)), ALIGNMENT)
-    pypto.set_vec_tile_shapes(tile_elements // columns, columns)
+    pypto.set_vec_tile_shapes(*_byte_tile(packed, tile_elements))
     return pypto.cast(pypto.cast(packed, pypto.DT_FP16), pypto.DT_FP32)
 
 
@@ -52,4 +56,8 @@ def unpack_int4(weight: pypto.Tensor) -> pypto.Tensor:
     bits = pypto.add(pypto.add(pypto.mul(high, 256.0), low), INT4_EXCESS * 257.0)
     shift = pypto.sub(_floor(pypto.mul(bits, 1 / 1024)), 1.0)
     digits = pypto.mul(pypto.sub(bits, pypto.mul(shift, 1024.0)), 2.0**-24)
-    return pypto.view(_scaled_exactly(digits, shift, pypto.DT_FP16), dtype=pypto.DT_INT8)
+    pairs = pypto.view(_scaled_exactly(digits, shift, pypto.DT_FP16), dtype=pypto.DT_INT8)
+    # A copy. If the view itself went to memory, PyPTO would store its tiles as fp16, and misplace all but the first.
+    rows, columns = _byte_tile(weight, 8 * 1024)
+    pypto.set_vec_tile_shapes(rows, 2 * columns)
+    return half_to_int8(pypto.cast(pairs, pypto.DT_FP16))

@@ -39,7 +39,7 @@ def test_each_kernel_verifies(kind):
         (FusedExperts(FEW, 2, quant="fp8"), "950"),
         (FusedExperts(FEW, 7), "950"),
         (FusedExperts(FEW, 35, quant="w8a16", activation="gelu"), "910"),
-        (GroupedMatmul(FEW, 5, quant="w4a8", k_groups=2), "910"),
+        (GroupedMatmul(replace(FEW, intermediate=256), 5, quant="w4a8", k_groups=2), "910"),
         (GroupedMatmul(FEW, 289), "910"),
     ],
 )
