@@ -36,6 +36,7 @@ def int4_product(
 ) -> pypto.Tensor:
     """Sum over k-groups of (x - 8) @ w * scale + offset * sum(x), plus the bias."""
     depth, width = x.shape[1] // groups, packed.shape[1] * 2
+    pypto.set_pass_options(vec_nbuffer_setting={-1: 4})
     pypto.set_vec_tile_shapes(1024)
     low_words = pypto.arange(0, 2 * width, 2)  # of each int64 scale
     tile_rows(1, depth)
@@ -43,7 +44,7 @@ def int4_product(
 
     terms = []
     for group in range(groups):
-        w = unpack_int4(pypto.view(packed, [depth, width // 2], [group * depth, 0]))
+        w = unpack_int4(pypto.view(packed, [depth, width // 2], [group * depth, 0]), tiling.product.n)
         part = rows.columns(x, group * depth, depth)
         product, shift = (
             partial_products(rows, part, w, tiling.product),

@@ -10,14 +10,14 @@ from pypto_moe.kernels.config import tile_columns
 INT4_EXCESS = 12
 
 
-def _byte_tile(packed: pypto.Tensor, elements: int) -> tuple[int, int]:
-    columns = tile_columns(packed.shape[1], 1024)
-    return elements // columns, columns
+def _widen(packed: pypto.Tensor) -> pypto.Tensor:
+    return pypto.cast(pypto.cast(packed, pypto.DT_FP16), pypto.DT_FP32)
 
 
 def _bytes_as_fp32(packed: pypto.Tensor, tile_elements: int) -> pypto.Tensor:
-    pypto.set_vec_tile_shapes(*_byte_tile(packed, tile_elements))
-    return pypto.cast(pypto.cast(packed, pypto.DT_FP16), pypto.DT_FP32)
+    columns = tile_columns(packed.shape[1], 1024)
+    pypto.set_vec_tile_shapes(tile_elements // columns, columns)
+    return _widen(packed)
 
 
 def _floor(x: pypto.Tensor) -> pypto.Tensor:
@@ -43,13 +43,16 @@ def decode_fp8(weight: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
     return _scaled_exactly(digits, shift, dtype)
 
 
-def unpack_int4(weight: pypto.Tensor) -> pypto.Tensor:
+def unpack_int4(weight: pypto.Tensor, columns: int) -> pypto.Tensor:
     """[k, n / 2] bytes of two signed nibbles, the low one first, as int8 [k, n] with `INT4_EXCESS` added to each.
 
     Each pair is built as the fp16 number that has those two bytes, so they land side by side with no shuffle.
     PyPTO reinterprets only float types, and the excess keeps that number a normal one.
+    Tiles are `columns` nibbles wide: as wide as the matmul's, so that each of its tasks waits for few.
     """
-    signed = _bytes_as_fp32(weight, 8 * 1024)
+    rows = 16 * 1024 // columns
+    pypto.set_vec_tile_shapes(rows, columns // 2)
+    signed = _widen(weight)
     high = _floor(pypto.mul(signed, 1 / 16))
     low_bits = pypto.sub(signed, pypto.mul(high, 16.0))
     low = pypto.sub(low_bits, pypto.mul(_floor(pypto.mul(low_bits, 1 / 8)), 16.0))
@@ -58,6 +61,5 @@ def unpack_int4(weight: pypto.Tensor) -> pypto.Tensor:
     digits = pypto.mul(pypto.sub(bits, pypto.mul(shift, 1024.0)), 2.0**-24)
     pairs = pypto.view(_scaled_exactly(digits, shift, pypto.DT_FP16), dtype=pypto.DT_INT8)
     # A copy. If the view itself went to memory, PyPTO would store its tiles as fp16, and misplace all but the first.
-    rows, columns = _byte_tile(weight, 8 * 1024)
-    pypto.set_vec_tile_shapes(rows, 2 * columns)
+    pypto.set_vec_tile_shapes(rows, columns)
     return half_to_int8(pypto.cast(pairs, pypto.DT_FP16))

@@ -171,7 +171,7 @@ def _grouped_matmul(choose: Choose, problem: Problem) -> GroupedTiling:
     block = _pick(choose, "block", (32, 48, 64, 80, 96, 128), 80)
     is_int8 = problem.operands == "int8"
     # With `merge` above 1, a task keeps its rows in L1 and streams the weight past them in these loads.
-    n = _pick(choose, "product.n", (128, 160, 192, 256), min(width, 160 if is_int8 else 256))
+    n = _pick(choose, "product.n", (128, 160, 192, 256) if is_int8 else (128, 256), min(width, 160 if is_int8 else 256))
     product = MatmulTiling(block, n, _pick(choose, "product.k", (128, 256, 512, 1024), min(depth, 160_000 / n)))
     parts = _pick(choose, "parts", (1, 2, 3, 4, 6, 8), 3)  # cube tasks for a block, with two vector tasks after each
     rows_stay = round_up(block, ALIGNMENT) * depth + n * product.k <= L1_BYTES
