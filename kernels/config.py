@@ -6,6 +6,7 @@ ALIGNMENT = 32  # elements: 32 bytes even of int8
 MAX_TILE_COLUMNS = 8192  # one fp32 row and its temporaries fit the vector buffer
 VECTOR_ELEMENTS = 12 * 1024  # fp32 elements of a tile whose temporaries still fit the vector buffer
 MAX_REDUCTION_ROWS = 128  # the chip allows 255
+COMBINE_BLOCK = 32  # tokens whose routed results are added up in one loop trip
 
 
 def ceil_div(value: int, step: int) -> int:
@@ -88,6 +89,11 @@ class Experts:
     quantize: bool = True  # activations take the weights' 8-bit type
     smooth_up: bool = False
     smooth_down: bool = False
+
+    @property
+    def is_widened(self) -> bool:
+        """Whether vector code turns the weights into 16-bit before the cube reads them."""
+        return self.weights == "fp8_bytes" or (self.weights == "int8" and not self.quantize)
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,16 @@ import pypto
 from pypto_moe.kernels.blocks.experts import add_in_order, await_input, stacks
 from pypto_moe.kernels.blocks.ffn import ffn
 from pypto_moe.kernels.blocks.rows import Index, Rows, tile_rows, to_fp32
-from pypto_moe.kernels.config import MAX_REDUCTION_ROWS, VECTOR_ELEMENTS, Experts, FfnTiling, tile_columns
+from pypto_moe.kernels.config import (
+    COMBINE_BLOCK,
+    MAX_REDUCTION_ROWS,
+    VECTOR_ELEMENTS,
+    Experts,
+    FfnTiling,
+    tile_columns,
+)
 from pypto_moe.kernels.jit import fixed, jit_options, per_token, weight
 
-COMBINE_BLOCK = 32
 COMBINE_TASK_ROWS = 2
 
 
@@ -90,7 +96,7 @@ def experts_sorted(
             result = ffn(rows, x, up.expert(expert), down.expert(expert), tiling, experts, out.dtype)
             rows.store(pypto.cast(result, results.dtype), results)
 
-    most_rows = 1 + ranks.shape[0] * slot_rows.shape[1] + w13.shape[0] * tiling.block
+    most_rows = 1 + ranks.shape[0] * slot_rows.shape[1] + (ranks.shape[1] - 1) * tiling.block
     # Whole blocks, then single tokens: a gather's index must have no padding.
     in_blocks = num_tokens - num_tokens % COMBINE_BLOCK
     for start in pypto.loop(0, in_blocks, COMBINE_BLOCK, submit_before_loop=True):

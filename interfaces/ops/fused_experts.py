@@ -7,8 +7,8 @@ from torch import Tensor
 
 from pypto_moe.interfaces import checks, memory, tilings
 from pypto_moe.interfaces.library import allow_in_graph, operator
-from pypto_moe.interfaces.ops import common
-from pypto_moe.interfaces.runtime import cpu, dispatch
+from pypto_moe.interfaces.ops import common, experts_on_cpu
+from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.config import Experts, Plan
 from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Problem, bucket
@@ -28,44 +28,13 @@ def _weight_kind(dtype: torch.dtype, quantize: bool, soc: str) -> str:
     return "int8" if dtype == torch.int8 else "half"
 
 
-def _is_widened(experts: Experts) -> bool:
-    """Whether vector code turns the weights into 16-bit before the cube reads them."""
-    return experts.weights == "fp8_bytes" or (experts.weights == "int8" and not experts.quantize)
-
-
 def _layer(name: str, w: Tensor, scale: Tensor | None, smooth: Tensor | None, experts: Experts) -> tuple[Tensor, ...]:
-    weight = memory.dense(name, w) if _is_widened(experts) else memory.weight(name, w)  # only the cube reads NZ
+    weight = memory.dense(name, w) if experts.is_widened else memory.weight(name, w)  # only the cube reads NZ
     return (
         weight.view(torch.int8) if experts.weights == "fp8_bytes" else weight,
         common.optional_matrix(f"{name}_scale", scale, w),
         common.optional_matrix(f"{name}_smooth_scale", smooth, w),
     )
-
-
-def _check_values(ids: Tensor, expert_map: Tensor | None, expert_mask: Tensor | None, num_experts: int) -> Tensor:
-    """Returns the local expert of each slot that has one."""
-    if expert_mask is not None:
-        common.require_values_within("expert_mask", expert_mask, 0, 1)
-        if (marked := int(expert_mask.sum())) > num_experts:
-            raise ValueError(f"expert_mask must mark at most the {num_experts} local experts, got {marked}")
-        expert_map = expert_mask.cumsum(0) * expert_mask - 1
-    elif expert_map is not None:
-        common.require_values_within("expert_map", expert_map, -1, num_experts - 1)
-    common.require_values_within("topk_ids", ids, -1, (num_experts if expert_map is None else len(expert_map)) - 1)
-    local = ids[ids >= 0] if expert_map is None else expert_map[ids[ids >= 0].long()]
-    return local[local >= 0]
-
-
-def _require_memory(local: Tensor, ids: Tensor, w13: Tensor, w2: Tensor, experts: Experts, block: int) -> None:
-    """The interpreter keeps every intermediate of every block."""
-    share = min(1, EXPERT_BUCKETS[-1] / len(ids))
-    blocks = (local.bincount() * share / block).ceil().sum().item()
-    per_block = (w13[0].numel() + w2[0].numel()) * {"fp8_bytes": 70}.get(
-        experts.weights, 12 if _is_widened(experts) else 2
-    )
-    hidden = w13.shape[1]
-    activations = (blocks * block * 80 + ids.numel() * share * 24) * hidden
-    cpu.require_memory("fused_experts", 3 * (w13.nbytes + w2.nbytes) + blocks * per_block + activations)
 
 
 @operator("out")
@@ -91,7 +60,7 @@ def _fused_experts(
     soc = dispatch.target_soc(hidden_states)
     kind = _weight_kind(w13.dtype, quantize, soc)
     experts = _cached_experts(activation, kind, quantize, w13_smooth_scale is not None, w2_smooth_scale is not None)
-    operands = f"{kind}{'+half' if _is_widened(experts) else ''} {activation}"
+    operands = f"{kind}{'+half' if experts.is_widened else ''} {activation}"
     problem = Problem("fused_experts", bucket(num_tokens, EXPERT_BUCKETS), hidden, 0, intermediate, operands)
     tiling = tilings.choose(soc, problem).tiling
     plan = _cached_plan(num_experts, expert_map is not None or expert_mask is not None, tiling.block)
@@ -101,9 +70,10 @@ def _fused_experts(
     layers = _layer("w13", w13, w13_scale, w13_smooth_scale, experts) + _layer(
         "w2", w2, w2_scale, w2_smooth_scale, experts
     )
-    may_be_nz = () if _is_widened(experts) else WEIGHTS
-    if dispatch.interprets(x):
-        _require_memory(_check_values(ids, expert_map, expert_mask, num_experts), ids, w13, w2, experts, tiling.block)
+    may_be_nz = () if experts.is_widened else WEIGHTS
+    if interpreted := dispatch.interprets(x):
+        local = experts_on_cpu.local_ids(ids, expert_map, expert_mask, num_experts)
+        experts_on_cpu.require_memory(local, w13, w2, experts, tiling.block, problem.max_tokens)
     if expert_mask is not None:
         expert_map = common.running_totals(memory.row("expert_mask", expert_mask).view(-1, 1), mask_to_map=True).view(
             -1
@@ -114,10 +84,8 @@ def _fused_experts(
     if capacity == EXPERT_BUCKETS[0]:
         slot_results = weights.new_empty(num_tokens * top_k + 1, hidden)
         tensors = x, *layers, weights, ids, map_row, slot_results, out
-        dispatch.run(
-            Launch("experts_decode", tensors, (11,), (plan, experts, tiling), problem, may_be_nz, scratch=(10,))
-        )
-        return
+        launch = Launch("experts_decode", tensors, (11,), (plan, experts, tiling), problem, may_be_nz, scratch=(10,))
+        return experts_on_cpu.run_decode(launch, local) if interpreted else dispatch.run(launch)
 
     tables = (
         weights.new_empty(capacity, num_experts + 1),
@@ -128,6 +96,7 @@ def _fused_experts(
         raise ValueError(f"w13 must have fewer than {num_experts} experts at H = {hidden} with {top_k} slots a token")
     pairs = min(num_tokens, capacity) * min(top_k, num_experts)
     results = x.new_empty(1 + pairs + min(num_experts, pairs) * (tiling.block - 1), hidden)
+    run = experts_on_cpu.run_sorted if interpreted else dispatch.run
     whole = x, weights, ids, out
     pieces = [whole] if num_tokens <= capacity else zip(*(tensor.split(capacity) for tensor in whole), strict=True)
     for some_x, some_weights, some_ids, some_out in pieces:
@@ -152,7 +121,7 @@ def _fused_experts(
             results,
             some_out[:, None],
         )
-        dispatch.run(Launch("experts_sorted", tensors, (14,), (experts, tiling), problem, may_be_nz, scratch=(13,)))
+        run(Launch("experts_sorted", tensors, (14,), (experts, tiling), problem, may_be_nz, scratch=(13,)))
 
 
 def _check_scale(name: str, scale: Tensor | None, shape: tuple[int, int], w: Tensor) -> None:

@@ -8,7 +8,7 @@ from pypto_moe.interfaces.library import allow_in_graph, operator
 from pypto_moe.interfaces.ops import common
 from pypto_moe.interfaces.runtime import cpu, dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
-from pypto_moe.kernels.config import Grouped
+from pypto_moe.kernels.config import Grouped, GroupedTiling
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS, Problem
 
 OP = "grouped_matmul_finalize_routing"
@@ -25,6 +25,15 @@ def _check_values(group_list: Tensor, are_counts: bool, row_index: Tensor, out_r
         raise ValueError(f"group_list must add up to at most the {len(row_index)} rows of x, got {total}")
     common.require_values_within("row_index", row_index[:total], 0, out_rows - 1)
     return counts
+
+
+def _require_memory(counts: Tensor, w: Tensor, k_groups: int, rows: int, out: Tensor, tiling: GroupedTiling) -> None:
+    """For each loop trip, the interpreter keeps copies of every tensor that the trip touches."""
+    width, products = out.shape[1], 4 * rows * out.shape[1]
+    unpacking = k_groups and 80 * w[0].nbytes + 60 * k_groups * tiling.block * width
+    multiplying = (counts / tiling.block).ceil().sum().item() * (4.5 * w.nbytes + 4 * products + unpacking)
+    trips = (len(out) // tiling.tokens + 2) * (rows // tiling.chunk + 1)
+    cpu.require_memory(OP, multiplying + trips * (2 * products + 3 * out.nbytes + 24 * tiling.tokens * width))
 
 
 def _words(name: str, vector: Tensor) -> Tensor:
@@ -65,14 +74,8 @@ def _grouped_matmul_finalize_routing(
     problem = Problem(OP, MAX_TOKENS, x.shape[1], 0, width, "int4" if int4 else "int8")
     tiling = tilings.choose(dispatch.target_soc(x), problem).tiling
     if dispatch.interprets(x):
-        blocks = (_check_values(group_list, are_counts, row_index, out_rows) / tiling.block).ceil().sum().item()
-        trips = (out_rows / tiling.tokens + 3) * (len(x) / tiling.chunk + 1)
-        per_block = (
-            x.shape[1] * (30 if int4 else 2) + tiling.block * 20 * (scale.shape[1] if int4 and scale is not None else 1)
-        ) * width
-        cpu.require_memory(
-            OP, 3 * w.nbytes + blocks * per_block + trips * (tiling.tokens * 16 + tiling.chunk * 4) * width
-        )
+        counts = _check_values(group_list, are_counts, row_index, out_rows)
+        _require_memory(counts, w, scale.shape[1] if int4 and scale is not None else 0, len(x), out, tiling)
     if len(x) == 0:  # PyPTO takes no empty tensor, and the output must still be written
         x, row_index, group_list, pertoken_scale, logit = (
             _at_least_one_row(x),

@@ -5,6 +5,7 @@ import torch
 
 import pypto_moe
 from pypto_moe.interfaces.model_config import MoEConfig
+from pypto_moe.interfaces.ops import experts_on_cpu
 from pypto_moe.interfaces.runtime import cpu, dispatch
 from pypto_moe.tools import accuracy
 from pypto_moe.tools.presets import PRESETS
@@ -181,3 +182,15 @@ def test_a_call_too_large_for_the_interpreter_is_refused():
     workload = FusedExperts(PRESETS["glm-4.5"], 2048, ep=8, quant="fp8")
     with pytest.raises(ValueError, match="GB in PyPTO's interpreter"):
         workload.call(workload.arguments(values=False))
+
+
+@pytest.mark.parametrize(("tokens", "quant"), [(3, "w8a8-smooth"), (37, "w8a8-smooth"), (5, "fp8")])
+def test_the_interpreter_may_take_a_few_experts_at_a_time(monkeypatch, tokens, quant):
+    workload = FusedExperts(MoEConfig(128, 12, 3, 64), tokens, ep=2, quant=quant)
+    arguments, launches, interpret = workload.arguments(), [], cpu.interpret
+    arguments["topk_ids"][arguments["topk_ids"] == 2] = -1  # an idle expert between busy ones
+    whole = workload.call(arguments)
+    monkeypatch.setattr(experts_on_cpu, "COMFORTABLE_BYTES", 3e6 if tokens > 4 else 0)
+    monkeypatch.setattr(cpu, "interpret", lambda launch: launches.append(launch) or interpret(launch))
+    assert_identical(workload.call(arguments), whole)
+    assert len(launches) >= 3 and len(launches[-1].tensors[1]) < 6
