@@ -1,9 +1,10 @@
 """Checks of types, shapes and options. They read no values and no addresses, so they also run while tracing."""
 
+import functools
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -23,6 +24,34 @@ FP32_OR_BF16 = (torch.float32, torch.bfloat16)
 Shape = tuple[int | str, ...]
 
 
+Checked = TypeVar("Checked")
+PLAIN_TYPES = frozenset((int, bool, float, str, type(None)))
+REAL_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
+
+
+def remembered(check: Callable[..., Checked]) -> Callable[..., Checked]:
+    """Run a check once for arguments like these: equal options, and tensors of equal shape, dtype and device."""
+    results: dict[tuple[Any, ...], Checked] = {}
+
+    @functools.wraps(check)
+    def lookup(*arguments: Any) -> Checked:
+        traits: list[Any] = []
+        for value in arguments:
+            if (kind := type(value)) in REAL_TENSORS:
+                traits += value.shape, value.dtype, value.device
+            elif kind in PLAIN_TYPES:
+                traits += kind, value
+            else:  # being traced, or wrong
+                return check(*arguments)
+        if (result := results.get(key := tuple(traits))) is None:
+            if len(results) > 4096:
+                results.clear()
+            result = results[key] = check(*arguments)
+        return result
+
+    return lookup
+
+
 def _shape_text(shape: Sequence[object]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
@@ -30,9 +59,10 @@ def _shape_text(shape: Sequence[object]) -> str:
 def _matches(actual: torch.Size, shape: Shape) -> bool:
     if len(actual) != len(shape):
         return False
-    if str not in map(type, shape):
-        return actual == shape
-    return all(isinstance(wanted, str) or size == wanted for size, wanted in zip(actual, shape, strict=True))
+    for axis, wanted in enumerate(shape):  # noqa: SIM110  twice as fast as all()
+        if type(wanted) is not str and actual[axis] != wanted:
+            return False
+    return True
 
 
 def tensor(
@@ -59,7 +89,7 @@ def output(
 ) -> torch.Tensor:
     """The caller's output tensor, checked, or a new one."""
     if value is None:
-        return torch.empty(shape, dtype=dtype, device=device)
+        return torch.empty(*shape, dtype=dtype, device=device)
     tensor(name, value, (dtype,), shape, device)
     return value
 

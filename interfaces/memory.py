@@ -7,6 +7,8 @@ import torch
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.cpu import fits_nz
 
+_nbytes = operator.attrgetter("nbytes")
+
 
 def _require_row_major(name: str, tensor: torch.Tensor) -> None:
     if npu.holds(tensor) and (layout := npu.storage_format(tensor)) not in npu.ROW_MAJOR_FORMATS:
@@ -75,8 +77,8 @@ def window(name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
 
 def require_disjoint(names: tuple[str, ...], tensors: tuple[torch.Tensor, ...], num_outputs: int) -> None:
     """The last `num_outputs` of these contiguous tensors must share no memory with any other."""
-    starts = [tensor.data_ptr() for tensor in tensors]
-    ends = [start + tensor.nbytes for start, tensor in zip(starts, tensors, strict=True)]
+    starts = list(map(torch.Tensor.data_ptr, tensors))
+    ends = list(map(operator.add, starts, map(_nbytes, tensors)))
     if all(map(operator.le, sorted(ends), sorted(starts)[1:])):  # nothing overlaps anything
         return
     for index in range(len(tensors) - num_outputs, len(tensors)):

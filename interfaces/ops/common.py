@@ -55,11 +55,17 @@ def ffn_tensors(w13: Tensor, w13_scale: Tensor, w2: Tensor, w2_scale: Tensor) ->
 
 
 def launch_rowwise(
-    problem: Problem, tensors: dict[str, Tensor], num_outputs: int, *config: Any, weights: tuple[int, ...] = ()
+    problem: Problem,
+    tensors: dict[str, Tensor],
+    num_outputs: int,
+    *config: Any,
+    weights: tuple[int, ...] = (),
+    may_overlap: bool = True,
 ) -> None:
     """Launch a kernel whose first tensor and whose outputs, which come last, have a row for each token."""
     values = tuple(tensors.values())
-    memory.require_disjoint(tuple(tensors), values, num_outputs)
+    if may_overlap:
+        memory.require_disjoint(tuple(tensors), values, num_outputs)
     outputs = tuple(range(len(values) - num_outputs, len(values)))
     tiling = tilings.choose(dispatch.target_soc(values[0]), problem).tiling
     dispatch.run(Launch(problem.op, values, outputs, (*config, tiling), problem, weights, (0, *outputs)))

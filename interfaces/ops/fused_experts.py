@@ -131,24 +131,23 @@ def _check_scale(name: str, scale: Tensor | None, shape: tuple[int, int], w: Ten
         raise ValueError(f"{name} must be None with {w.dtype} weights, got a tensor")
 
 
-@allow_in_graph
-def fused_experts(
+@checks.remembered
+def _check_inputs(
     hidden_states: Tensor,
     w13: Tensor,
     w2: Tensor,
     topk_weights: Tensor,
     topk_ids: Tensor,
-    *,
-    w13_scale: Tensor | None = None,
-    w2_scale: Tensor | None = None,
-    w13_smooth_scale: Tensor | None = None,
-    w2_smooth_scale: Tensor | None = None,
-    expert_map: Tensor | None = None,
-    expert_mask: Tensor | None = None,
-    activation: str = "swiglu",
-    quantize_activations: bool = True,
-) -> Tensor:
-    """For each token, the weighted sum of its local experts' results. An id of -1 or a remote one adds nothing."""
+    w13_scale: Tensor | None,
+    w2_scale: Tensor | None,
+    w13_smooth_scale: Tensor | None,
+    w2_smooth_scale: Tensor | None,
+    expert_map: Tensor | None,
+    expert_mask: Tensor | None,
+    activation: str,
+    quantize_activations: bool,
+) -> bool:
+    """Returns whether activations are quantised."""
     num_tokens, hidden = checks.token_matrix("hidden_states", hidden_states, checks.HALF, "H", checks.MAX_WIDTH)
     device = hidden_states.device
     checks.one_of("activation", activation, ("swiglu", "gelu"))
@@ -183,7 +182,32 @@ def fused_experts(
                 name, "entries", checks.tensor(name, table, checks.INT32, ("E",), device)[0], MAX_GLOBAL_EXPERTS
             )
 
-    out = hidden_states.new_empty(num_tokens, hidden)
+    return quantize
+
+
+@allow_in_graph
+def fused_experts(
+    hidden_states: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    w13_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
+    w13_smooth_scale: Tensor | None = None,
+    w2_smooth_scale: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    expert_mask: Tensor | None = None,
+    activation: str = "swiglu",
+    quantize_activations: bool = True,
+) -> Tensor:
+    """For each token, the weighted sum of its local experts' results. An id of -1 or a remote one adds nothing."""
+    scales, tables = (w13_scale, w2_scale, w13_smooth_scale, w2_smooth_scale), (expert_map, expert_mask)
+    quantize = _check_inputs(
+        hidden_states, w13, w2, topk_weights, topk_ids, *scales, *tables, activation, quantize_activations
+    )
+    out = hidden_states.new_empty(hidden_states.shape)
     _fused_experts(
         hidden_states,
         *(w13, w13_scale, w13_smooth_scale, w2, w2_scale, w2_smooth_scale),

@@ -7,7 +7,7 @@ from torch import Tensor
 from pypto_moe.interfaces import checks, memory
 from pypto_moe.interfaces.library import allow_in_graph, operator
 from pypto_moe.interfaces.ops import common
-from pypto_moe.interfaces.routing import cached_routing, check_options
+from pypto_moe.interfaces.routing import Options, cached_routing, check_options
 from pypto_moe.kernels.tiling.problem import Problem, bucket
 
 
@@ -23,6 +23,7 @@ def _moe_fusion(
     topk_weights: Tensor,
     topk_ids: Tensor,
     ffn_res: Tensor,
+    has_given_output: bool,
     top_k: int,
     renormalize: bool,
     scoring: str,
@@ -59,7 +60,28 @@ def _moe_fusion(
     )
     operands = common.gate_operands(hidden_states, gate_weight)
     problem = Problem("moe_fusion", bucket(num_tokens), hidden, gate_weight.shape[0], w2.shape[0], operands)
-    common.launch_rowwise(problem, tensors, 3, routing, weights=(3, 5))
+    common.launch_rowwise(problem, tensors, 3, routing, weights=(3, 5), may_overlap=has_given_output)
+
+
+@checks.remembered
+def _check_inputs(
+    hidden_states: Tensor,
+    gate_weight: Tensor,
+    bias: Tensor | None,
+    w13: Tensor,
+    w13_scale: Tensor,
+    w2: Tensor,
+    w2_scale: Tensor,
+    *routing: Any,
+) -> tuple[int, int, Options]:
+    num_tokens, hidden = checks.token_matrix("hidden_states", hidden_states, checks.HALF, "H", checks.MAX_WIDTH)
+    device = hidden_states.device
+    num_experts = common.check_gate_weight(gate_weight, hidden, device)
+    if bias is not None:
+        checks.tensor("e_score_bias", bias, checks.FP32_OR_BF16, (num_experts,), device)
+    options = check_options(num_experts, bias, *routing)
+    common.check_ffn(w13, w13_scale, w2, w2_scale, hidden, device)
+    return num_tokens, hidden, options
 
 
 @allow_in_graph
@@ -84,26 +106,14 @@ def moe_fusion(
     routed_scaling_factor: float = 1.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`gate`, `select_experts` and `ffn_shared_expert_quant` as one kernel. Returns weights, ids and `ffn_res`."""
-    num_tokens, hidden = checks.token_matrix("hidden_states", hidden_states, checks.HALF, "H", checks.MAX_WIDTH)
-    device, bias = hidden_states.device, e_score_bias
-    num_experts = common.check_gate_weight(gate_weight, hidden, device)
-    if bias is not None:
-        checks.tensor("e_score_bias", bias, checks.FP32_OR_BF16, (num_experts,), device)
-    options = check_options(
-        num_experts,
-        bias,
-        top_k,
-        renormalize,
-        topk_group,
-        num_expert_group,
-        scoring_func,
-        group_score,
-        routed_scaling_factor,
-    )
-    common.check_ffn(w13, w13_scale, w2, w2_scale, hidden, device)
+    bias, ffn = e_score_bias, (w13, w13_scale, w2, w2_scale)
+    routing = top_k, renormalize, topk_group, num_expert_group, scoring_func, group_score, routed_scaling_factor
+    num_tokens, hidden, options = _check_inputs(hidden_states, gate_weight, bias, *ffn, *routing)
+    device = hidden_states.device
     weights, ids = common.topk_outputs(topk_weights, topk_ids, (num_tokens, options.top_k), device)
     result = checks.output("ffn_res", ffn_res, hidden_states.dtype, (num_tokens, hidden), device)
-    _moe_fusion(hidden_states, gate_weight, bias, w13, w13_scale, w2, w2_scale, weights, ids, result, *options)
+    has_given_output = not (topk_weights is topk_ids is ffn_res is None)
+    _moe_fusion(hidden_states, gate_weight, bias, *ffn, weights, ids, result, has_given_output, *options)
     return weights, ids, result
 
 

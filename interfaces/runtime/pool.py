@@ -35,6 +35,7 @@ class Worker:
             **os.environ,
             **dict.fromkeys(("TILE_FWK_OUTPUT_DIR", "ASCEND_PROCESS_LOG_PATH", "PYPTO_HOME"), str(self.folder)),
             **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),  # safe to fork
+            "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # the interpreter spends half its time on page faults
             "PYTHONPATH": os.pathsep.join(search_path),
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
         }

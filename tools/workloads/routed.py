@@ -137,7 +137,8 @@ class FusedExperts(Routed):
         )
 
     def for_verifying(self) -> Workload:
-        return Workload.for_verifying(self.with_two_experts())
+        small = Workload.for_verifying(self.with_two_experts())
+        return replace(small, tokens=2) if small.tokens <= EXPERT_BUCKETS[0] else small  # each slot runs a whole expert
 
 
 @dataclass(frozen=True)

@@ -110,3 +110,16 @@ def test_limits(x, w, message):
 def test_import_loads_neither_pypto_nor_torch_npu():
     code = "import sys; from pypto_moe import *; print(moe_fusion.__name__, {'pypto', 'torch_npu'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "moe_fusion set()\n"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"renormalize": 1}, {"top_k": 4.0}, {"w2_scale": torch.ones(256).double()}],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_good_call_does_not_excuse_a_similar_one(change):
+    workload = MoeFusion(SMALL, 1)
+    arguments = workload.arguments()
+    workload.call_through(arguments, lambda launch: None)
+    with pytest.raises(TypeError, match=next(iter(change))):
+        workload.call(arguments | change)
