@@ -100,7 +100,7 @@ def _fused_experts(
     whole = x, weights, ids, out
     pieces = [whole] if num_tokens <= capacity else zip(*(tensor.split(capacity) for tensor in whole), strict=True)
     for some_x, some_weights, some_ids, some_out in pieces:
-        slot_weights = weights.new_empty(some_weights.shape)
+        slot_weights = torch.empty_like(some_weights)
         dispatch.run(
             Launch(
                 "experts_plan",
@@ -115,7 +115,7 @@ def _fused_experts(
             *layers,
             *dispatch.counting(x.device),
             tables[0],
-            tables[1][: len(some_x)],
+            tables[1][: some_x.shape[0]],
             tables[2],
             slot_weights[..., None],
             results,
@@ -207,7 +207,7 @@ def fused_experts(
     quantize = _check_inputs(
         hidden_states, w13, w2, topk_weights, topk_ids, *scales, *tables, activation, quantize_activations
     )
-    out = hidden_states.new_empty(hidden_states.shape)
+    out = hidden_states.new_empty(*hidden_states.shape)
     _fused_experts(
         hidden_states,
         *(w13, w13_scale, w13_smooth_scale, w2, w2_scale, w2_smooth_scale),

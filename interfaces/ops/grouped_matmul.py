@@ -1,5 +1,7 @@
 """`grouped_matmul_finalize_routing`, with the meaning of the torch_npu op of that name."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,8 @@ from pypto_moe.kernels.tiling.problem import MAX_TOKENS, Problem
 
 OP = "grouped_matmul_finalize_routing"
 MAX_K_GROUPS = 64
+
+_cached_grouped = functools.lru_cache(maxsize=64)(Grouped)
 
 
 def _check_values(group_list: Tensor, are_counts: bool, row_index: Tensor, out_rows: int) -> Tensor:
@@ -38,11 +42,11 @@ def _require_memory(counts: Tensor, w: Tensor, k_groups: int, rows: int, out: Te
 
 def _words(name: str, vector: Tensor) -> Tensor:
     """An integer vector as int32 rows, the low word first. The control CPU reads only int32."""
-    return memory.activation(name, vector).unsqueeze(1).view(torch.int32)
+    return memory.activation(name, vector)[:, None].view(torch.int32)
 
 
 def _column(name: str, vector: Tensor | None, like: Tensor) -> Tensor:
-    return dispatch.placeholder(like.device) if vector is None else memory.activation(name, vector).unsqueeze(1)
+    return dispatch.placeholder(like.device) if vector is None else memory.activation(name, vector)[:, None]
 
 
 def _at_least_one_row(tensor: Tensor) -> Tensor:
@@ -66,17 +70,17 @@ def _grouped_matmul_finalize_routing(
     shared_offset: int,
     are_counts: bool,
 ) -> None:
-    (out_rows, width), int4 = out.shape, w.dtype == torch.int32
+    (num_rows, depth), (out_rows, width), int4 = x.shape, out.shape, w.dtype == torch.int32
     if out_rows == 0:
         return
     if row_index is None:
-        row_index = torch.arange(len(x), dtype=torch.int32, device=x.device)
-    problem = Problem(OP, MAX_TOKENS, x.shape[1], 0, width, "int4" if int4 else "int8")
+        row_index = torch.arange(num_rows, dtype=torch.int32, device=x.device)
+    problem = Problem(OP, MAX_TOKENS, depth, 0, width, "int4" if int4 else "int8")
     tiling = tilings.choose(dispatch.target_soc(x), problem).tiling
     if dispatch.interprets(x):
         counts = _check_values(group_list, are_counts, row_index, out_rows)
-        _require_memory(counts, w, scale.shape[1] if int4 and scale is not None else 0, len(x), out, tiling)
-    if len(x) == 0:  # PyPTO takes no empty tensor, and the output must still be written
+        _require_memory(counts, w, scale.shape[1] if int4 and scale is not None else 0, num_rows, out, tiling)
+    if num_rows == 0:  # PyPTO takes no empty tensor, and the output must still be written
         x, row_index, group_list, pertoken_scale, logit = (
             _at_least_one_row(x),
             _at_least_one_row(row_index),
@@ -84,7 +88,7 @@ def _grouped_matmul_finalize_routing(
             None,
             None,
         )
-    if shared_input is None or len(shared_input) == 0:
+    if shared_input is None or shared_input.numel() == 0:
         shared_input, shared_offset = None, 0
 
     absent = dispatch.placeholder(x.device)
@@ -100,14 +104,14 @@ def _grouped_matmul_finalize_routing(
         _column("logit", logit, x),
         _words("row_index", row_index),
         absent if shared_input is None else memory.activation("shared_input", shared_input),
-        out[shared_offset:],
+        out[shared_offset:] if shared_offset else out,
         dispatch.counting(x.device)[0],
-        out.new_empty(len(x) + 1, width),
+        out.new_empty(x.shape[0] + 1, width),
         out,
     )
     if are_counts:
         tensors = *tensors[:2], common.running_totals(tensors[2], mask_to_map=False), *tensors[3:]
-    grouped = Grouped(
+    grouped = _cached_grouped(
         int4,
         has_scale=scale is not None,
         has_bias=bias is not None,
@@ -145,6 +149,46 @@ def _check_weights(
     return width
 
 
+@checks.remembered
+def _check_inputs(
+    x: Tensor,
+    w: Tensor,
+    group_list: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    offset: Tensor | None,
+    pertoken_scale: Tensor | None,
+    shared_input: Tensor | None,
+    logit: Tensor | None,
+    row_index: Tensor | None,
+    shared_input_weight: float,
+    shared_input_offset: int,
+    output_bs: int,
+    group_list_type: int,
+) -> tuple[tuple[int, int], tuple[float, int, bool]]:
+    """Returns the output's shape, and the options as the operator takes them."""
+    num_rows, depth = checks.token_matrix("x", x, checks.INT8, "k", checks.MAX_WIDTH)
+    device = x.device
+    width = _check_weights(w, scale, bias, offset, depth, device)
+    checks.tensor("group_list", group_list, (torch.int64,), (w.shape[0],), device)
+    are_counts = checks.integer("group_list_type", group_list_type, 0, 1) == 1
+    for name, vector, dtypes in (
+        ("pertoken_scale", pertoken_scale, checks.FP32),
+        ("logit", logit, checks.FP32),
+        ("row_index", row_index, (torch.int64, torch.int32)),
+    ):
+        if vector is not None:
+            checks.tensor(name, vector, dtypes, (num_rows,), device)
+
+    out_rows = checks.count("output_bs", output_bs, MAX_TOKENS) or num_rows
+    shared_offset = checks.count("shared_input_offset", shared_input_offset, out_rows)
+    shared_weight = checks.real("shared_input_weight", shared_input_weight)
+    if shared_input is not None:
+        shared_rows, _ = checks.tensor("shared_input", shared_input, checks.FLOAT, ("rows", width), device)
+        checks.size("shared_input", f"rows at offset {shared_offset}", shared_rows, out_rows - shared_offset, least=0)
+    return (out_rows, width), (shared_weight, shared_offset, are_counts)
+
+
 @allow_in_graph
 def grouped_matmul_finalize_routing(
     x: Tensor,
@@ -167,29 +211,8 @@ def grouped_matmul_finalize_routing(
 
     Then add `shared_input_weight * shared_input` from row `shared_input_offset`. Returns fp32 [output_bs, n].
     """
-    num_rows, depth = checks.token_matrix("x", x, checks.INT8, "k", checks.MAX_WIDTH)
-    device = x.device
-    width = _check_weights(w, scale, bias, offset, depth, device)
-    checks.tensor("group_list", group_list, (torch.int64,), (w.shape[0],), device)
-    are_counts = checks.integer("group_list_type", group_list_type, 0, 1) == 1
-    for name, vector, dtypes in (
-        ("pertoken_scale", pertoken_scale, checks.FP32),
-        ("logit", logit, checks.FP32),
-        ("row_index", row_index, (torch.int64, torch.int32)),
-    ):
-        if vector is not None:
-            checks.tensor(name, vector, dtypes, (num_rows,), device)
-
-    out_rows = checks.count("output_bs", output_bs, MAX_TOKENS) or num_rows
-    shared_offset = checks.count("shared_input_offset", shared_input_offset, out_rows)
-    shared_weight = checks.real("shared_input_weight", shared_input_weight)
-    if shared_input is not None:
-        shared_rows, _ = checks.tensor("shared_input", shared_input, checks.FLOAT, ("rows", width), device)
-        checks.size("shared_input", f"rows at offset {shared_offset}", shared_rows, out_rows - shared_offset, least=0)
-
-    out = x.new_empty(out_rows, width, dtype=torch.float32)
-    _grouped_matmul_finalize_routing(
-        *(x, w, group_list, scale, bias, offset, pertoken_scale, shared_input, logit, row_index),
-        *(out, shared_weight, shared_offset, are_counts),
-    )
+    tensors = x, w, group_list, scale, bias, offset, pertoken_scale, shared_input, logit, row_index
+    out_shape, options = _check_inputs(*tensors, shared_input_weight, shared_input_offset, output_bs, group_list_type)
+    out = x.new_empty(*out_shape, dtype=torch.float32)
+    _grouped_matmul_finalize_routing(*tensors, out, *options)
     return out
