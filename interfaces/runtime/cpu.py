@@ -1,5 +1,6 @@
 """Runs a launch through PyPTO's CPU tools: interpreter, compiler and cost model."""
 
+import functools
 import os
 import shutil
 
@@ -151,4 +152,11 @@ def compile_fully(launch: Launch, soc: str = "910", nz: bool = True) -> Compiled
 
 def model(launch: Launch, soc: str = "910", nz: bool = True) -> Profile:
     _require_full_compile()
-    return pool.call("model", soc, launch=_without_values(launch), nz=_nz(launch, nz))
+    run = functools.partial(pool.call, "model", soc, launch=_without_values(launch), nz=_nz(launch, nz))
+    try:
+        return run()
+    except KernelError as error:
+        # PyPTO's threaded host scheduler, on rare runs, fails this check of a sound program. A real fault repeats.
+        if "F76003" not in str(error):
+            raise
+        return run()

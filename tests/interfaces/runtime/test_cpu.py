@@ -12,7 +12,8 @@ import torch
 import pypto_moe
 from pypto_moe.interfaces.runtime import cpu, pool, toolchain
 from pypto_moe.interfaces.runtime.files import cache_dir
-from support.cases import faulty_launch
+from pypto_moe.tools.workloads import WORKLOADS
+from support.cases import SMALL, faulty_launch
 
 CALL = "import torch, pypto_moe; print(pypto_moe.gate(torch.ones(1, 8), torch.ones(1, 8)).item())"
 
@@ -108,3 +109,23 @@ def test_another_pypto_is_refused(monkeypatch):
     monkeypatch.setattr(toolchain, "pypto_version", lambda: "0.2.1")
     with pytest.raises(pypto_moe.KernelError, match=r"support PyPTO 0\.2\.0 only, and this is 0\.2\.1"):
         dot(1)
+
+
+@pytest.mark.parametrize(
+    ("codes", "survives"), [(["F76003"], True), (["F76003", "F76003"], False), (["F21004"], False)]
+)
+def test_the_cost_model_runs_again_only_after_one_stitch_error(monkeypatch, codes, survives):
+    errors, call = [pypto_moe.KernelError(f"ErrCode: {code}!") for code in codes], pool.call
+
+    def fail_first(*arguments, **options):
+        if errors:
+            raise errors.pop()
+        return call(*arguments, **options)
+
+    monkeypatch.setattr(pool, "call", fail_first)
+    (launch,) = WORKLOADS["gate"](SMALL, 1).launches()
+    if survives:
+        assert cpu.model(launch).cycles > 0
+    else:
+        with pytest.raises(pypto_moe.KernelError, match=codes[0]):
+            cpu.model(launch)
