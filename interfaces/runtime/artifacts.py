@@ -12,6 +12,7 @@ from typing import Any
 
 import pypto
 
+from pypto_moe.interfaces.runtime.emulator import program
 from pypto_moe.interfaces.runtime.results import Access, Op, Operand, Profile, Task, Trace
 
 TENSOR_GRAPH, BLOCK_GRAPH = 0, 3  # a function's "graphtype" in program.json
@@ -46,6 +47,10 @@ def output_bytes(folder: Path, index: int) -> bytes:
     return _find(folder, f"verify_*/tensor_graph/tensor_graph~{index}~[0-9]*.data").read_bytes()
 
 
+def generated_code(folder: Path) -> Path:
+    return _find(folder, program.ENCODED).parent
+
+
 def _rows(path: Path) -> list[dict[str, str]]:
     with path.open(newline="") as file:
         return list(csv.DictReader(file))
@@ -69,8 +74,8 @@ def checkpoint_failures(folder: Path, checkpoints: list[str]) -> list[str]:
 
 
 def _functions(folder: Path, graph_type: int) -> list[dict[str, Any]]:
-    program = json.loads(_find(folder, "program.json").read_text())
-    return [function for function in program["functions"] if function["graphtype"] == graph_type]
+    graphs = json.loads(_find(folder, "program.json").read_text())
+    return [function for function in graphs["functions"] if function["graphtype"] == graph_type]
 
 
 def _ops(function: dict[str, Any]) -> Iterator[Op]:

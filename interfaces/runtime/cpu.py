@@ -7,6 +7,8 @@ import shutil
 import torch
 
 from pypto_moe.interfaces.runtime import pool, toolchain
+from pypto_moe.interfaces.runtime.emulator import program
+from pypto_moe.interfaces.runtime.emulator.program import Program
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
 from pypto_moe.interfaces.runtime.results import Compiled, Profile, Trace
 
@@ -148,6 +150,13 @@ def compile_fully(launch: Launch, soc: str = "910", nz: bool = True) -> Compiled
         library=None,
         goldens=None,
     )
+
+
+def generate(launch: Launch, soc: str = "910", nz: bool = True) -> Program:
+    """The code that the chip would get. PyPTO generates it once for each variant of a kernel."""
+    _require_full_compile()
+    folder = pool.call("generate", soc, launch=_without_values(launch), nz=_nz(launch, nz), chip=soc)
+    return program.load(launch.kernel, folder)
 
 
 def model(launch: Launch, soc: str = "910", nz: bool = True) -> Profile:

@@ -1,6 +1,7 @@
 """Drives PyPTO 0.2.0's interpreter, compiler and cost model. Runs only in a worker; uses PyPTO's private names."""
 
 import ctypes
+import inspect
 import os
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,9 @@ import pypto
 import torch
 from pypto import pypto_impl
 
-from pypto_moe.interfaces.runtime import artifacts
+from pypto_moe import kernels
+from pypto_moe.interfaces.runtime import artifacts, toolchain
+from pypto_moe.interfaces.runtime.emulator import program
 from pypto_moe.interfaces.runtime.launch import Launch, load_kernel
 from pypto_moe.interfaces.runtime.results import Compiled, Profile, Trace
 
@@ -22,6 +25,14 @@ def _nz_bytes(weight: torch.Tensor) -> torch.Tensor:
 
 def _data(tensor: pypto.Tensor) -> Any:
     return pypto_impl.DeviceTensorData(tensor.dtype, tensor.data_ptr, list(tensor.ori_shape))
+
+
+def _dynamic_axes(definition: pypto.Tensor) -> list[int]:
+    return [axis for axis, size in enumerate(definition.shape) if size is pypto.DYNAMIC]
+
+
+def _argument_names(launch: Launch) -> list[str]:
+    return [definition.name for definition in load_kernel(launch.kernel)._cached_signature[0]]
 
 
 def _compile(
@@ -42,7 +53,7 @@ def _compile(
             tensor = torch.empty_like(tensor, device="cpu")
         elif index in nz:
             tensor = _nz_bytes(tensor)
-        dynamic = [axis for axis, size in enumerate(definition.shape) if size is pypto.DYNAMIC]
+        dynamic = _dynamic_axes(definition)
         layout = pypto.TileOpFormat.TILEOP_NZ if index in nz else pypto.TileOpFormat.TILEOP_ND
         storage.append(tensor)
         tensors.append(
@@ -96,8 +107,7 @@ def interpret(
     goldens = [launch.tensors[index] for index in launch.outputs]
     _compile(launch, nz, goldens, verify_options=verify, host_options={"compile_stage": pypto.CompStage.TENSOR_GRAPH})
     outputs = [artifacts.output_bytes(folder, index) for index in launch.outputs]
-    arguments = [definition.name for definition in load_kernel(launch.kernel)._cached_signature[0]]
-    return outputs, artifacts.trace(folder, arguments) if trace else None
+    return outputs, artifacts.trace(folder, _argument_names(launch)) if trace else None
 
 
 def compile_fully(
@@ -117,6 +127,33 @@ def compile_fully(
         workspace = _compile(launch, nz, goldens, verify_options=verify)
         failures = artifacts.checkpoint_failures(folder, checkpoints)
     return Compiled(workspace, artifacts.logged_errors(folder), failures, artifacts.instructions(folder))
+
+
+def _variant(launch: Launch, nz: tuple[int, ...], soc: str) -> str:
+    """A name for all that the generated code depends on. As on the chip, it serves any size of a dynamic axis."""
+    kernel = load_kernel(launch.kernel)
+    modules = kernel._original_func, load_kernel.__wrapped__, _compile, program
+    files = [*sorted(Path(kernels.__path__[0]).rglob("*.py")), *(Path(inspect.getfile(m)) for m in modules)]
+    tensors = [
+        (tensor.dtype, [None if axis in _dynamic_axes(definition) else n for axis, n in enumerate(tensor.shape)])
+        for tensor, definition in zip(launch.tensors, kernel._cached_signature[0], strict=True)
+    ]
+    sources = [path.read_bytes() for path in files]
+    return f"{kernel.__name__}-{toolchain.digest(toolchain.pypto_build(), soc, sources, tensors, nz, launch.config)}"
+
+
+def generate(folder: Path, launch: Launch, nz: tuple[int, ...], chip: str) -> Path:
+    """The folder in the cache that holds the launch's device program and generated C++."""
+
+    def make(draft: Path) -> None:
+        # PyPTO generates code only where it finds CANN and the pto headers. At this stage it opens neither.
+        (folder / "cann/include/pto").mkdir(parents=True, exist_ok=True)
+        os.environ.update(dict.fromkeys(("ASCEND_HOME_PATH", "PTO_TILE_LIB_CODE_PATH"), str(folder / "cann")))
+        pypto_impl.SetPassDefaultConfig("print_program", True)
+        _compile(launch, nz, host_options={"compile_stage": pypto.CompStage.CODEGEN_INSTRUCTION})
+        program.save(artifacts.generated_code(folder), _argument_names(launch), draft)
+
+    return toolchain.cached(f"generated/{_variant(launch, nz, chip)}", make)
 
 
 def model(folder: Path, launch: Launch, nz: tuple[int, ...]) -> Profile:

@@ -36,6 +36,7 @@ class Worker:
             **dict.fromkeys(("TILE_FWK_OUTPUT_DIR", "ASCEND_PROCESS_LOG_PATH", "PYPTO_HOME"), str(self.folder)),
             **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),  # safe to fork
             "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # the interpreter spends half its time on page faults
+            "PYPTO_MOE_CACHE": str(cache_dir()),  # a relative path would mean another folder to the worker
             "PYTHONPATH": os.pathsep.join(search_path),
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
         }
@@ -95,7 +96,7 @@ def call(job: str, soc: str, **arguments: Any) -> Any:
     """Run a function of `jobs.py` in a fresh process and return its result."""
     with _slots:
         with _lock:
-            worker = next((idle for idle in _idle if idle.soc == soc), None)
+            worker = next((idle for idle in _idle if idle.soc == soc and idle.folder.parent == cache_dir()), None)
             if worker:
                 _idle.remove(worker)
         if worker and (worker.process.poll() is not None or not worker.folder.exists()):

@@ -44,6 +44,17 @@ def pypto_dir() -> Path:
     return Path(spec.origin).parent
 
 
+def digest(*parts: object) -> str:
+    """A name in the cache for what is made from these."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
+
+
+def pypto_build() -> str:
+    """Tells installations apart, which a version cannot: every PyPTO inside CANN has the same."""
+    libraries = [(path.name, path.stat()) for path in sorted(pypto_dir().glob("lib/*.so"))]
+    return digest(pypto_version(), [(name, status.st_size, status.st_mtime_ns) for name, status in libraries])
+
+
 def require_supported_pypto() -> None:
     if (version := pypto_version()) != SUPPORTED_PYPTO:
         raise KernelError(
@@ -61,14 +72,15 @@ def compiler() -> list[str]:
     raise KernelError(f"PyPTO's CPU tools need a C++ compiler, and {missing}. Install g++ (apt install g++).")
 
 
-def _cached(name: str, make: Callable[[Path], None]) -> Path:
+def cached(name: str, make: Callable[[Path], None]) -> Path:
     """A folder in the cache that `make` fills. It appears whole or not at all, however many processes ask."""
     folder = cache_dir() / name
     if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
             if not folder.exists():
                 with tempfile.TemporaryDirectory(dir=folder.parent, prefix="build-") as scratch:
-                    draft = Path(scratch, name)
+                    draft = Path(scratch, folder.name)
                     draft.mkdir()
                     make(draft)
                     draft.rename(folder)
@@ -105,8 +117,8 @@ def _build_library(folder: Path) -> None:
 
 def interpreter_library() -> Path:
     build = f"{torch.version.git_version} {torch.compiled_with_cxx11_abi()} {os.uname().machine}"
-    digest = hashlib.sha256(build.encode()).hexdigest()[:8]
-    return _cached(f"interpreter-pypto{pypto_version()}-torch{torch.__version__}-{digest}", _build_library) / LIBRARY
+    tag = hashlib.sha256(build.encode()).hexdigest()[:8]
+    return cached(f"interpreter-pypto{pypto_version()}-torch{torch.__version__}-{tag}", _build_library) / LIBRARY
 
 
 def _copy_as_950(folder: Path) -> None:
@@ -123,4 +135,4 @@ def _copy_as_950(folder: Path) -> None:
 
 def pypto_for_950() -> Path:
     """A folder to import PyPTO from, with a private copy that describes a 950. The wheel describes a 910B1."""
-    return _cached(f"pypto{pypto_version()}-950-{sys.implementation.cache_tag}", _copy_as_950)
+    return cached(f"pypto{pypto_version()}-950-{sys.implementation.cache_tag}", _copy_as_950)
