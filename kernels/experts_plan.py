@@ -15,7 +15,7 @@ import pypto
 
 from pypto_moe.kernels.blocks.rows import Rows, to_fp32
 from pypto_moe.kernels.config import MAX_REDUCTION_ROWS, Plan, round_up
-from pypto_moe.kernels.jit import fixed, jit_options, per_token
+from pypto_moe.kernels.jit import fixed, jit_options, loop_end, per_token
 
 BLOCK = 256
 
@@ -64,7 +64,7 @@ def experts_plan(
     top_k = slot_rows.shape[1]
     columns = pypto.tensor([capacity, top_k], pypto.DT_INT32, "columns")
 
-    for start in pypto.loop(0, num_tokens, BLOCK):
+    for start in pypto.loop(0, loop_end(num_tokens, topk_ids), BLOCK):
         rows = Rows.at(start, BLOCK, num_tokens)
         _tile(max(expert_map.shape[1], top_k))
         column = _expert_columns(rows, rows.load(topk_ids), expert_map, plan)

@@ -5,10 +5,10 @@ import pypto
 from pypto_moe.kernels.blocks.ffn import Linear, ffn
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
 from pypto_moe.kernels.config import FfnTiling
-from pypto_moe.kernels.jit import fixed, jit_options, per_token, weight
+from pypto_moe.kernels.jit import fixed, jit_options, loop_end, per_token, weight
 
 
-@pypto.frontend.jit(**jit_options(blocks_in_flight=16))
+@pypto.frontend.jit(**jit_options(blocks_in_flight=16, l2_affinity=True))
 def ffn_shared_expert_quant(
     hidden_states: per_token(),
     w13: weight(),
@@ -16,11 +16,12 @@ def ffn_shared_expert_quant(
     w2: weight(),
     w2_scale: fixed(),
     ffn_res: per_token(),
+    steering: fixed(),
     tiling: FfnTiling,
 ):
     pypto.experimental.set_operation_options(combine_axis=True)
     num_tokens = hidden_states.shape[0]
-    for start in pypto.loop(0, num_tokens, tiling.block):
+    for start in pypto.loop(0, loop_end(num_tokens, steering), tiling.block):
         rows = Rows.at(start, tiling.block, num_tokens)
         tile_rows(tiling.quant_rows, hidden_states.shape[1])
         x = to_fp32(rows.load(hidden_states))

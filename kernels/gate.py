@@ -5,14 +5,16 @@ import pypto
 from pypto_moe.kernels.blocks.matmul import gate_products, total
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
 from pypto_moe.kernels.config import GateTiling
-from pypto_moe.kernels.jit import fixed, jit_options, per_token
+from pypto_moe.kernels.jit import fixed, jit_options, loop_end, per_token
 
 
 @pypto.frontend.jit(**jit_options(blocks_in_flight=16))
-def gate(hidden_states: per_token(), gate_weight: fixed(), router_logits: per_token(), tiling: GateTiling):
+def gate(
+    hidden_states: per_token(), gate_weight: fixed(), router_logits: per_token(), steering: fixed(), tiling: GateTiling
+):
     pypto.experimental.set_operation_options(combine_axis=True)
     num_tokens = hidden_states.shape[0]
-    for start in pypto.loop(0, num_tokens, tiling.block):
+    for start in pypto.loop(0, loop_end(num_tokens, steering), tiling.block):
         rows = Rows.at(start, tiling.block, num_tokens)
         tile_rows(tiling.cast_rows, hidden_states.shape[1])
         x = rows.load(hidden_states)

@@ -5,28 +5,47 @@ from typing import Any
 
 import pypto
 
+from pypto_moe.kernels.tiling.problem import MAX_TOKENS
+
 # PyPTO inside CANN 9.1 and later also calls itself 0.2.x, so versions are told apart by feature.
 IS_CANN_9 = hasattr(pypto, "PrecisionType")
 
 
-def jit_options(*, blocks_in_flight: int, reads_values: bool = False) -> dict[str, Any]:
+def jit_options(*, blocks_in_flight: int, reads_values: bool = False, l2_affinity: bool = False) -> dict[str, Any]:
     """Arguments of `pypto.frontend.jit` that mean the same on every supported PyPTO.
 
     `blocks_in_flight` loop trips are scheduled together, and each holds its own workspace.
     `reads_values` marks a kernel whose loop bounds or offsets come from a tensor.
+    `l2_affinity` runs first the task whose inputs were made last, while they are still in the L2 cache.
     """
     # Left to itself, PyPTO picks its simulator when CANN is not set up and leaves the outputs unwritten.
     runtime = {"run_mode": pypto.RunMode.NPU, "stitch_function_max_num": blocks_in_flight}
+    if l2_affinity:
+        runtime["device_sched_mode"] = 1
     if reads_values and IS_CANN_9:
         runtime["launch_early_mode"] = 2  # wait for the producer of those values under graph capture too
-    options: dict[str, Any] = {
+    return {
         "runtime_options": runtime,
         # Tiles alone decide the tasks. Automatic merging differs between PyPTO versions.
         "pass_options": {"vec_nbuffer_setting": {-1: 1}, "cube_l1_reuse_setting": {-1: 1}},
+        **front_end_options(),
     }
-    if "new_ir" in inspect.signature(pypto.frontend.jit).parameters:
-        options["new_ir"] = False
-    return options
+
+
+def front_end_options() -> dict[str, Any]:
+    """CANN 9.2 defaults to a second front end. We keep to the one that every version has."""
+    return {"new_ir": False} if "new_ir" in inspect.signature(pypto.frontend.jit).parameters else {}
+
+
+def loop_end(num_tokens: pypto.SymbolicScalar, steering: pypto.Tensor) -> pypto.SymbolicScalar:
+    """Always `num_tokens`. If `steering` is int32, PyPTO keeps no schedule for the kernel.
+
+    From CANN 9.1, PyPTO builds a schedule for each new shape and never frees it, unless the kernel's loops depend on a
+    tensor's value. So the bound reads a value, in a way that no value can change it.
+    """
+    if steering.dtype != pypto.DT_INT32:
+        return num_tokens
+    return pypto.min(num_tokens, pypto.max(steering[0, 0], MAX_TOKENS))
 
 
 def across_inputs(tiles: int) -> dict[int, int]:

@@ -10,10 +10,10 @@ from pypto_moe.kernels.blocks.matmul import gate_products
 from pypto_moe.kernels.blocks.router import store_routes
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
 from pypto_moe.kernels.config import FusionTiling, Routing
-from pypto_moe.kernels.jit import fixed, jit_options, per_token, weight
+from pypto_moe.kernels.jit import fixed, jit_options, loop_end, per_token, weight
 
 
-@pypto.frontend.jit(**jit_options(blocks_in_flight=16))
+@pypto.frontend.jit(**jit_options(blocks_in_flight=16, l2_affinity=True))
 def moe_fusion(
     hidden_states: per_token(),
     gate_weight: fixed(),
@@ -25,12 +25,13 @@ def moe_fusion(
     topk_weights: per_token(),
     topk_ids: per_token(),
     ffn_res: per_token(),
+    steering: fixed(),
     routing: Routing,
     tiling: FusionTiling,
 ):
     pypto.experimental.set_operation_options(combine_axis=True)
     num_tokens = hidden_states.shape[0]
-    for start in pypto.loop(0, num_tokens, tiling.block):
+    for start in pypto.loop(0, loop_end(num_tokens, steering), tiling.block):
         rows = Rows.at(start, tiling.block, num_tokens)
         tile_rows(tiling.quant_rows, hidden_states.shape[1])
         x = rows.load(hidden_states)

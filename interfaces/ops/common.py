@@ -68,6 +68,7 @@ def launch_rowwise(
         memory.require_disjoint(tuple(tensors), values, num_outputs)
     outputs = tuple(range(len(values) - num_outputs, len(values)))
     tiling = tilings.choose(dispatch.target_soc(values[0]), problem).tiling
+    values += (dispatch.steering(values[0].device),)
     dispatch.run(Launch(problem.op, values, outputs, (*config, tiling), problem, weights, (0, *outputs)))
 
 

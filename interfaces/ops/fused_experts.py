@@ -94,6 +94,7 @@ def _fused_experts(
     )
     if (1 + capacity * top_k + num_experts * tiling.block) * hidden >= 2**31:  # PyPTO's limit for a gather's source
         raise ValueError(f"w13 must have fewer than {num_experts} experts at H = {hidden} with {top_k} slots a token")
+    most_rows = 1 + capacity * min(top_k, num_experts) + num_experts * (tiling.block - 1)
     pairs = min(num_tokens, capacity) * min(top_k, num_experts)
     results = x.new_empty(1 + pairs + min(num_experts, pairs) * (tiling.block - 1), hidden)
     run = experts_on_cpu.run_sorted if interpreted else dispatch.run
@@ -121,7 +122,18 @@ def _fused_experts(
             results,
             some_out[:, None],
         )
-        run(Launch("experts_sorted", tensors, (14,), (experts, tiling), problem, may_be_nz, scratch=(13,)))
+        run(
+            Launch(
+                "experts_sorted",
+                tensors,
+                (14,),
+                (experts, tiling),
+                problem,
+                may_be_nz,
+                scratch=(13,),
+                most_rows=most_rows,
+            )
+        )
 
 
 def _check_scale(name: str, scale: Tensor | None, shape: tuple[int, int], w: Tensor) -> None:

@@ -52,6 +52,12 @@ def placeholder(device: torch.device) -> torch.Tensor:
 
 
 @functools.cache
+def steering(device: torch.device) -> torch.Tensor:
+    """The last tensor of a launch with a row for each token, for `kernels.jit.loop_end`. Its values do not matter."""
+    return torch.empty(1, 8, dtype=torch.int32, device=device)
+
+
+@functools.cache
 def counting(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """0, 1, 2 and so on in fp32, as a row and as a column. A view into it turns a loop index into data.
 

@@ -23,6 +23,7 @@ class Launch(NamedTuple):
     per_token: tuple[int, ...] = ()  # indices of the tensors along whose rows the launch may be cut
     scratch: tuple[int, ...] = ()  # indices of the tensors that only pass values within the launch
     plans: bool = False  # its outputs steer the loops of the next launch
+    most_rows: int = 0  # of any tensor that this variant writes, where that is less than the op's limits allow
 
     def with_tiling(self, tiling: Any) -> "Launch":
         return self._replace(config=(*self.config[:-1], tiling))

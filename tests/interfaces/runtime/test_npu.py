@@ -53,7 +53,7 @@ def test_the_launcher_gets_the_callers_memory(launches):
     workload.call(arguments)
     (launch,) = launches
     given = {"bias" if name == "e_score_bias" else name: t for name, t in arguments.items() if torch.is_tensor(t)}
-    assert {n: (t.data_ptr(), t.dtype) for n, t in launch.named.items()} == {
+    assert {n: (t.data_ptr(), t.dtype) for n, t in launch.named.items() if n != "steering"} == {
         n: (t.data_ptr(), t.dtype) for n, t in given.items()
     }
     assert launch.stream == STREAM and launch.current == [arguments["hidden_states"].device.index]
