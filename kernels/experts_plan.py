@@ -3,17 +3,17 @@
 Each pair of a token and a local expert that it uses gets one row of the sorted results, counted from 1.
 Each expert's rows are padded to whole blocks.
 
-- `ranks[token, expert + 1]`: the token's place among that expert's tokens, counted from 1
+- `ranks[token, expert + 1]`: how many tokens up to and including this one use that expert
 - `slot_rows[token, slot]`: the row with that slot's result
 - `slot_weights[token, slot]`: its weight, or 0 for a slot with no local expert, whose own weight may be NaN
 - `ends[0, expert + 1]`: the expert's last row
 
-Rank 0, row 0 and column 0 stand for "none". The tables have a fixed length and say "none" past the last token.
+Row 0 and column 0 stand for "none". The tables have a fixed length, and tokens past the last use no expert.
 """
 
 import pypto
 
-from pypto_moe.kernels.blocks.rows import Rows, to_fp32
+from pypto_moe.kernels.blocks.rows import Rows, running_sum, to_fp32
 from pypto_moe.kernels.config import MAX_REDUCTION_ROWS, Plan, round_up
 from pypto_moe.kernels.jit import fixed, jit_options, loop_end, per_token
 
@@ -39,12 +39,10 @@ def _expert_columns(rows: Rows, ids: pypto.Tensor, expert_map: pypto.Tensor, pla
     return pypto.mul(mapped, pypto.minimum(known, 1.0))
 
 
-def _uses(columns: pypto.Tensor, width: int) -> pypto.Tensor:
-    """[tokens, width]: 1 where a token uses an expert, in however many slots."""
-    is_expert = pypto.minimum(pypto.unsqueeze(pypto.arange(0.0, float(width), 1.0), 0), 1.0)
-    return pypto.mul(
-        pypto.scatter(pypto.full([columns.shape[0], width], 0.0, pypto.DT_FP32), 1, columns, 1.0), is_expert
-    )
+def _uses(columns: pypto.Tensor, zeros: pypto.Tensor) -> pypto.Tensor:
+    """[tokens, experts + 1]: 1 where a token uses an expert, in however many slots."""
+    is_expert = pypto.minimum(pypto.unsqueeze(pypto.arange(0.0, float(zeros.shape[1]), 1.0), 0), 1.0)
+    return pypto.mul(pypto.scatter(zeros, 1, columns, 1.0), is_expert)
 
 
 @pypto.frontend.jit(**jit_options(blocks_in_flight=16))
@@ -63,6 +61,12 @@ def experts_plan(
     capacity = slot_rows.shape[0]
     top_k = slot_rows.shape[1]
     columns = pypto.tensor([capacity, top_k], pypto.DT_INT32, "columns")
+    # PyPTO 0.2.0 gives equal tiles of a `full` one buffer, and the chip scatters in place. So the zeros to scatter
+    # into come from memory, where each tile loads its own.
+    zeros = pypto.tensor([capacity, plan.experts + 1], pypto.DT_FP32, "zeros")
+    for _ in pypto.loop(1):
+        pypto.set_vec_tile_shapes(32 * 1024 // round_up(plan.experts + 1, 8), round_up(plan.experts + 1, 8))
+        pypto.assemble(pypto.full(zeros.shape, 0.0, pypto.DT_FP32), [0, 0], zeros)
 
     for start in pypto.loop(0, loop_end(num_tokens, topk_ids), BLOCK):
         rows = Rows.at(start, BLOCK, num_tokens)
@@ -77,14 +81,12 @@ def experts_plan(
 
     for _ in pypto.loop(1):
         _tile(max(plan.experts + 1, top_k))
-        uses = _uses(columns, plan.experts + 1)
-        rank = pypto.mul(pypto.cumsum(uses, 0), uses)
-        blocks = pypto.cast(
-            pypto.div(pypto.sum(uses, 0, True), float(plan.block)), pypto.DT_INT32, pypto.CastMode.CAST_CEIL
-        )
+        rank = pypto.cumsum(_uses(columns, zeros), 0)
+        totals = Rows(capacity - 1, 1, 1).load(rank)
+        blocks = pypto.cast(pypto.div(totals, float(plan.block)), pypto.DT_INT32, pypto.CastMode.CAST_CEIL)
         counts = pypto.mul(to_fp32(blocks), float(plan.block))
-        last = pypto.cumsum(counts, 1)
-        row = pypto.add(rank, pypto.mul(uses, pypto.sub(last, counts)))
+        last = running_sum(counts, 1)
+        row = pypto.add(rank, pypto.sub(last, counts))
         pypto.assemble(rank, [0, 0], ranks)
         pypto.assemble(pypto.cast(pypto.gather(row, 1, columns), pypto.DT_INT32), [0, 0], slot_rows)
         pypto.assemble(pypto.cast(last, pypto.DT_INT32), [0, 0], ends)

@@ -6,57 +6,63 @@ from pypto_moe.kernels.blocks.experts import add_in_order, await_input, stacks
 from pypto_moe.kernels.blocks.ffn import ffn
 from pypto_moe.kernels.blocks.rows import Index, Rows, tile_rows, to_fp32
 from pypto_moe.kernels.config import (
+    ALIGNMENT,
     COMBINE_BLOCK,
     MAX_REDUCTION_ROWS,
     VECTOR_ELEMENTS,
     Experts,
     FfnTiling,
+    round_up,
     tile_columns,
 )
 from pypto_moe.kernels.jit import fixed, jit_options, per_token, weight
 
 COMBINE_TASK_ROWS = 2
+# PyPTO 0.2.0 gives a gather no address for part of an index tile from its own loop body. So the index and the gather
+# both have tiles of this many rows, the fewest that fill 32 bytes.
+GATHER_ROWS = 8
 
 
-def _tokens_of(
-    size: int, skipped: Index, ranks: pypto.Tensor, expert: Index, count_across: pypto.Tensor, count_down: pypto.Tensor
-) -> pypto.Tensor:
-    """[size]: the expert's next tokens after its first `skipped`. Padding gets token 0."""
+def _tokens_of(size: int, skipped: Index, ranks: pypto.Tensor, expert: Index, counting: pypto.Tensor) -> pypto.Tensor:
+    """[size]: the expert's next tokens after its first `skipped`. Padding gets token 0.
+
+    The number of its n-th token is how many tokens have a rank below n.
+    """
     capacity = ranks.shape[0]
     pypto.set_vec_tile_shapes(min(8192 // size, MAX_REDUCTION_ROWS), size)
-    wanted = pypto.expand_clone(pypto.view(count_across, [1, size], [0, skipped + 1]), [capacity, size])
-    distance = pypto.abs(pypto.sub(wanted, pypto.view(ranks, [capacity, 1], [0, expert + 1])))
-    matches = pypto.maximum(pypto.add(pypto.mul(distance, -1.0), 1.0), 0.0)
-    token = pypto.view(count_down, [capacity, 1], [0, 0])
-    tokens = pypto.sum(pypto.mul(matches, token), 0, False)
+    wanted = pypto.expand_clone(pypto.view(counting, [1, size], [0, skipped + 1]), [capacity, size])
+    shortfall = pypto.sub(wanted, pypto.view(ranks, [capacity, 1], [0, expert + 1]))
+    tokens = pypto.sum(pypto.minimum(pypto.maximum(shortfall, 0.0), 1.0), 0, False)
     pypto.set_vec_tile_shapes(size)
-    return pypto.cast(tokens, pypto.DT_INT32)
+    exists = pypto.minimum(pypto.add(pypto.mul(tokens, -1.0), float(capacity)), 1.0)
+    index = pypto.mul(tokens, exists)
+    pypto.set_vec_tile_shapes(GATHER_ROWS)
+    return pypto.cast(index, pypto.DT_INT32)
 
 
-def _gather(source: pypto.Tensor, capacity: int, index: pypto.Tensor) -> pypto.Tensor:
-    return to_fp32(pypto.index_select(Rows(0, capacity, source.shape[0]).load(source), 0, index))
+def _at_most(rows: int, source: pypto.Tensor) -> pypto.Tensor:
+    """A gather's source needs a fixed shape."""
+    return Rows(0, rows, source.shape[0]).load(source)
 
 
 def _combine(
-    start: Index,
-    size: int,
-    results: pypto.Tensor,
-    capacity: int,
-    slot_rows: pypto.Tensor,
-    weights: pypto.Tensor,
-    out: pypto.Tensor,
+    tokens: Rows, results: pypto.Tensor, slot_rows: pypto.Tensor, slot_weights: pypto.Tensor, out: pypto.Tensor
 ) -> None:
-    """Weight the results of `size` tokens and add them in slot order."""
-    top_k, hidden = slot_rows.shape[1], results.shape[1]
-    pypto.experimental.set_operation_options(combine_axis=False)
-    # PyPTO would make a task of each gather. In a scope, all tiles that read one tile of this sum are one task.
-    pypto.set_pass_options(sg_set_scope=1)
-    pypto.set_vec_tile_shapes(COMBINE_TASK_ROWS, top_k, 8)
-    slot_weights = pypto.add(pypto.view(weights, [size, top_k, 1], [start, 0, 0], valid_shape=[size, top_k, 1]), 0.0)
-    pypto.set_vec_tile_shapes(1, top_k, tile_columns(hidden, VECTOR_ELEMENTS // top_k))
-    weighted = pypto.mul(_gather(results, capacity, Rows(start, size, size).load(slot_rows)), slot_weights)
-    sums = add_in_order([pypto.view(weighted, [size, 1, hidden], [0, slot, 0]) for slot in range(top_k)])
-    pypto.assemble(pypto.cast(sums, out.dtype), [start, 0, 0], out)
+    """Weight the results of a few tokens, and add each token's in slot order."""
+    size, top_k, hidden = tokens.size, slot_rows.shape[1], results.shape[1]
+    step = min(tile_columns(hidden, VECTOR_ELEMENTS // (size * top_k)), hidden)
+    pypto.set_vec_tile_shapes(size, top_k, round_up(step, ALIGNMENT))
+    # A broadcast along rows takes a pipe flag that PyPTO also hands to gathers, and a flag that is set twice can hang
+    # the core. So these tokens, which are one task, share one broadcast, and it comes before all else.
+    weights = pypto.view(slot_weights, [size, top_k, 1], [tokens.start, 0, 0], valid_shape=[size, top_k, 1])
+    wide_weights = pypto.expand_clone(weights, [size, top_k, step], valid_shape=[size, top_k, step])
+    gathered = to_fp32(pypto.index_select(results, 0, tokens.load(slot_rows)))
+    for first in range(0, hidden, step):
+        width = min(step, hidden - first)
+        shape = [size, top_k, width]
+        weighted = pypto.mul(pypto.view(wide_weights, shape, [0, 0, 0]), pypto.view(gathered, shape, [0, 0, first]))
+        total = add_in_order([pypto.view(weighted, [size, 1, width], [0, slot, 0]) for slot in range(top_k)])
+        pypto.assemble(pypto.cast(total, out.dtype), [tokens.start, 0, first], out)
 
 
 @pypto.frontend.jit(**jit_options(blocks_in_flight=32, reads_values=True))
@@ -68,8 +74,7 @@ def experts_sorted(
     w2: weight(3),
     w2_scale: fixed(),
     w2_smooth: fixed(),
-    count_across: fixed(),  # 0, 1, 2 and so on as a row
-    count_down: fixed(),  # and as a column
+    counting: fixed(),  # 0, 1, 2 and so on
     ranks: fixed(),
     slot_rows: per_token(),
     ends: fixed(),
@@ -90,16 +95,21 @@ def experts_sorted(
         begin = ends[0, expert] + 1
         for first in pypto.loop(begin, ends[0, expert + 1] + 1, tiling.block):
             rows = Rows(first, tiling.block, tiling.block)
-            tokens = _tokens_of(tiling.block, first - begin, ranks, expert, count_across, count_down)
+            tokens = _tokens_of(tiling.block, first - begin, ranks, expert, counting)
+            tile_rows(GATHER_ROWS, hidden)
+            x = pypto.index_select(_at_most(ranks.shape[0], hidden_states), 0, tokens)
             tile_rows(tiling.quant_rows, hidden)
-            x = _gather(hidden_states, ranks.shape[0], tokens)
-            result = ffn(rows, x, up.expert(expert), down.expert(expert), tiling, experts, out.dtype)
+            result = ffn(rows, to_fp32(x), up.expert(expert), down.expert(expert), tiling, experts, out.dtype)
             rows.store(pypto.cast(result, results.dtype), results)
 
     most_rows = 1 + ranks.shape[0] * slot_rows.shape[1] + (ranks.shape[1] - 1) * tiling.block
     # Whole blocks, then single tokens: a gather's index must have no padding.
     in_blocks = num_tokens - num_tokens % COMBINE_BLOCK
     for start in pypto.loop(0, in_blocks, COMBINE_BLOCK, submit_before_loop=True):
-        _combine(start, COMBINE_BLOCK, results, most_rows, slot_rows, slot_weights, out)
+        pypto.set_pass_options(sg_set_scope=1)  # PyPTO would make a task of each gather
+        for first in range(0, COMBINE_BLOCK, COMBINE_TASK_ROWS):
+            tokens = Rows(start + first, COMBINE_TASK_ROWS, COMBINE_TASK_ROWS)
+            _combine(tokens, _at_most(most_rows, results), slot_rows, slot_weights, out)
     for start in pypto.loop(in_blocks, num_tokens):
-        _combine(start, 1, results, most_rows, slot_rows, slot_weights, out)
+        pypto.set_pass_options(sg_set_scope=1)
+        _combine(Rows(start, 1, 1), _at_most(most_rows, results), slot_rows, slot_weights, out)

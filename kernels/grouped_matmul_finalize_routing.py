@@ -73,8 +73,13 @@ def grouped_matmul_finalize_routing(
     width = out.shape[1]
     stack = Stack.of(w, scale if grouped.has_scale and not grouped.int4 else None)
     num_rows = clamp(ends[num_experts - 1, 0], 0, x.shape[0])
+    low_words = pypto.tensor([width], pypto.DT_INT32, "low_words")  # where each int64 scale has its fp32 bits
     for _ in pypto.loop(1):
         await_input(ends[0, 0], products, num_rows)
+        # PyPTO 0.2.0 gives a gather no address for part of an index from its own loop body. So this is made here.
+        if grouped.int4:
+            pypto.set_vec_tile_shapes(4096)
+            low_words[:] = pypto.arange(0, 2 * width, 2)
 
     for expert in pypto.loop(num_experts):
         begin = clamp(ends[pypto.max(expert - 1, 0), 0], 0, num_rows) * pypto.min(expert, 1)
@@ -85,10 +90,10 @@ def grouped_matmul_finalize_routing(
             if grouped.int4:
                 groups = scale.shape[0] // num_experts
                 packed = stack.expert(expert).weight
-                rows.store(
-                    int4_product(rows, rows.load(x), packed, scale, bias, offset, expert, groups, grouped, tiling),
-                    products,
+                product = int4_product(
+                    rows, rows.load(x), packed, scale, low_words, bias, offset, expert, groups, grouped, tiling
                 )
+                rows.store(product, products)
             else:
                 rows.store(int8_product(rows, rows.load(x), stack.expert(expert), tiling), products)
 

@@ -92,6 +92,6 @@ def run_sorted(launch: Launch) -> None:
             groups.append([expert])
     for group in groups:
         tensors, columns = _only(launch, group), [group[0], *(expert + 1 for expert in group)]
-        tensors[9] = torch.nn.functional.pad(ranks[:, columns], (0, ranks.shape[1] - len(columns)))
-        tensors[11] = ends[:, columns]
+        tensors[8] = torch.nn.functional.pad(ranks[:, columns], (0, ranks.shape[1] - len(columns)))
+        tensors[10] = ends[:, columns]
         dispatch.run(launch._replace(tensors=tuple(tensors), outputs=(*launch.scratch, *launch.outputs), scratch=()))

@@ -114,7 +114,7 @@ def _fused_experts(
         tensors = (
             some_x,
             *layers,
-            *dispatch.counting(x.device),
+            dispatch.counting(x.device),
             tables[0],
             tables[1][: some_x.shape[0]],
             tables[2],
@@ -126,11 +126,11 @@ def _fused_experts(
             Launch(
                 "experts_sorted",
                 tensors,
-                (14,),
+                (13,),
                 (experts, tiling),
                 problem,
                 may_be_nz,
-                scratch=(13,),
+                scratch=(12,),
                 most_rows=most_rows,
             )
         )

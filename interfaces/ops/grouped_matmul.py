@@ -105,7 +105,7 @@ def _grouped_matmul_finalize_routing(
         _words("row_index", row_index),
         absent if shared_input is None else memory.activation("shared_input", shared_input),
         out[shared_offset:] if shared_offset else out,
-        dispatch.counting(x.device)[0],
+        dispatch.counting(x.device),
         out.new_empty(x.shape[0] + 1, width),
         out,
     )

@@ -58,11 +58,11 @@ def steering(device: torch.device) -> torch.Tensor:
 
 
 @functools.cache
-def counting(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """0, 1, 2 and so on in fp32, as a row and as a column. A view into it turns a loop index into data.
+def counting(device: torch.device) -> torch.Tensor:
+    """0, 1, 2 and so on in fp32, as a row. A view into it turns a loop index into data.
 
     `pypto.full` takes a loop index too, but the interpreter then fills with 0.
     """
     numbers = torch.arange(MAX_TOKENS + 512, dtype=torch.float32, device=device)
     numbers[-256:] = -0.5  # equal to no index
-    return numbers[None], numbers[:, None]
+    return numbers[None]

@@ -27,6 +27,7 @@ def int4_product(
     x: pypto.Tensor,
     packed: pypto.Tensor,
     scale_words: pypto.Tensor,
+    low_words: pypto.Tensor,
     bias: pypto.Tensor,
     offset: pypto.Tensor,
     expert: Index,
@@ -37,8 +38,6 @@ def int4_product(
     """Sum over k-groups of (x - 8) @ w * scale + offset * sum(x), plus the bias."""
     depth, width = x.shape[1] // groups, packed.shape[1] * 2
     pypto.set_pass_options(vec_nbuffer_setting={-1: 4})
-    pypto.set_vec_tile_shapes(1024)
-    low_words = pypto.arange(0, 2 * width, 2)  # of each int64 scale
     tile_rows(1, depth)
     eights = to_int8(ONE_ROW.full(depth, 8.0))  # x - 8 would overflow int8
 

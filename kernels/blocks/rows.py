@@ -69,3 +69,8 @@ def clamp(value: Index, least: Index, most: Index) -> pypto.SymbolicScalar:
 
 def to_fp32(x: pypto.Tensor) -> pypto.Tensor:
     return x if x.dtype == pypto.DT_FP32 else pypto.cast(x, pypto.DT_FP32)
+
+
+def running_sum(x: pypto.Tensor, axis: int) -> pypto.Tensor:
+    """From PyPTO 9.1, `cumsum` overwrites its input. Adding 0 makes a copy for it to overwrite."""
+    return pypto.cumsum(pypto.add(x, 0.0), axis)
