@@ -9,6 +9,7 @@ import torch
 
 from pypto_moe.interfaces import tilings
 from pypto_moe.interfaces.runtime import npu, toolchain
+from pypto_moe.interfaces.runtime.emulator import requirements
 from pypto_moe.tools import device as device_tools
 from support import stand_in
 
@@ -17,9 +18,12 @@ ON_NPU = pytest.mark.soc("910", "950")
 
 def pytest_addoption(parser):
     parser.addoption("--device", type=int, help="index of the NPU (default: TILE_FWK_DEVICE_ID, or 0)")
+    parser.addoption("--require-emulator", action="store_true", help="fail the emulator's tests where it cannot run")
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("emulator") and (reason := requirements.missing()):
+        (pytest.fail if item.config.getoption("--require-emulator") else pytest.skip)(reason)
     if marker := item.get_closest_marker("soc"):
         found = npu.soc() if device_tools.find(item.config.getoption("--device")) else None
         if found not in marker.args:

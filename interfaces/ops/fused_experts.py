@@ -71,8 +71,9 @@ def _fused_experts(
         "w2", w2, w2_scale, w2_smooth_scale, experts
     )
     may_be_nz = () if experts.is_widened else WEIGHTS
-    if interpreted := dispatch.interprets(x):
+    if dispatch.runs_on_cpu(x):
         local = experts_on_cpu.local_ids(ids, expert_map, expert_mask, num_experts)
+    if interpreted := dispatch.interprets(x):
         experts_on_cpu.require_memory(local, w13, w2, experts, tiling.block, problem.max_tokens)
     if expert_mask is not None:
         expert_map = common.running_totals(memory.row("expert_mask", expert_mask).view(-1, 1), mask_to_map=True).view(

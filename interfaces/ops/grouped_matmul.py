@@ -77,8 +77,9 @@ def _grouped_matmul_finalize_routing(
         row_index = torch.arange(num_rows, dtype=torch.int32, device=x.device)
     problem = Problem(OP, MAX_TOKENS, depth, 0, width, "int4" if int4 else "int8")
     tiling = tilings.choose(dispatch.target_soc(x), problem).tiling
-    if dispatch.interprets(x):
+    if dispatch.runs_on_cpu(x):
         counts = _check_values(group_list, are_counts, row_index, out_rows)
+    if dispatch.interprets(x):
         _require_memory(counts, w, scale.shape[1] if int4 and scale is not None else 0, num_rows, out, tiling)
     if num_rows == 0:  # PyPTO takes no empty tensor, and the output must still be written
         x, row_index, group_list, pertoken_scale, logit = (

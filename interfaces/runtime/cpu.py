@@ -1,4 +1,4 @@
-"""Runs a launch through PyPTO's CPU tools: interpreter, compiler and cost model."""
+"""Runs a launch through PyPTO's CPU tools: interpreter, compiler and cost model, or through the emulator."""
 
 import functools
 import os
@@ -7,10 +7,10 @@ import shutil
 import torch
 
 from pypto_moe.interfaces.runtime import pool, toolchain
-from pypto_moe.interfaces.runtime.emulator import program
+from pypto_moe.interfaces.runtime.emulator import execution, program, requirements
 from pypto_moe.interfaces.runtime.emulator.program import Program
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
-from pypto_moe.interfaces.runtime.results import Compiled, Profile, Trace
+from pypto_moe.interfaces.runtime.results import Compiled, Emulated, Profile, Trace
 
 # The interpreter keeps every intermediate, about 60 bytes for each element of the widest per-token tensor.
 MAX_ELEMENTS_AT_ONCE = 4 << 20
@@ -157,6 +157,13 @@ def generate(launch: Launch, soc: str = "910", nz: bool = True) -> Program:
     _require_full_compile()
     folder = pool.call("generate", soc, launch=_without_values(launch), nz=_nz(launch, nz), chip=soc)
     return program.load(launch.kernel, folder)
+
+
+def emulate(launch: Launch, nz: bool = True) -> Emulated:
+    """Run the code that a 910 would get, and write the launch's outputs. Any finding raises, and writes none."""
+    if reason := requirements.missing():
+        raise KernelError(reason)
+    return execution.run(generate(launch, "910", nz), launch, _nz(launch, nz))
 
 
 def model(launch: Launch, soc: str = "910", nz: bool = True) -> Profile:

@@ -1,7 +1,8 @@
-"""Sends each launch to the NPU, to PyPTO's interpreter, or to a tool that asked for it."""
+"""Sends each launch to the NPU, to PyPTO's interpreter, to the emulator, or to a tool that asked for it."""
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
@@ -10,6 +11,8 @@ import torch
 from pypto_moe.interfaces.runtime import cpu, npu
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
+
+CPU_RUNNERS = ("interpreter", "emulator")
 
 _interceptor: ContextVar[tuple[Callable[[Launch], object], str] | None] = ContextVar("interceptor", default=None)
 
@@ -25,15 +28,35 @@ def intercept(handler: Callable[[Launch], object], soc: str = "910") -> Iterator
 
 
 def target_soc(tensor: torch.Tensor) -> str:
-    """The chip to choose tilings for. The interpreter follows the 910."""
+    """The chip to choose tilings for. The interpreter and the emulator follow the 910."""
     if interceptor := _interceptor.get():
         return interceptor[1]
     return npu.soc() if npu.holds(tensor) else "910"
 
 
-def interprets(tensor: torch.Tensor) -> bool:
-    """Whether a launch goes to the interpreter, where values are at hand and may be checked."""
+def cpu_runner() -> str:
+    """Which of CPU_RUNNERS runs a launch on CPU tensors."""
+    runner = os.environ.get("PYPTO_MOE_CPU") or CPU_RUNNERS[0]
+    if runner not in CPU_RUNNERS:
+        raise ValueError(f"PYPTO_MOE_CPU must be {' or '.join(CPU_RUNNERS)}, got {runner!r}")
+    return runner
+
+
+def runs_on_cpu(tensor: torch.Tensor) -> bool:
+    """Whether a launch runs on the CPU, where values are at hand and may be checked."""
     return not npu.holds(tensor) and _interceptor.get() is None
+
+
+def interprets(tensor: torch.Tensor) -> bool:
+    """Whether a launch goes to the interpreter, which needs far more memory than its tensors."""
+    return runs_on_cpu(tensor) and cpu_runner() == "interpreter"
+
+
+def run_on_cpu(launch: Launch) -> None:
+    if cpu_runner() == "emulator":
+        cpu.emulate(launch)
+    else:
+        cpu.interpret(launch)
 
 
 def run(launch: Launch) -> None:
@@ -42,7 +65,7 @@ def run(launch: Launch) -> None:
     elif npu.holds(launch.tensors[0]):
         npu.run(launch)
     else:
-        cpu.interpret(launch)
+        run_on_cpu(launch)
 
 
 @functools.cache

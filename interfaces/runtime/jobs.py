@@ -12,15 +12,12 @@ from pypto import pypto_impl
 
 from pypto_moe import kernels
 from pypto_moe.interfaces.runtime import artifacts, toolchain
-from pypto_moe.interfaces.runtime.emulator import program
+from pypto_moe.interfaces.runtime.emulator import program, scheduler
+from pypto_moe.interfaces.runtime.emulator.build import Binaries
+from pypto_moe.interfaces.runtime.emulator.image import Image
 from pypto_moe.interfaces.runtime.launch import Launch, load_kernel
+from pypto_moe.interfaces.runtime.layout import nz_strips
 from pypto_moe.interfaces.runtime.results import Compiled, Profile, Trace
-
-
-def _nz_bytes(weight: torch.Tensor) -> torch.Tensor:
-    """Each [K, N] matrix laid out as [N / c, K, c], with c columns to 32 bytes."""
-    strips = weight.unflatten(-1, (-1, 32 // weight.element_size()))
-    return strips.transpose(-2, -3).contiguous().view(weight.shape)
 
 
 def _data(tensor: pypto.Tensor) -> Any:
@@ -52,7 +49,7 @@ def _compile(
         if tensor.is_meta:
             tensor = torch.empty_like(tensor, device="cpu")
         elif index in nz:
-            tensor = _nz_bytes(tensor)
+            tensor = nz_strips(tensor).contiguous().view(tensor.shape)
         dynamic = _dynamic_axes(definition)
         layout = pypto.TileOpFormat.TILEOP_NZ if index in nz else pypto.TileOpFormat.TILEOP_ND
         storage.append(tensor)
@@ -154,6 +151,12 @@ def generate(folder: Path, launch: Launch, nz: tuple[int, ...], chip: str) -> Pa
         program.save(artifacts.generated_code(folder), _argument_names(launch), draft)
 
     return toolchain.cached(f"generated/{_variant(launch, nz, chip)}", make)
+
+
+def emulate(
+    folder: Path, launch: Launch, image: Image, code: program.Program, binaries: Binaries, seed: int
+) -> scheduler.Outcome:
+    return scheduler.Scheduler(code, binaries, image, seed).run()
 
 
 def model(folder: Path, launch: Launch, nz: tuple[int, ...]) -> Profile:

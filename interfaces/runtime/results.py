@@ -43,6 +43,13 @@ class Compiled(NamedTuple):
     instructions: list[Op]  # the graph after all passes, in tiles
 
 
+class Emulated(NamedTuple):
+    tasks: int
+    # Instructions that do nothing in the emulator. What a chip does with them is not known.
+    empty_copies: int
+    empty_vector_instructions: int
+
+
 class Task(NamedTuple):
     core_type: str  # "AIC" (cube) or "AIV" (vector)
     core: int

@@ -9,6 +9,7 @@ import typer
 
 from pypto_moe.interfaces import checks
 from pypto_moe.interfaces.layer.checkpoint import Checkpoint
+from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 from pypto_moe.tools import accuracy, measure
 from pypto_moe.tools.commands import options
@@ -20,10 +21,14 @@ from pypto_moe.tools.workloads.base import CYCLES_PER_US
 
 SHOWN_TOKENS = 4
 LOADS_PER_LINE = 16
+CPU_PLACES = {
+    "interpreter": "the CPU, in PyPTO's interpreter",
+    "emulator": "the CPU, in the emulator, as the code that PyPTO generates for an Ascend 910",
+}
 
 
 def _place(npu: torch.device | None, soc: str) -> str:
-    return f"{npu} (Ascend {soc})" if npu else "the CPU, in PyPTO's interpreter"
+    return f"{npu} (Ascend {soc})" if npu else CPU_PLACES[dispatch.cpu_runner()]
 
 
 def _require_match(errors: accuracy.Accuracy) -> None:

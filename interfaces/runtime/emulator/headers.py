@@ -1,0 +1,37 @@
+"""Makes the headers of PyPTO and of pto-isa fit a host compiler. The copies exist only in the cache."""
+
+import re
+from pathlib import Path
+
+NATIVE = Path(__file__).resolve().parent / "native"
+INCLUDE_PATH = (".", "pypto", "pypto/tilefwk", "pypto/tileop", "pypto/tileop/arch32")
+ROUNDINGS = {"r": "EVEN", "a": "AWAY", "f": "FLOOR", "c": "CEILING", "z": "TRUNCATE", "o": "ODD"}
+
+
+def _read(folder: Path, prefix: str) -> dict[str, bytes]:
+    return {f"{prefix}/{path.relative_to(folder)}": path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def _declarations(headers: bytes) -> str:
+    """The conversions that the headers call, and for every intrinsic an overload that fails with its name."""
+    conversions = sorted({name.decode() for name in re.findall(rb"\bvconv_[a-z]+\d+2[a-z]+\d+[a-z]?\b", headers)})
+    lines = [
+        f"EMULATOR_CONVERSION({name}, {ROUNDINGS.get(name[-1], 'EVEN')})"
+        for name in conversions
+        if not re.search("s4|s64", name)  # the core has neither type
+    ]
+    listed = re.sub(r"#.*", "", (NATIVE / "intrinsics.txt").read_text()).split()
+    return "\n".join(lines + [f"EMULATOR_FALLBACK({name})" for name in listed + conversions])
+
+
+def write(pto_headers: Path, pypto_headers: Path, folder: Path) -> None:
+    pto, pypto = _read(pto_headers, "pto"), _read(pypto_headers, "pypto")
+    # PyPTO 0.2.0 names this convolution instruction in every kernel. Later pto headers renamed it.
+    if not any(b"TSETFMATRIX(" in content for content in pto.values()):
+        pypto = {name: content.replace(b"pto::TSETFMATRIX", b"pto::SETFMATRIX") for name, content in pypto.items()}
+    files = {name: re.sub(rb"\[ *(host, *)?aicore *\]", b"", content) for name, content in (pto | pypto).items()}
+    files["declared_intrinsics.h"] = _declarations(b"\n".join(files.values())).encode()
+    files |= {path.name: path.read_bytes() for path in NATIVE.glob("*.h")}
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)

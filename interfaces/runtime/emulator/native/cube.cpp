@@ -1,0 +1,190 @@
+// The cube: from L1 into L0A and L0B, and their product in L0C.
+//
+// L0A and L0B hold fractals of 16 rows of one block. A row runs along k in both. L0A's fractals go along k first,
+// and L0B's along n. L0C holds strips of 16 columns.
+#include <cstring>
+#include <vector>
+
+#include "elements.h"
+#include "memory.h"
+#include "pipes.h"
+#include "report.h"
+
+namespace emulator {
+namespace {
+
+constexpr Int SIDE = 16, FRACTAL = SIDE * BLOCK;
+
+// L1 holds strips one block wide and `height` rows high.
+template <class Element>
+void move_window(Layout layout, Element* __restrict out, const Element* __restrict in, Int height, Window window) {
+  constexpr Int WIDTH = BLOCK / sizeof(Element), AREA = SIDE * WIDTH;
+  Int strips = ceil_div(window.columns, WIDTH);
+  // How far apart the fractals are in the result, along the window's rows and along its columns.
+  Int down = AREA, across = AREA;
+  if (layout == Layout::LEFT) down *= strips;
+  if (layout == Layout::LEFT_TRANSPOSED) across *= ceil_div(ceil_div(window.rows, SIDE) * SIDE, WIDTH);
+  if (layout == Layout::RIGHT) down *= ceil_div(window.columns, SIDE);
+  auto place = [&](uint64_t row, uint64_t column) -> Int {
+    if (layout == Layout::LEFT)
+      return row / SIDE * down + column / WIDTH * across + row % SIDE * WIDTH + column % WIDTH;
+    return row / WIDTH * down + column / SIDE * across + column % SIDE * WIDTH + row % WIDTH;
+  };
+
+  in += (window.first_column / WIDTH * height + window.first_row) * WIDTH;
+  announce(Access::READ, {in, window.rows * BLOCK, strips, height * BLOCK});
+  announce(Access::WRITE, {out, (place(window.rows - 1, window.columns - 1) + 1) * Int(sizeof(Element))});
+  for (Int strip = 0; strip < strips; strip++) {
+    Int columns = std::min(WIDTH, window.columns - strip * WIDTH);
+    for (Int row = 0; row < window.rows; row++) {
+      const Element* from = in + (strip * height + row) * WIDTH;
+      Element* to = out + place(row, strip * WIDTH);
+      if (columns < WIDTH || (layout != Layout::LEFT && WIDTH > SIDE))
+        for (Int column = 0; column < columns; column++) out[place(row, strip * WIDTH + column)] = from[column];
+      else if (layout == Layout::LEFT)
+        std::memcpy(to, from, BLOCK);
+      else
+        for (Int column = 0; column < WIDTH; column++) to[column * WIDTH] = from[column];
+    }
+  }
+}
+
+// Transposes 32 x 32 bytes. Interleaving the two halves of the rows five times does that with whole-row shuffles.
+void transpose_square(const char* in, char* upper_half, char* lower_half) {
+  char rows[2][BLOCK * BLOCK];
+  std::memcpy(rows[0], in, sizeof rows[0]);
+  for (int round = 0; round < 5; round++) {
+    const char* from = rows[round % 2];
+    char* to = rows[1 - round % 2];
+    for (Int index = 0; index < FRACTAL; index++)
+      to[2 * index] = from[index], to[2 * index + 1] = from[FRACTAL + index];
+  }
+  std::memcpy(upper_half, rows[1], FRACTAL);
+  std::memcpy(lower_half, rows[1] + FRACTAL, FRACTAL);
+}
+
+// An operand as plain rows of `pitch` numbers, with zeros behind the first k, for the host's vector unit.
+template <class Element, class Number>
+void unpack(const void* fractals, Int rows, Int k, Int pitch, Int row_step, Int k_step, std::vector<Number>& numbers) {
+  constexpr Int WIDTH = BLOCK / sizeof(Element);
+  if (Int(numbers.size()) < rows * pitch) numbers.resize(rows * pitch);
+  for (Int row = 0; row < rows; row++) {
+    Number* __restrict to = numbers.data() + row * pitch;
+    const char* first = bytes_at(fractals, row / SIDE * row_step * FRACTAL + row % SIDE * BLOCK);
+    for (Int block = 0; block * WIDTH < k; block++) {
+      const auto* __restrict from = reinterpret_cast<const Element*>(first + block * k_step * FRACTAL);
+      for (Int index = 0; index < WIDTH; index++) to[block * WIDTH + index] = from[index];
+    }
+    std::fill(to + k, to + pitch, 0);
+  }
+}
+
+// Adds the products of one row with 16 others to 16 sums.
+template <class Number, class Sum>
+void add_products(const Number* __restrict row, const Number* __restrict others, Int pitch, Sum* __restrict sums) {
+#pragma clang fp reassociate(on) contract(fast)
+  constexpr Int AT_ONCE = 8;  // sums that share each load of `row`
+  for (Int first = 0; first < SIDE; first += AT_ONCE) {
+    Sum products[AT_ONCE] = {};
+#pragma clang loop interleave_count(1)
+    for (Int index = 0; index < pitch; index++)
+#pragma unroll
+      for (Int other = 0; other < AT_ONCE; other++)
+        products[other] += Sum(row[index]) * Sum(others[(first + other) * pitch + index]);
+    for (Int other = 0; other < AT_ONCE; other++) sums[first + other] += products[other];
+  }
+}
+
+template <class Element, class Number, class Sum>
+void multiply_as(const void* out, const void* left, const void* right, Int m, Int k, Int n, Int left_fractals,
+                 bool starts_sum) {
+  static std::vector<Number> x, y;
+  Int pitch = ceil_div(k, 32) * 32, strips = ceil_div(n, SIDE), height = ceil_div(m, SIDE) * SIDE;
+  unpack<Element>(left, m, k, pitch, left_fractals, 1, x);
+  for (Int strip = 0; strip < strips; strip++) {
+    unpack<Element>(bytes_at(right, strip * FRACTAL), SIDE, k, pitch, 1, strips, y);
+    Int columns = std::min(SIDE, n - strip * SIDE);
+    for (Int row = 0; row < m; row++) {
+      Sum* result = reinterpret_cast<Sum*>(bytes_at(out)) + (strip * height + row) * SIDE;
+      Sum sums[SIDE] = {};
+      if (!starts_sum) std::copy_n(result, SIDE, sums);
+      add_products(x.data() + row * pitch, y.data(), pitch, sums);
+      std::copy_n(sums, columns, result);
+    }
+  }
+}
+
+void check_load(const char* name, const void* out, const void* in) {
+  issue(Pipe::MTE1, name);
+  require_aligned(out, FRACTAL);
+  require_aligned(in);
+}
+
+}  // namespace
+
+// The chip's instruction unfolds a convolution's input. A matmul uses it with a filter of 1 x 1.
+void load_window(Layout layout, const void* out, const void* in, Int element_size, Window window) {
+  check_load("img2colv2", out, in);
+  Int height = registers.feature_map[window.uses_second_map] & 0xffff;
+  if (window.first_row + window.rows > ceil_div(height, SIDE) * SIDE ||
+      window.first_column + window.columns > ceil_div(window.channels, SIDE) * SIDE + SIDE)
+    report(kind::SUSPECT, "img2colv2 reads beyond its feature map");
+  if (window.rows <= 0 || window.columns <= 0) {
+    statistics.empty_copies++;
+    return;
+  }
+  if (window.first_column * element_size % BLOCK) form_not_emulated("from the middle of a block");
+  with_type(plain_bits(element_size), [&](auto element) {
+    using Element = decltype(element);
+    move_window(layout, reinterpret_cast<Element*>(bytes_at(out)), static_cast<const Element*>(in), height, window);
+  });
+}
+
+void load_fractals(const void* out, const void* in, Int first, Int count, Int in_stride, Int out_gap) {
+  check_load("load2d", out, in);
+  require_at_most("repeat count", count, 255);
+  statistics.empty_copies += !count;
+  announce(Access::READ, {bytes_at(in, first * FRACTAL), FRACTAL, count, in_stride * FRACTAL});
+  announce(Access::WRITE, {out, FRACTAL, count, (out_gap + 1) * FRACTAL});
+  for (Int index = 0; index < count; index++)
+    std::memcpy(bytes_at(out, index * (out_gap + 1) * FRACTAL), bytes_at(in, (first + index * in_stride) * FRACTAL),
+                FRACTAL);
+}
+
+// Each square of 32 x 32 bytes becomes two fractals, with `half_gap` others between them.
+void load_transposed_squares(const void* out, const void* in, Int first, Int count, Int in_stride, Int out_gap,
+                             Int half_gap) {
+  check_load("load2d_transpose", out, in);
+  require_at_most("repeat count", count, 255);
+  statistics.empty_copies += !count;
+  constexpr Int SQUARE = 2 * FRACTAL;
+  Int out_stride = (out_gap + 1) * FRACTAL, second_half = (half_gap + 1) * FRACTAL;
+  announce(Access::READ, {bytes_at(in, first * SQUARE), SQUARE, count, in_stride * SQUARE});
+  for (Int half : {Int(0), second_half}) announce(Access::WRITE, {bytes_at(out, half), FRACTAL, count, out_stride});
+  for (Int index = 0; index < count; index++) {
+    char* to = bytes_at(out, index * out_stride);
+    transpose_square(bytes_at(in, (first + index * in_stride) * SQUARE), to, to + second_half);
+  }
+}
+
+// With `pads_k`, the rows of an fp32 left operand take up a multiple of 16 elements.
+void multiply(Type type, const void* out, const void* left, const void* right, Int m, Int k, Int n, bool pads_k,
+              bool starts_sum) {
+  issue(Pipe::M, "mad");
+  for (Int size : {m, k, n}) require_at_most("size", size, 4095);
+  if (!m || !k || !n) return;
+  Int k_fractals = ceil_div(k * size_of(type), BLOCK);
+  Int left_fractals = pads_k && type == Type::F32 ? ceil_div(k, SIDE) * 2 : k_fractals;
+  announce(Access::READ, {left, ceil_div(m, SIDE) * left_fractals * FRACTAL});
+  announce(Access::READ, {right, ceil_div(n, SIDE) * k_fractals * FRACTAL});
+  announce(Access::WRITE, {out, ceil_div(m, SIDE) * ceil_div(n, SIDE) * SIDE * SIDE * 4});
+  auto run = type == Type::S8     ? multiply_as<int8_t, int16_t, int32_t>
+             : type == Type::F32  ? multiply_as<float, float, float>
+             : type == Type::F16  ? multiply_as<Fp16, float, float>
+             : type == Type::BF16 ? multiply_as<Bf16, float, float>
+                                  : nullptr;
+  if (!run) form_not_emulated("of this type");
+  run(out, left, right, m, k, n, left_fractals, starts_sum);
+}
+
+}  // namespace emulator
