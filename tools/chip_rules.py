@@ -4,6 +4,7 @@ Each rule names its page under `docs/` in PyPTO's repository, at tag r0.2.0 unle
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -171,3 +172,12 @@ def _scratch_written(program: Program) -> Iterator[str]:
             region[...] = True
         elif not region.all():
             yield f"reads {_describe(access)} before it is written"
+
+
+@rule("api/operation/pypto-cumsum.md")
+def _own_cumsum_input(program: Program) -> Iterator[str]:
+    """The page does not say so, but from 9.1 the generated code overwrites the input."""
+    readers = Counter(operand.number for op in program.trace.ops for operand in op.inputs)
+    for op in _named(program.trace.ops, "CUM_SUM"):
+        if readers[op.inputs[0].number] > 1:
+            yield f"{_at(op)} overwrites its input, which is also read elsewhere"

@@ -1,17 +1,25 @@
 """Everything that can be checked of one kernel variant, with or without an NPU."""
 
+import contextlib
+import multiprocessing
 import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from pypto_moe.interfaces.runtime import cpu
+from pypto_moe.interfaces.runtime import cpu, toolchain
+from pypto_moe.interfaces.runtime.emulator import requirements
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
 from pypto_moe.kernels.tiling.problem import Problem
-from pypto_moe.tools import accuracy, chip_rules, device
+from pypto_moe.tools import accuracy, chip_rules, code_rules, device
 from pypto_moe.tools.accuracy import Accuracy
 from pypto_moe.tools.workloads.base import Workload
+
+Tilings = dict[Problem | None, Any]  # they replace those that the public call would choose
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -20,49 +28,99 @@ class Verdict:
     errors: dict[str, float] = field(default_factory=dict)
     workspace_bytes: int | None = None
     seconds: float = 0.0
+    checks: list[str] = field(default_factory=list)  # those that ran
 
     def add(self, result: Accuracy, prefix: str = "") -> None:
         self.errors |= {prefix + name: error.value for name, error in result.items()}
         self.failures += [prefix + failure for failure in accuracy.failures(result)]
 
+    @contextlib.contextmanager
+    def checking(self, name: str) -> Iterator[None]:
+        """An error inside is a failure, and the next check still runs."""
+        started = time.perf_counter()
+        self.checks.append(name)
+        try:
+            yield
+        except RuntimeError as error:
+            self.failures.append(str(error))
+        self.seconds += time.perf_counter() - started
 
-def check_launch(launch: Launch, soc: str, nz: bool = True) -> tuple[list[str], int]:
-    """Run the launch through interpreter, passes and chip rules. Returns what is wrong, and the workspace."""
+
+def why_not_emulated(soc: str) -> str | None:
+    return requirements.missing() if soc == "910" else "The emulator models a 910 only."
+
+
+def _tiled(launch: Launch, tilings: Tilings | None) -> Launch:
+    return launch.with_tiling(tilings[launch.problem]) if tilings and launch.problem in tilings else launch
+
+
+def check_code(launch: Launch, soc: str, nz: bool = True) -> tuple[list[str], int]:
+    """Compile the launch, generate its code, and apply the rules. Returns what is wrong, and the workspace."""
+    compiled = cpu.compile_fully(launch, soc, nz)
+    failures = [f"log: {line}" for line in compiled.errors]
+    failures += chip_rules.violations(chip_rules.Program(soc, cpu.graph(launch, soc, nz), compiled.instructions))
+    return failures + code_rules.violations(cpu.generate(launch, soc, nz), launch), compiled.workspace_bytes
+
+
+def check_interpreted(launch: Launch, soc: str, nz: bool = True) -> list[str]:
+    """Run the launch in the interpreter, again between the compiler's passes, and apply the rules to its accesses."""
     trace, compiled = cpu.verify(launch, soc, nz)
-    failures = [f"log: {line}" for line in compiled.errors] + [
-        f"passes: {text}" for text in compiled.checkpoint_failures
-    ]
-    return failures + chip_rules.violations(
-        chip_rules.Program(soc, trace, compiled.instructions)
-    ), compiled.workspace_bytes
+    failures = [f"log: {line}" for line in compiled.errors]
+    failures += [f"passes: {text}" for text in compiled.checkpoint_failures]
+    return failures + chip_rules.violations(chip_rules.Program(soc, trace, compiled.instructions))
 
 
-def on_host(workload: Workload, soc: str, nz: bool = True, tilings: dict[Problem | None, Any] | None = None) -> Verdict:
-    """`tilings` replace those that the public call would choose."""
-    verdict, started = Verdict(), time.perf_counter()
+def _add_code_checks(verdict: Verdict, workload: Workload, soc: str, nz: bool, tilings: Tilings | None) -> None:
+    with verdict.checking("generated code"):
+        for launch in workload.launches(soc):
+            failures, workspace = check_code(_tiled(launch, tilings), soc, nz)
+            verdict.failures += failures
+            verdict.workspace_bytes = max(verdict.workspace_bytes or 0, workspace)
+    if not why_not_emulated(soc):
+        with verdict.checking("emulator"):
+            arguments = workload.arguments()
+            result = workload.call_through(arguments, lambda launch: cpu.emulate(_tiled(launch, tilings), nz), soc)
+            verdict.add(workload.check(arguments, result), "emulated ")
 
-    def check(launch: Launch) -> None:
-        if tilings and launch.problem in tilings:
-            launch = launch.with_tiling(tilings[launch.problem])
-        failures, workspace = check_launch(launch, soc, nz)
-        verdict.failures += failures
-        verdict.workspace_bytes = max(verdict.workspace_bytes or 0, workspace)
 
-    arguments = workload.arguments()
-    try:
-        verdict.add(workload.check_interpreted(arguments, workload.call_through(arguments, check, soc), soc))
-    except KernelError as error:
-        verdict.failures.append(str(error))
-    verdict.seconds = time.perf_counter() - started
+def on_host(workload: Workload, soc: str, nz: bool = True, tilings: Tilings | None = None) -> Verdict:
+    """The variant that is served is compiled and emulated. The interpreter may get a smaller one."""
+    verdict = Verdict()
+    _add_code_checks(verdict, workload, soc, nz, tilings)
+
+    def interpret(launch: Launch) -> None:
+        verdict.failures += check_interpreted(_tiled(launch, tilings), soc, nz)
+
+    with verdict.checking("interpreter"):
+        small = workload.for_interpreting()
+        arguments = small.arguments()
+        verdict.add(small.check_interpreted(arguments, small.call_through(arguments, interpret, soc), soc))
+    verdict.failures = list(dict.fromkeys(verdict.failures))
     return verdict
 
 
-def on_device(workload: Workload, target: torch.device, nz: bool = True) -> Verdict:
-    verdict, started = Verdict(), time.perf_counter()
+def before_device(workload: Workload, soc: str, nz: bool = True, tilings: Tilings | None = None) -> Verdict:
+    """The checks of generated code, if the CPU tools support this PyPTO. What fails them could hang a chip."""
+    verdict = Verdict()
     try:
-        verdict.add(device.check_eager(workload, target, nz), "eager ")
-        verdict.add(device.check_replay(workload, target), "replay ")
-    except RuntimeError as error:
-        verdict.failures.append(str(error))
-    verdict.seconds = time.perf_counter() - started
+        toolchain.require_supported_pypto()
+    except KernelError:
+        return verdict
+    _add_code_checks(verdict, workload, soc, nz, tilings)
     return verdict
+
+
+def on_device(workload: Workload, target: torch.device, nz: bool = True, verdict: Verdict | None = None) -> Verdict:
+    """`verdict` holds what has been checked so far."""
+    verdict = verdict or Verdict()
+    if not verdict.failures:
+        with verdict.checking("device"):
+            verdict.add(device.check_eager(workload, target, nz), "eager ")
+            verdict.add(device.check_replay(workload, target), "replay ")
+    return verdict
+
+
+def in_own_process(function: Callable[..., Result], *arguments: Any) -> Result:
+    """On an NPU, a failed compile can end its process or leave PyPTO broken. An ended process raises RuntimeError."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()

@@ -83,7 +83,9 @@ def _ops(function: dict[str, Any]) -> Iterator[Op]:
     operands = {}
     for tensor in function["tensors"]:
         raw = storage[tensor["rawtensor"]]
-        operands[tensor["magic"]] = Operand(DTYPES[raw["datatype"]], tuple(tensor["shape"]), raw["format"] == 1)
+        operands[tensor["magic"]] = Operand(
+            DTYPES[raw["datatype"]], tuple(tensor["shape"]), raw["format"] == 1, tensor["magic"]
+        )
     for op in function["operations"]:
         yield Op(
             op["opcode"],
@@ -99,13 +101,17 @@ def instructions(folder: Path) -> list[Op]:
     return [op for function in _functions(folder, BLOCK_GRAPH) for op in _ops(function) if op.outputs]
 
 
+def traced_ops(folder: Path) -> list[Op]:
+    return [op for function in _functions(folder, TENSOR_GRAPH) for op in _ops(function)]
+
+
 def trace(folder: Path, arguments: list[str]) -> Trace:
     functions = _functions(folder, TENSOR_GRAPH)
     names = {
         f"tensor_Incast_{raw['rawmagic']}.data": raw.get("symbol", "") for f in functions for raw in f["rawtensors"]
     }
     rows = _rows(_find(folder, "verify_*/verify_result_metadata.csv"))
-    return Trace([op for function in functions for op in _ops(function)], list(_accesses(rows, names)), arguments)
+    return Trace(traced_ops(folder), list(_accesses(rows, names)), arguments)
 
 
 def _sizes(text: str) -> list[tuple[int, ...]]:

@@ -6,7 +6,7 @@ import shutil
 
 import torch
 
-from pypto_moe.interfaces.runtime import pool, toolchain
+from pypto_moe.interfaces.runtime import over_reads, pool, toolchain
 from pypto_moe.interfaces.runtime.emulator import execution, program, requirements
 from pypto_moe.interfaces.runtime.emulator.program import Program
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
@@ -139,6 +139,11 @@ def verify(launch: Launch, soc: str = "910", nz: bool = True) -> tuple[Trace, Co
     return trace, compiled
 
 
+def graph(launch: Launch, soc: str = "910", nz: bool = True) -> Trace:
+    """The traced graph alone, which takes no run and so has no accesses."""
+    return pool.call("graph", soc, launch=_without_values(launch), nz=_nz(launch, nz))
+
+
 def compile_fully(launch: Launch, soc: str = "910", nz: bool = True) -> Compiled:
     _require_full_compile()
     return pool.call(
@@ -163,7 +168,8 @@ def emulate(launch: Launch, nz: bool = True) -> Emulated:
     """Run the code that a 910 would get, and write the launch's outputs. Any finding raises, and writes none."""
     if reason := requirements.missing():
         raise KernelError(reason)
-    return execution.run(generate(launch, "910", nz), launch, _nz(launch, nz))
+    as_nz = _nz(launch, nz)
+    return execution.run(generate(launch, "910", nz), over_reads.padded(launch, as_nz), as_nz)
 
 
 def model(launch: Launch, soc: str = "910", nz: bool = True) -> Profile:

@@ -107,6 +107,12 @@ def interpret(
     return outputs, artifacts.trace(folder, _argument_names(launch)) if trace else None
 
 
+def graph(folder: Path, launch: Launch, nz: tuple[int, ...]) -> Trace:
+    _record_tiles()
+    _compile(launch, nz, host_options={"compile_stage": pypto.CompStage.TENSOR_GRAPH})
+    return Trace(artifacts.traced_ops(folder), [], _argument_names(launch))
+
+
 def compile_fully(
     folder: Path,
     launch: Launch,

@@ -7,6 +7,7 @@ class Operand(NamedTuple):
     dtype: str  # as PyPTO names it, less the prefix: "FP32", "BF16", "INT8" and so on
     shape: tuple[int, ...]
     is_nz: bool
+    number: int  # the same wherever one tensor is used
 
 
 class Op(NamedTuple):

@@ -55,6 +55,7 @@ BODIES = {
     "topk_limits": _wide_topk,
     "reduction_limits": _tall_reduction,
     "tile_alignment": _unaligned,
+    "own_cumsum_input": lambda x: pypto.mul(pypto.cumsum(x, 0), x),
     "in_range": lambda x: pypto.add(pypto.view(x, [8, 64], [0, 8], valid_shape=[8, 64]), 1.0),
 }
 

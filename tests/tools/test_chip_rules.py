@@ -6,7 +6,7 @@ import torch
 from pypto_moe.interfaces.runtime import cpu
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
 from pypto_moe.tools.chip_rules import RULES
-from pypto_moe.tools.verification import check_launch
+from pypto_moe.tools.verification import check_code, check_interpreted
 from support.cases import faulty_launch
 
 BREAKERS = {rule: faulty_launch(rule) for rule in RULES} | {
@@ -21,12 +21,15 @@ BREAKERS = {rule: faulty_launch(rule) for rule in RULES} | {
 
 
 def test_a_sound_kernel_passes():
-    assert check_launch(faulty_launch("nothing"), "910")[0] == []
+    assert check_interpreted(faulty_launch("nothing"), "910") == check_code(faulty_launch("nothing"), "910")[0] == []
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_rule_catches_its_fault(rule):
-    failures, _ = check_launch(BREAKERS[rule], "910", nz=rule == "nz_operand")
+    """Only the rules about accesses need a run."""
+    launch, nz = BREAKERS[rule], rule == "nz_operand"
+    needs_run = rule in ("in_range", "scratch_written")
+    failures = check_interpreted(launch, "910", nz) if needs_run else check_code(launch, "910", nz)[0]
     assert any(failure.startswith(f"{rule}: ") and ".md" in failure for failure in failures), failures
 
 

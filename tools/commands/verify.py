@@ -12,10 +12,12 @@ import typer
 from pypto_moe.interfaces import checks
 from pypto_moe.interfaces.runtime import cpu, pool, toolchain
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.tools import device as device_tools
 from pypto_moe.tools import verification
 from pypto_moe.tools.commands import options
 from pypto_moe.tools.commands.options import out
 from pypto_moe.tools.presets import PRESETS, TP_SIZES
+from pypto_moe.tools.verification import Verdict
 from pypto_moe.tools.workloads import WORKLOADS
 from pypto_moe.tools.workloads.base import Workload
 
@@ -58,9 +60,22 @@ def variants(
                 yield Variant(label, subject, nz)
 
 
+def _on_npu(variant: Variant, index: int, verdict: Verdict) -> Verdict:
+    target = device_tools.find(index)
+    assert target is not None
+    return verification.on_device(variant.workload, target, variant.nz, verdict)
+
+
 def _check(variant: Variant, npu: torch.device | None, soc: str) -> dict[str, Any]:
     label, subject, nz = variant
-    verdict = verification.on_device(subject, npu, nz) if npu else verification.on_host(subject, soc, nz)
+    if npu is None:
+        verdict = verification.on_host(subject, soc, nz)
+    else:
+        verdict = verification.before_device(subject, soc, nz)
+        try:
+            verdict = verification.in_own_process(_on_npu, variant, npu.index, verdict)
+        except RuntimeError as error:
+            verdict.failures.append(f"the process that ran it on {npu} ended: {error}")
     return {"variant": label, "ran_on": "device" if npu else "host", **dataclasses.asdict(verdict)}
 
 
@@ -74,7 +89,7 @@ def verify(
     device: options.Device = None,
     report: options.Report = None,
 ) -> None:
-    """Check each kernel variant: against torch_npu on an NPU; without one, by compiler, interpreter and chip rules."""
+    """Check each kernel variant: against torch_npu on an NPU; without one, by interpreter, rules and emulator."""
     npu, chip = options.target(soc, device)
     options.require_writable(report)
     models: list[str | None] = [*PRESETS] if everything and not model else [model]
@@ -85,21 +100,25 @@ def verify(
         toolchain.require_supported_pypto()
         toolchain.interpreter_library()
     out.print(f"Verifying {len(selection)} variants " + (f"on {npu}" if npu else f"for an Ascend {chip}, on the CPU"))
+    if reason := verification.why_not_emulated(chip):
+        out.print(f"The generated code is inspected, but not emulated. {reason}", soft_wrap=True)
 
     rows: list[dict[str, Any]] = []
+    options.write_report(report, "verify", chip, rows)
     threads = ThreadPoolExecutor(pool.MAX_WORKERS)
     try:
         for row in (map if npu else threads.map)(lambda variant: _check(variant, npu, chip), selection):
             rows.append(row)
+            options.write_report(report, "verify", chip, rows)  # a chip that hangs must not take these with it
             notes = [f"error {max(row['errors'].values()):.1e}"] if row["errors"] else []
             notes += [f"workspace {row['workspace_bytes'] / 1e6:.1f} MB"] if row["workspace_bytes"] is not None else []
+            notes.append(f"checked by {' + '.join(row['checks']) or 'nothing'}")
             state = "FAIL" if row["failures"] else "ok  "
             out.print(f"[{len(rows):3}/{len(selection)}] {state} {row['variant']}: {', '.join(notes)}", soft_wrap=True)
             for failure in row["failures"][:10]:
                 out.print(f"          {failure}", style="red", soft_wrap=True)
     finally:
         threads.shutdown(cancel_futures=True)
-        options.write_report(report, "verify", chip, rows)
     failed = sum(bool(row["failures"]) for row in rows)
     out.print(f"{len(rows) - failed} variants passed, {failed} failed")
     if failed:

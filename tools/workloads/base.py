@@ -115,9 +115,13 @@ class Workload(abc.ABC):
         return round(max(self.compulsory_bytes(arguments) / BYTES_PER_CYCLE, self.arithmetic_cycles(arguments)))
 
     def for_verifying(self) -> "Workload":
-        """The same kernel variants with less to interpret, ending in a padded block."""
+        """The same kernel variants with few tokens, ending in a padded block."""
         tokens = max((previous for previous in self.token_ranges[:-1] if previous < self.tokens), default=0) + 1
         return replace(self, tokens=min(tokens + 2, bucket(tokens, self.token_ranges)))
+
+    def for_interpreting(self) -> "Workload":
+        """The nearest workload that the interpreter can follow through the passes, in minutes and in memory."""
+        return self
 
     @property
     def parallelism(self) -> str:

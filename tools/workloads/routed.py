@@ -19,6 +19,7 @@ from pypto_moe.tools.workloads.base import (
 )
 
 FP8 = torch.float8_e4m3fn
+MOST_INTERPRETED_WEIGHTS = 1 << 22  # of one projection, over all local experts
 # --quant: (type of the weights, or None for that of the activations; activations are quantised; smooth scales)
 SCHEMES = {
     "w8a8": (torch.int8, True, False),
@@ -62,8 +63,10 @@ class Routed(Workload):
         generator = torch.Generator().manual_seed(draw.generator.initial_seed())
         return torch.rand(self.tokens, self.model.experts, generator=generator).topk(self.model.top_k).indices.int()
 
-    def with_two_experts(self) -> "Routed":
-        """Neither tiling nor code depends on the number of experts, but the interpreter's work does."""
+    def for_interpreting(self) -> Workload:
+        """For each loop trip, the interpreter copies the weights of all experts. So large layers keep only two."""
+        if self.local_experts * self.model.hidden * self.model.intermediate // self.tp <= MOST_INTERPRETED_WEIGHTS:
+            return self
         ranks = min(self.ep, 2 if self.tokens <= 256 else 8)
         model = replace(self.model, experts=2 * ranks, top_k=min(self.model.top_k, 2), groups=1, kept_groups=1)
         return replace(self, model=model, ep=ranks)
@@ -136,10 +139,6 @@ class FusedExperts(Routed):
             / (INT8_OPS_PER_CYCLE if "w8a8" in self.quant else HALF_OPS_PER_CYCLE)
         )
 
-    def for_verifying(self) -> Workload:
-        small = Workload.for_verifying(self.with_two_experts())
-        return replace(small, tokens=2) if small.tokens <= EXPERT_BUCKETS[0] else small  # each slot runs a whole expert
-
 
 @dataclass(frozen=True)
 class GroupedMatmul(Routed):
@@ -191,7 +190,7 @@ class GroupedMatmul(Routed):
         return 2 * int(arguments["group_list"].sum()) * arguments["x"].shape[1] * self.model.hidden / INT8_OPS_PER_CYCLE
 
     def for_verifying(self) -> Workload:
-        return replace(self.with_two_experts(), tokens=19)
+        return self
 
     def for_tuning(self, problem: Problem) -> Workload:
         return self

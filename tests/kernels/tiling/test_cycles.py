@@ -1,27 +1,16 @@
 """Modelled cycles must not get worse. They repeat exactly, so nothing here is timed."""
 
-import itertools
 from dataclasses import replace
 
 import pytest
 import torch
 
-from pypto_moe.kernels.tiling.table import SHIPPED, read_table
 from pypto_moe.tools import measure
-from pypto_moe.tools.presets import GROUPED_MATMUL, PRESETS, TP_SIZES, find_model
-from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, GroupedMatmul, MoeFusion
+from pypto_moe.tools.presets import GROUPED_MATMUL, PRESETS, find_model
+from pypto_moe.tools.workloads import FusedExperts, GroupedMatmul, MoeFusion
+from support.shipped import TABLE, workloads_for
 
-TABLE = {key: entry for path in sorted(SHIPPED.glob("*.json")) for key, entry in read_table(path).items()}
 GLM = PRESETS["glm-4.5"]
-
-
-def workloads_for(soc, problem):
-    types = itertools.product((torch.bfloat16, torch.float32), repeat=2)
-    for model, tp, (gate_dtype, dtype) in itertools.product(reversed(PRESETS.values()), TP_SIZES, types):
-        if dtype == torch.bfloat16 or problem.op == "gate":
-            workload = WORKLOADS[problem.op](model, problem.typical_tokens, tp, dtype, gate_dtype)
-            if workload.launches(soc)[-1].problem == problem:
-                yield workload
 
 
 def shipped():

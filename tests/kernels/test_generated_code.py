@@ -1,0 +1,184 @@
+"""Every op as the code that a 910 would get, against its reference. The emulator raises on any finding."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pypto_moe.interfaces.model_config import MoEConfig
+from pypto_moe.interfaces.runtime import cpu
+from pypto_moe.kernels.tiling.problem import BUCKETS
+from pypto_moe.tools import code_rules
+from pypto_moe.tools.presets import GROUPED_MATMUL, PRESETS, find_model
+from pypto_moe.tools.workloads import FusedExperts, Gate, GroupedMatmul, MoeFusion, SharedExpert
+from support.cases import DECODE, SMALL, assert_accurate
+from support.shipped import TABLE, workloads_for
+
+pytestmark = pytest.mark.emulator
+sweep = pytest.mark.sweep
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+ROUTED = MoEConfig(hidden=512, experts=8, top_k=4, intermediate=64)
+RAGGED = MoEConfig(hidden=1000, experts=37, top_k=5, intermediate=88)
+GROUPED = MoEConfig(hidden=2048, experts=4, top_k=2, intermediate=256)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def assert_sound(workload, nz=True, valid=None, **changes):
+    """`valid` are the changes that the reference gets in place of `changes`."""
+
+    def run(launch):
+        assert code_rules.violations(cpu.generate(launch, nz=nz), launch) == []
+        cpu.emulate(launch, nz)
+
+    arguments = workload.arguments()
+    assert_accurate(workload.check(arguments | (valid or changes), workload.call_through(arguments | changes, run)))
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        MoeFusion(RAGGED, 19, gate_dtype=BF16),
+        FusedExperts(ROUTED, 3, ep=2),
+        FusedExperts(replace(ROUTED, hidden=5120, experts=16, top_k=8), 35, ep=4),
+        GroupedMatmul(GROUPED, 5, quant="w4a8"),
+        GroupedMatmul(replace(RAGGED, experts=5), 19),
+    ],
+    ids=lambda workload: f"{workload.op}-{workload.tokens}",
+)
+def test_each_kernel(workload):
+    assert_sound(workload)
+
+
+def test_an_expert_mask():
+    assert_sound(FusedExperts(ROUTED, 3, ep=2), expert_map=None, expert_mask=ints([0, 1, 1, 0, 1, 0, 0, 1]))
+
+
+@sweep
+@pytest.mark.parametrize("kind", DECODE)
+@pytest.mark.parametrize("most", BUCKETS)
+def test_decode_ranges(kind, most):
+    """A padded block and a whole one."""
+    for workload in (kind(SMALL, min(most, 1024)), kind(SMALL, most).for_verifying()):
+        assert_sound(workload)
+
+
+@sweep
+@pytest.mark.parametrize("tokens", [3, 19])
+@pytest.mark.parametrize("model", [RAGGED, MoEConfig(77, 3, 3, 13)], ids=["ragged", "tiny"])
+@pytest.mark.parametrize(
+    ("kind", "dtype", "gate_dtype"),
+    [
+        *itertools.product([Gate], (BF16, FP16, FP32), (BF16, FP32)),
+        *itertools.product([MoeFusion], (BF16, FP16), (BF16, FP32)),
+    ],
+)
+def test_decode_types_and_remainders(kind, dtype, gate_dtype, model, tokens):
+    assert_sound(kind(model, tokens, dtype=dtype, gate_dtype=gate_dtype))
+
+
+@sweep
+@pytest.mark.parametrize("workload", [SharedExpert(SMALL, 9), FusedExperts(ROUTED, 9), GroupedMatmul(GROUPED, 9)])
+def test_row_major_weights(workload):
+    assert_sound(workload, nz=False)
+
+
+@sweep
+@pytest.mark.parametrize("group_score", ["max", "top2_sum"])
+@pytest.mark.parametrize("scoring", ["sigmoid", "softmax"])
+@pytest.mark.parametrize(("groups", "members", "kept"), [(2, 3, 1), (3, 20, 2), (8, 32, 4), (128, 8, 16)])
+def test_expert_groups(groups, members, kept, scoring, group_score):
+    model = MoEConfig(64, groups * members, 3, 32, groups=groups, kept_groups=kept, scoring=scoring)
+    assert_sound(MoeFusion(model, 19), group_score=group_score)
+
+
+@sweep
+@pytest.mark.parametrize(("soc", "problem"), [key for key in TABLE if key[0] == "910"], ids=str)
+def test_shipped_tilings(soc, problem):
+    assert_sound(next(workloads_for(soc, problem)).for_verifying())
+
+
+@sweep
+@pytest.mark.parametrize(("soc", "problem"), [key for key in TABLE if key[0] == "950"], ids=str)
+def test_shipped_tilings_of_the_950_obey_the_rules(soc, problem):
+    (launch,) = next(workloads_for(soc, problem)).launches(soc)
+    assert code_rules.violations(cpu.generate(launch, soc), launch) == []
+
+
+@sweep
+@pytest.mark.parametrize("tokens", [3, 35])
+@pytest.mark.parametrize(("activation", "dtype"), [("swiglu", BF16), ("gelu", FP16)])
+@pytest.mark.parametrize("quant", FusedExperts.quants)
+def test_routed_types(quant, activation, dtype, tokens):
+    assert_sound(FusedExperts(ROUTED, tokens, dtype=dtype, ep=2, quant=quant, activation=activation))
+
+
+@sweep
+@pytest.mark.parametrize("table", ["none", "expert_map", "expert_mask"])
+@pytest.mark.parametrize("counts", [(1, 4), (5, 32, 256), (257, 1024), (1025, 2048, 2051)], ids=str)
+def test_routed_ranges(counts, table):
+    mask = {"expert_map": None, "expert_mask": ints([1, 0, 0, 1, 1, 0, 1, 0])} if table == "expert_mask" else {}
+    for tokens in counts:
+        assert_sound(FusedExperts(ROUTED, tokens, ep=1 if table == "none" else 2), **mask)
+
+
+@sweep
+@pytest.mark.parametrize("tokens", [3, 100])
+def test_routing_that_is_skewed_or_out_of_range(tokens):
+    workload = FusedExperts(ROUTED, tokens, ep=2)
+    for ids in ([2, 2, 2, 2], [5, 6, 7, -1]):
+        assert_sound(workload, topk_ids=ints([ids] * tokens))
+    valid = {"topk_ids": ints([[-1, 1, -1, -1]] * tokens)}
+    assert_sound(workload, valid=valid, topk_ids=ints([[-5, 1, 8, 2**31 - 1]] * tokens))
+
+
+@sweep
+@pytest.mark.parametrize(
+    "model",
+    [RAGGED, MoEConfig(77, 3, 1, 13), MoEConfig(64, 300, 32, 32)]
+    + [MoEConfig(hidden, 10, top_k, 32) for hidden, top_k in ((2048, 8), (4096, 6), (6144, 9), (7168, 8), (16384, 2))],
+    ids=lambda model: f"H{model.hidden}-E{model.experts}-K{model.top_k}",
+)
+def test_routed_shapes(model):
+    for tokens in (2, 35):
+        assert_sound(FusedExperts(model, tokens))
+
+
+@sweep
+@pytest.mark.parametrize("tokens", [2, 35, 259])
+def test_routed_experts_of_glm(tokens):
+    assert_sound(FusedExperts(PRESETS["glm-4.5"], tokens, ep=8))
+
+
+@sweep
+@pytest.mark.parametrize(("quant", "k_groups"), [("w8a8", 1), ("w4a8", 1), ("w4a8", 2)])
+def test_group_shapes(quant, k_groups):
+    workload = GroupedMatmul(GROUPED, 100, quant=quant, k_groups=k_groups)
+    for counts in ([50, 50, 50, 50], [0, 200, 0, 0], [1, 81, 0, 80], [0, 0, 0, 0], [0, 0, 199, 1]):
+        assert_sound(workload, group_list=torch.tensor(counts))
+    assert_sound(workload, group_list=torch.tensor([3, 3, 120, 200]), group_list_type=0)
+    assert_sound(replace(workload, tokens=300))
+
+
+@sweep
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"shared_input": torch.ones(3, 2048), "shared_input_offset": 4, "shared_input_weight": -0.25},
+        {"shared_input": None, "pertoken_scale": None, "row_index": ints([3] * 19 + [9])},
+        {"shared_input": None, "scale": None, "logit": None, "row_index": None, "output_bs": 0},
+    ],
+    ids=lambda changes: "+".join(changes),
+)
+def test_grouped_options(changes):
+    assert_sound(GroupedMatmul(GROUPED, 10), **changes)
+
+
+@sweep
+@pytest.mark.parametrize("quant", GroupedMatmul.quants)
+def test_the_benchmarks_grouped_matmul(quant):
+    assert_sound(GroupedMatmul(find_model(GROUPED_MATMUL), 72, quant=quant))

@@ -1,0 +1,20 @@
+"""The shipped tilings, and the workloads that get them."""
+
+import itertools
+
+import torch
+
+from pypto_moe.kernels.tiling.table import SHIPPED, read_table
+from pypto_moe.tools.presets import PRESETS, TP_SIZES
+from pypto_moe.tools.workloads import WORKLOADS
+
+TABLE = {key: entry for path in sorted(SHIPPED.glob("*.json")) for key, entry in read_table(path).items()}
+
+
+def workloads_for(soc, problem):
+    types = itertools.product((torch.bfloat16, torch.float32), repeat=2)
+    for model, tp, (gate_dtype, dtype) in itertools.product(reversed(PRESETS.values()), TP_SIZES, types):
+        if dtype == torch.bfloat16 or problem.op == "gate":
+            workload = WORKLOADS[problem.op](model, problem.typical_tokens, tp, dtype, gate_dtype)
+            if workload.launches(soc)[-1].problem == problem:
+                yield workload

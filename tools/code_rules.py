@@ -1,0 +1,94 @@
+"""Rules for the code that PyPTO generates. Each stands for a way in which PyPTO is known to miscompile a sound graph.
+
+They read that code as text, so they need neither a compiler nor the pto headers.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+
+from pypto_moe.interfaces.runtime import over_reads
+from pypto_moe.interfaces.runtime.emulator import inspection
+from pypto_moe.interfaces.runtime.emulator.program import Program, Root
+from pypto_moe.interfaces.runtime.launch import Launch
+
+Check = Callable[[Program, Launch], Iterator[str]]
+RULES: dict[str, Check] = {}
+
+FLAG = re.compile(r"(set|wait)_flag\(PIPE_(\w+), PIPE_(\w+), EVENT_ID(\d+)\)")
+ROW_BROADCAST = re.compile(r"TExpand<.*\b3>\(")  # along the last of four axes, as PyPTO 0.2.0 counts them
+BROADCAST_FLAGS = {("V", "S", "0"), ("S", "V", "0")}  # which the pto headers set and wait for within it
+ROW_MAJOR_LOAD = re.compile(r"TLoad<CopyInMode::ND2NZ.*?\(\w+, (gmTensor_\d+)")
+
+
+def rule(check: Check) -> None:
+    RULES[check.__name__.removeprefix("_")] = check
+
+
+def violations(program: Program, launch: Launch) -> list[str]:
+    return list(dict.fromkeys(f"{name}: {text}" for name, check in RULES.items() for text in check(program, launch)))
+
+
+@rule
+def _bound_addresses(program: Program, launch: Launch) -> Iterator[str]:
+    """PyPTO 0.2.0 gives a gather no address for part of an index that its own loop body computes."""
+    return map(str, inspection.unbound_addresses(program))
+
+
+@rule
+def _own_scatter_targets(program: Program, launch: Launch) -> Iterator[str]:
+    """PyPTO 0.2.0 gives equal tiles one buffer, even if each is then scattered into."""
+    return map(str, inspection.shared_scatter_targets(program))
+
+
+@rule
+def _free_flags(program: Program, launch: Launch) -> Iterator[str]:
+    """PyPTO 0.2.0 hands out a flag that the pto headers use too. Setting one twice can hang the core."""
+    for leaf in program.leaves.values():
+        pending: set[tuple[str, ...]] = set()
+        for number, line in enumerate(leaf.source.split("\n"), 1):
+            flag = FLAG.search(line)
+            if flag and flag[1] == "wait":
+                pending.discard(flag.groups()[1:])
+                continue
+            taken = {flag.groups()[1:]} if flag else BROADCAST_FLAGS if ROW_BROADCAST.search(line) else set()
+            for source, target, event in sorted(taken & pending):
+                yield f"flag {source} -> {target}, id {event}, is set twice in {program.kernel} ({leaf.place(number)})"
+            if flag:
+                pending |= taken
+
+
+def _arguments_by_slot(program: Program) -> dict[int, int]:
+    """An argument's own slot, and those of its reshapes."""
+    arguments = {slot: index for index, slot in enumerate(program.argument_slots)}
+    for root in program.roots:
+        for tensor in root.tensors:
+            if tensor.role == "outcast" and tensor.reshape_of >= 0:
+                source = arguments.get(root.incast_slots[tensor.reshape_of])
+                arguments |= {slot: source for slot in root.outcast_slots[tensor.number] if source is not None}
+    return arguments
+
+
+def _row_major_operands(program: Program, root: Root) -> Iterator[tuple[int, str]]:
+    """The slot of each incast that the cube loads row-major, and where."""
+    for task in root.tasks:
+        leaf = program.leaves.get(task.leaf)
+        if leaf is None or leaf.core != "aic":
+            continue
+        for name in set(ROW_MAJOR_LOAD.findall(leaf.source)):
+            start = leaf.source.index(f" {name}(")
+            address = inspection.ADDRESS.search(leaf.source, start)
+            assert address is not None
+            tensor = root.tensors[task.attributes[int(address[2])]]
+            if tensor.role == "incast":
+                yield root.incast_slots[tensor.number], leaf.place(leaf.source.count("\n", 0, start) + 1)
+
+
+@rule
+def _room_for_loads(program: Program, launch: Launch) -> Iterator[str]:
+    """PyPTO 0.2.0 loads a row-major matmul operand in whole tiles, so the launch must know of it and make room."""
+    arguments, known = _arguments_by_slot(program), over_reads.spare_rows(launch, ())
+    for root in program.roots:
+        for slot, place in _row_major_operands(program, root):
+            if slot in arguments and arguments[slot] not in known:
+                name = program.arguments[arguments[slot]]
+                yield f"a matmul of {program.kernel} may read past the end of {name}, which gets no room ({place})"
