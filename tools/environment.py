@@ -6,6 +6,10 @@ import platform
 import re
 from pathlib import Path
 
+from packaging.version import Version
+
+DRIVER_INFO = Path("/usr/local/Ascend/driver/version.info")
+
 
 def installed(distribution: str) -> str | None:
     try:
@@ -14,17 +18,40 @@ def installed(distribution: str) -> str | None:
         return None
 
 
+def _version_in(path: Path) -> str | None:
+    try:
+        match = re.search(r"(?im)^version=(.+)$", path.read_text(errors="replace"))
+    except OSError:
+        return None
+    return match[1].strip() if match else None
+
+
 def cann() -> str | None:
     """CANN's version, or None if its environment is not set up."""
     home = os.environ.get("ASCEND_HOME_PATH")
     if not home or not Path(home).is_dir():
         return None
-    for path in [*Path(home).glob("*/ascend_toolkit_install.info"), *Path(home).glob("*/version.info")]:
-        if match := re.search(r"(?im)^version=(.+)$", path.read_text(errors="replace")):
-            return match[1].strip()
-    return "unknown version"
+    paths = [*Path(home).glob("*/ascend_toolkit_install.info"), *Path(home).glob("*/version.info")]
+    return next(filter(None, map(_version_in, paths)), "unknown version")
+
+
+def driver() -> str | None:
+    """The NPU driver's version, or None if it cannot be read."""
+    return _version_in(DRIVER_INFO)
+
+
+def release(version: str | None) -> Version | None:
+    """The first two numbers of a version. Ascend's, such as 8.3.RC1.alpha002, go on in forms that Python's lack."""
+    match = re.match(r"\d+\.\d+", version or "")
+    return Version(match[0]) if match else None
 
 
 def versions() -> dict[str, str | None]:
     packages = {name: installed(name) for name in ("pypto-moe", "pypto", "torch", "torch_npu")}
-    return {**packages, "cann": cann(), "python": platform.python_version(), "platform": platform.platform()}
+    return {
+        **packages,
+        "cann": cann(),
+        "driver": driver(),
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+    }

@@ -1,25 +1,38 @@
 """`pypto-moe doctor`."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import typer
+from packaging.version import Version
 from rich.console import Console
 
 from pypto_moe.interfaces import tilings
+from pypto_moe.interfaces.runtime.emulator import requirements
 from pypto_moe.interfaces.runtime.files import cache_dir, user_table_path
 from pypto_moe.kernels.tiling.problem import Problem
-from pypto_moe.tools.environment import cann, installed
+from pypto_moe.tools.environment import DRIVER_INFO, cann, driver, installed, release
 
 SET_UP_CANN = "Install CANN and run `source /usr/local/Ascend/ascend-toolkit/set_env.sh`."
 BUILD_CANNS_PYPTO = "CANN's PyPTO builds itself on first import. Install cmake, python3-dev and 'pybind11>=2.13.6'."
 USE_CANNS_PYPTO = "Run `pip uninstall pypto`, and install CANN's PyPTO package into this Python or onto PYTHONPATH."
+USE_PIPS_PYPTO = "Run `pip install pypto==0.2.0`, or install the CANN that this PyPTO came with."
+
+CANN_WITH_PYPTO = Version("9.1")  # the first that brings its own
+CANN_WITH_NEW_FRONT_END = Version("9.2")
+OLDEST_DRIVER = Version("25.5")  # for those, on a 910
+AARCH64_COMPILER = "toolkit/toolchain/hcc/bin/aarch64-target-linux-gnu-g++"
+# Every PyPTO inside CANN calls itself 0.2.1, so they are told apart by feature.
+PYPTOS_CANN = f"""
+from pypto_moe.kernels import jit
+print("{CANN_WITH_NEW_FRONT_END}" if jit.front_end_options() else "{CANN_WITH_PYPTO}" if jit.IS_CANN_9 else "earlier")
+"""
 
 
 class Finding(NamedTuple):
@@ -38,12 +51,44 @@ def _probe(code: str) -> tuple[bool, str]:
     return done.returncode == 0, lines[-1] if lines else f"exit status {done.returncode}"
 
 
+def _has_own_pypto() -> bool:
+    version = release(cann())
+    return version is not None and version >= CANN_WITH_PYPTO
+
+
+def _driver(soc: str) -> Finding:
+    if (version := driver()) is None:
+        return Finding("driver", f"unknown version: {DRIVER_INFO} names none")
+    number = release(version)
+    is_too_old = number is not None and number < OLDEST_DRIVER and soc != "950" and _has_own_pypto()
+    remedy = f"The PyPTO of CANN {cann()} launches nothing on it. Install driver {OLDEST_DRIVER} or later."
+    return Finding("driver", version, remedy if is_too_old else "")
+
+
+def _device_toolchain() -> Iterator[Finding]:
+    """What PyPTO needs to compile for a chip, besides CANN's own compiler."""
+    if cann() is None:
+        return
+    compiler = Path(os.environ["ASCEND_HOME_PATH"], AARCH64_COMPILER)
+    if shutil.which(compiler):
+        yield Finding("aarch64 g++", str(compiler))
+    else:
+        remedy = "Install the whole CANN toolkit. Without it, PyPTO only warns, and its kernels fail on the chip."
+        yield Finding("aarch64 g++", f"none at {compiler}", remedy)
+    if folder := requirements.header_folder():
+        yield Finding("pto headers", str(folder))
+    else:
+        variable = "PTO_TILE_LIB_CODE_PATH" if os.environ.get("PTO_TILE_LIB_CODE_PATH") else "ASCEND_HOME_PATH"
+        remedy = "Install CANN's pto-isa package, or set PTO_TILE_LIB_CODE_PATH to a folder with include/pto."
+        yield Finding("pto headers", f"none under {variable}={os.environ[variable]}", remedy)
+
+
 def _npu() -> Iterator[Finding]:
     version, torch_version = installed("torch_npu"), installed("torch") or ""
     if version is None:
         yield Finding("torch_npu", "not installed; for an NPU, install the torch_npu of your torch version")
         yield Finding("CANN", cann() or "not set up")
-        yield Finding("SoC", "none; kernels run in PyPTO's interpreter")
+        yield Finding("SoC", "none; kernels run on the CPU")
         return
     loads, message = _probe("import torch, torch_npu")
     if version.split(".")[:2] != torch_version.split(".")[:2]:
@@ -60,23 +105,34 @@ def _npu() -> Iterator[Finding]:
         _probe("from pypto_moe.interfaces.runtime import npu; print(npu.soc())") if loads else (False, "unknown")
     )
     yield Finding("SoC", soc, "Check the driver with `npu-smi info`." if loads and not found else "")
+    yield _driver(soc)
+
+
+def _pypto(version: str) -> Finding:
+    """A PyPTO generates code for the headers and the runtime of its own CANN."""
+    if (ours := release(cann())) is None:
+        return Finding("pypto", version)
+    theirs = release(_probe(PYPTOS_CANN)[1])
+    if theirs is None and _has_own_pypto():
+        return Finding("pypto", f"{version} hides the PyPTO of CANN {cann()}", USE_CANNS_PYPTO)
+    if theirs is not None and theirs != min(ours, CANN_WITH_NEW_FRONT_END):
+        remedy = USE_CANNS_PYPTO if _has_own_pypto() else USE_PIPS_PYPTO
+        return Finding("pypto", f"{version} is from CANN {theirs}, and does not match CANN {cann()}", remedy)
+    return Finding("pypto", version)
 
 
 def _libraries() -> Iterator[Finding]:
-    has_own_pypto = [int(number) for number in re.findall(r"\d+", cann() or "")[:2]] >= [9, 1]
     remedies = {
         "torch": "pip install 'torch>=2.7'",
-        "pypto": BUILD_CANNS_PYPTO if has_own_pypto else "pip install 'pypto>=0.2,<0.3'",
+        "pypto": BUILD_CANNS_PYPTO if _has_own_pypto() else "pip install 'pypto>=0.2,<0.3'",
     }
     for name, remedy in remedies.items():
         loads, message = _probe(f"import {name}")
         state = installed(name) or "unknown version"
         if not loads:
             yield Finding(name, f"cannot load: {message}", remedy)
-        elif (name, state) == ("pypto", "0.2.0") and has_own_pypto:
-            yield Finding(name, f"0.2.0 hides the PyPTO of CANN {cann()}", USE_CANNS_PYPTO)
         else:
-            yield Finding(name, state)
+            yield _pypto(state) if name == "pypto" else Finding(name, state)
 
 
 def _cpu_tools() -> Iterator[Finding]:
@@ -90,6 +146,19 @@ def _cpu_tools() -> Iterator[Finding]:
         yield Finding("compiler", f"{message}, but no g++", "PyPTO's compiler runs g++ by name: apt install g++")
     else:
         yield Finding("compiler", shutil.which(message.split()[0]) or message)
+
+
+def _emulator() -> Iterator[Finding]:
+    _, runner = _probe("from pypto_moe.interfaces.runtime import dispatch; print(dispatch.cpu_runner())")
+    if "PYPTO_MOE_CPU" in runner:  # any other failure is torch's, which has a line of its own
+        yield Finding("CPU runs", "unusable", runner.partition(": ")[2])
+    is_chosen = runner == "emulator"
+    if (missing := requirements.missing()) is None:
+        yield Finding("emulator", "in use" if is_chosen else "ready; PYPTO_MOE_CPU=emulator turns it on")
+    elif is_chosen:
+        yield Finding("emulator", "cannot run, though PYPTO_MOE_CPU asks for it", missing)
+    else:
+        yield Finding("emulator", f"optional, and not ready. {missing}")
 
 
 def _files() -> Iterator[Finding]:
@@ -109,7 +178,7 @@ def _files() -> Iterator[Finding]:
 def doctor() -> None:
     """Report what is installed, and how to mend what is wrong."""
     console, healthy = Console(highlight=False, markup=False, soft_wrap=True), True
-    for part in (_libraries, _npu, _cpu_tools, _files):
+    for part in (_libraries, _npu, _device_toolchain, _cpu_tools, _emulator, _files):
         for subject, state, remedy in part():
             console.print(f"{'FIX' if remedy else 'ok':4}{subject:13}{state}", style="red" if remedy else None)
             if remedy:

@@ -2,6 +2,9 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+from pypto_moe.tools import environment
 from pypto_moe.tools.commands import doctor
 
 
@@ -11,9 +14,9 @@ def test_a_torch_npu_that_cannot_load(tmp_path):
     (info := tmp_path / "torch_npu-2.1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: torch_npu\nVersion: 2.1.0\n")
     (info / "entry_points.txt").write_text("[torch.backends]\ntorch_npu = torch_npu:_autoload\n")
-    environment = os.environ | {"PYTHONPATH": str(tmp_path), "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
+    variables = os.environ | {"PYTHONPATH": str(tmp_path), "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
     command = [sys.executable, "-m", "pypto_moe.tools.cli", "doctor"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.returncode == 1 and done.stderr == ""
     for text in ("cannot load: ImportError: libhccl.so", "set_env.sh", "does not match torch", "ok  pypto        0.2"):
         assert text in done.stdout
@@ -28,8 +31,83 @@ def test_a_corrupt_table_and_an_unusable_cache(user_table, monkeypatch):
     assert "PYPTO_MOE_CACHE" in cache.remedy and str(user_table) in table.remedy
 
 
-def test_the_wheel_that_hides_canns_own_pypto(monkeypatch):
-    monkeypatch.setattr(doctor, "_probe", lambda code: (True, ""))
-    for cann, remedy in (("8.5.0", ""), ("9.1.0", doctor.USE_CANNS_PYPTO)):
-        monkeypatch.setattr(doctor, "cann", lambda version=cann: version)
-        assert [finding.remedy for finding in doctor._libraries()] == ["", remedy]
+@pytest.fixture
+def install_cann(tmp_path, monkeypatch):
+    def install(version):
+        (tmp_path / "toolkit").mkdir(exist_ok=True)
+        (tmp_path / "toolkit/version.info").write_text(f"Version={version}\n")
+        monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path))
+        return tmp_path
+
+    monkeypatch.delenv("PTO_TILE_LIB_CODE_PATH", raising=False)
+    return install
+
+
+@pytest.mark.parametrize(
+    ("cann", "pyptos_cann", "remedy"),
+    [
+        ("8.5.0", "earlier", ""),
+        ("9.1.0", "9.1", ""),
+        ("9.2.0-beta.2", "9.2", ""),
+        ("9.10.0", "9.2", ""),
+        ("9.1.0", "earlier", doctor.USE_CANNS_PYPTO),
+        ("9.2.1", "9.1", doctor.USE_CANNS_PYPTO),
+        ("9.1.0", "9.2", doctor.USE_CANNS_PYPTO),
+        ("8.3.RC1.alpha002", "9.1", doctor.USE_PIPS_PYPTO),
+    ],
+)
+def test_a_pypto_that_does_not_match_its_cann(install_cann, monkeypatch, cann, pyptos_cann, remedy):
+    install_cann(cann)
+    monkeypatch.setattr(doctor, "_probe", lambda code: (True, pyptos_cann))
+    assert [finding.remedy for finding in doctor._libraries()] == ["", remedy]
+
+
+def test_the_installed_pypto_is_recognised():
+    expected = ["earlier"] if environment.installed("pypto") == "0.2.0" else ["9.1", "9.2"]
+    assert doctor._probe(doctor.PYPTOS_CANN)[1] in expected
+
+
+@pytest.mark.parametrize(
+    ("driver", "cann", "soc", "is_too_old"),
+    [
+        ("25.2.0", "9.1.0", "910", True),
+        ("24.1.rc2", "9.2.1", "910", True),
+        ("25.5.0", "9.1.0", "910", False),
+        ("25.10.0", "9.1.0", "910", False),
+        ("25.2.0", "8.5.0", "910", False),
+        ("25.2.0", "9.1.0", "950", False),
+        (None, "9.1.0", "910", False),
+    ],
+)
+def test_the_driver(install_cann, monkeypatch, driver, cann, soc, is_too_old):
+    monkeypatch.setattr(environment, "DRIVER_INFO", install_cann(cann) / "driver.info")
+    if driver:
+        environment.DRIVER_INFO.write_text(f"Version={driver}\nascendhal_version=7.35.23\n")
+    finding = doctor._driver(soc)
+    assert (driver or "unknown") in finding.state and ("25.5 or later" in finding.remedy) == is_too_old
+
+
+def test_the_aarch64_compiler_and_the_headers(install_cann, monkeypatch):
+    def wrong():
+        return [finding.subject for finding in doctor._device_toolchain() if finding.remedy]
+
+    home = install_cann("9.1.0")
+    assert wrong() == ["aarch64 g++", "pto headers"]
+    for path in (home / doctor.AARCH64_COMPILER, home / "include/pto/pto-inst.hpp"):
+        path.parent.mkdir(parents=True)
+        path.touch(0o755)
+    assert wrong() == []
+    monkeypatch.setenv("PTO_TILE_LIB_CODE_PATH", str(home / "elsewhere"))
+    assert wrong() == ["pto headers"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "remedy"), [("interpreter", ""), ("emulator", "PTO_TILE_LIB_CODE_PATH"), ("emulate", "PYPTO_MOE_CPU")]
+)
+def test_the_emulators_needs_count_only_if_it_is_chosen(install_cann, monkeypatch, mode, remedy):
+    install_cann("9.1.0")
+    monkeypatch.setenv("PYPTO_MOE_CPU", mode)
+    findings = list(doctor._emulator())
+    remedies = "".join(finding.remedy for finding in findings)
+    assert remedy in remedies and bool(remedies) == bool(remedy)
+    assert "needs the pto headers" in findings[-1].state + findings[-1].remedy
