@@ -50,6 +50,8 @@ def weight(name: str, tensor: torch.Tensor) -> torch.Tensor:
         raise ValueError(f"{name} must have the ND or NZ layout, got NPU format {layout}")
     if tensor.untyped_storage().nbytes() - tensor.nbytes >= 16 * tensor.shape[-1]:  # more than padding
         raise ValueError(f"{name} must be a whole NZ tensor, got a slice of one. Slice it first, then call to_nz.")
+    if tensor._base is not None and tensor._base.shape[-2:] != tensor.shape[-2:]:
+        raise ValueError(f"{name} must be a whole NZ tensor, got a reshape of one. Reshape it first, then call to_nz.")
     if not fits_nz(tensor):
         raise ValueError(
             f"{name} must be ND at shape {list(tensor.shape)}, got NZ: PyPTO takes NZ only with rows in multiples "

@@ -1,19 +1,28 @@
 """Which tiling a call gets: the user's table first, then the shipped ones, then the default."""
 
+import contextlib
 import functools
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pypto_moe.interfaces.runtime.files import user_table_path
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.space import default_tiling
-from pypto_moe.kernels.tiling.table import SHIPPED, Table, read_table
+from pypto_moe.kernels.tiling.table import SHIPPED, Scheduling, Table, read_table
 
 
 class Choice(NamedTuple):
     tiling: Any
     origin: str  # "shipped", "default" or the path of the user's table
+    scheduling: Scheduling = Scheduling()
+
+    def settings(self) -> str:
+        return ", ".join([str(self.tiling), *(f"{name}={value}" for name, value in self.scheduling.options().items())])
+
+
+_on_trial: dict[tuple[str, Problem], Choice] = {}
 
 
 @functools.cache
@@ -26,11 +35,24 @@ def tables() -> list[tuple[str, Table]]:
 
 @functools.cache
 def choose(soc: str, problem: Problem) -> Choice:
-    found = (Choice(table[soc, problem].tiling, origin) for origin, table in tables() if (soc, problem) in table)
-    choice = next(found, None) or Choice(default_tiling(problem), "default")
+    entries = ((table.get((soc, problem)), origin) for origin, table in tables())
+    found = (Choice(entry.tiling, origin, entry.scheduling) for entry, origin in entries if entry)
+    choice = _on_trial.get((soc, problem)) or next(found, None) or Choice(default_tiling(problem), "default")
     if os.environ.get("PYPTO_MOE_SHOW_TILING"):
-        print(f"pypto-moe: {problem} on {soc} uses {choice.tiling} ({choice.origin})", file=sys.stderr)
+        print(f"pypto-moe: {problem} on {soc} uses {choice.settings()} ({choice.origin})", file=sys.stderr)
     return choice
+
+
+@contextlib.contextmanager
+def on_trial(soc: str, problem: Problem, tiling: Any, scheduling: Scheduling) -> Iterator[None]:
+    """Calls get this candidate as if it were in the first table."""
+    _on_trial[soc, problem] = Choice(tiling, "on trial", scheduling)
+    choose.cache_clear()
+    try:
+        yield
+    finally:
+        del _on_trial[soc, problem]
+        choose.cache_clear()
 
 
 def reload() -> None:

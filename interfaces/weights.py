@@ -39,11 +39,10 @@ def to_nz(weight: Tensor) -> Tensor:
     It stays row-major on the CPU, and where PyPTO has no NZ for its shape or type.
     """
     _check_matrices(weight)
-    weight = weight.contiguous()
-    if not npu.holds(weight) or not fits_nz(weight):
-        return weight
-    npu.backend().npu.config.allow_internal_format = True  # otherwise the cast silently does nothing
-    return npu.backend().npu_format_cast(weight, npu.FORMAT_NZ)
+    if not npu.holds(weight):
+        return weight.contiguous()
+    weight = npu.as_nd(weight)
+    return npu.nz_copy(weight) if fits_nz(weight) else weight.contiguous()
 
 
 def pack_int4(weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:

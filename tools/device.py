@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.runtime import npu, schedules
 from pypto_moe.tools import stock
 from pypto_moe.tools.accuracy import FFN_TOLERANCE, STOCK_FFN_TOLERANCE, Accuracy, Error
 from pypto_moe.tools.workloads.base import Arguments, Workload
@@ -31,7 +31,8 @@ def find(index: int | None = None) -> torch.device | None:
 def capture(call: Callable[[], Any]) -> tuple[Any, Any]:
     """An NPUGraph of `call`, and the tensors that each replay writes."""
     runtime = npu.backend().npu
-    call()  # compiles
+    with schedules.keeping():
+        call()  # compiles
     runtime.synchronize()
     graph = runtime.NPUGraph()
     with runtime.graph(graph):

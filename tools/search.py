@@ -12,25 +12,27 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 from pypto_moe.interfaces import tilings
-from pypto_moe.interfaces.runtime import cpu, dispatch, npu, toolchain
+from pypto_moe.interfaces.runtime import cpu, npu, toolchain
 from pypto_moe.interfaces.runtime.files import cache_dir
-from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels import config
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.space import Choose, build_tiling, default_tiling
-from pypto_moe.kernels.tiling.table import Entry, tiling_from_json
+from pypto_moe.kernels.tiling.table import Entry, Scheduling, tiling_from_json
 from pypto_moe.tools import device, measure, verification
 from pypto_moe.tools.verification import Verdict
 from pypto_moe.tools.workloads.base import CYCLES_PER_US, Workload
 
 REACH = 4  # options on either side of the default that a choice may move
 MAX_REPEATS = 60  # this many known tilings in a row end the search
+SCHEDULING_OPTIONS = {"device_sched_mode": (0, 1, 2, 3), "stitch_function_max_num": (8, 16, 32, 64, 128)}
+SCHEDULING_SHARE = 0.25  # of a search's time on a chip
+LEAST_GAIN = 0.02  # of a scheduling option: less is noise, and not worth a larger workspace
 
 
 class Judge(Protocol):
@@ -41,6 +43,13 @@ class Judge(Protocol):
     def cycles(self, tiling: Any) -> int: ...
 
     def verify(self, tiling: Any) -> Verdict: ...
+
+
+@runtime_checkable
+class SchedulingJudge(Judge, Protocol):
+    """A judge to which scheduling options make a difference."""
+
+    def under(self, scheduling: Scheduling) -> Judge: ...
 
 
 class CostModelJudge:
@@ -57,14 +66,12 @@ class CostModelJudge:
         return verification.on_host(self.workload.for_verifying(), self.soc, tilings={self.problem: tiling})
 
 
-def _on_device(index: int, workload: Workload, problem: Problem, tiling: Any, timing: bool) -> Any:
+def _on_device(
+    index: int, workload: Workload, problem: Problem, scheduling: Scheduling, tiling: Any, timing: bool
+) -> Any:
     target = device.find(index)
     assert target is not None
-
-    def run(launch: Launch) -> None:
-        npu.run(launch.with_tiling(tiling) if launch.problem == problem else launch)
-
-    with dispatch.intercept(run, npu.soc()):
+    with tilings.on_trial(npu.soc(), problem, tiling, scheduling):
         if not timing:
             return verification.on_device(workload, target)
         arguments = workload.to_device(workload.arguments(), target)
@@ -76,8 +83,12 @@ class DeviceJudge:
 
     source = "device"
 
-    def __init__(self, workload: Workload, problem: Problem, index: int) -> None:
-        self.job = index, workload, problem
+    def __init__(self, workload: Workload, problem: Problem, index: int, scheduling: Scheduling | None = None) -> None:
+        self.job = index, workload, problem, scheduling or Scheduling()
+
+    def under(self, scheduling: Scheduling) -> "DeviceJudge":
+        index, workload, problem, _ = self.job
+        return DeviceJudge(workload, problem, index, scheduling)
 
     def _call(self, tiling: Any, timing: bool) -> Any:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
@@ -162,6 +173,44 @@ def _propose(study: optuna.Study, problem: Problem, steps: dict[str, int]) -> tu
     return trial, build_tiling(problem, _stepping(lambda name: trial.suggest_int(name, -REACH, REACH)))
 
 
+def _verified(judge: Judge, tiling: Any, cycles: int) -> Entry | None:
+    try:
+        verdict = judge.verify(tiling)
+    except RuntimeError:
+        return None
+    if verdict.failures:
+        return None
+    return Entry(tiling, cycles, float(f"{max(verdict.errors.values()):.2g}"), judge.source, toolchain.pypto_version())
+
+
+def _with_best_scheduling(
+    best: Entry, in_use: tilings.Choice, judge: SchedulingJudge, study: optuna.Study, has_time: Callable[[], bool]
+) -> Entry:
+    """Vary one option at a time. A change is kept if it gains enough and passes verification."""
+
+    def better(tiling: Any, scheduling: Scheduling, least_gain: float) -> Entry | None:
+        name = f"{tiling} {scheduling}"
+        if name not in study.user_attrs:
+            try:
+                study.set_user_attr(name, judge.under(scheduling).cycles(tiling))
+            except RuntimeError:
+                study.set_user_attr(name, None)
+        cycles = study.user_attrs[name]
+        if not cycles or cycles >= best.cycles * (1 - least_gain):
+            return None
+        entry = _verified(judge.under(scheduling), tiling, cycles)
+        return entry and dataclasses.replace(entry, scheduling=scheduling)
+
+    winner = best.tiling
+    for option, values in SCHEDULING_OPTIONS.items():
+        for value in values:
+            if has_time():
+                best = better(winner, best.scheduling._replace(**{option: value}), LEAST_GAIN) or best
+    if in_use.scheduling.options():  # never end up slower than today
+        best = better(in_use.tiling, in_use.scheduling, 0) or best
+    return best
+
+
 def search(
     problem: Problem,
     soc: str,
@@ -171,8 +220,12 @@ def search(
     stop: threading.Event,
     on_trial: Callable[[], object],
 ) -> Entry | None:
-    """The fastest tiling that also passes verification, of up to `trials` in all, those of earlier runs included."""
-    deadline = time.monotonic() + seconds
+    """The fastest tiling that also passes verification, of up to `trials` in all, those of earlier runs included.
+
+    On a chip, the winner's scheduling options are searched next.
+    """
+    end = time.monotonic() + seconds
+    deadline = end - seconds * SCHEDULING_SHARE if isinstance(judge, SchedulingJudge) else end
     study = _open_study(soc, problem, judge.source)
     like = default_tiling(problem)
     tried: dict[Any, int | None] = {
@@ -202,16 +255,12 @@ def search(
         trial.set_user_attr("tiling", dataclasses.asdict(tiling))
         trial.set_user_attr("cycles", cycles)
         study.tell(trial, cycles, optuna.trial.TrialState.COMPLETE if cycles else optuna.trial.TrialState.FAIL)
-    cycles_of(tilings.choose(soc, problem).tiling)  # never end up slower than today
+    in_use = tilings.choose(soc, problem)
+    cycles_of(in_use.tiling)  # never end up slower than today
 
     ranking = sorted(((cycles, tiling) for tiling, cycles in tried.items() if cycles), key=lambda pair: pair[0])
-    for cycles, tiling in ranking[:5]:
-        try:
-            verdict = judge.verify(tiling)
-        except RuntimeError:
-            continue
-        if not verdict.failures:
-            return Entry(
-                tiling, cycles, float(f"{max(verdict.errors.values()):.2g}"), judge.source, toolchain.pypto_version()
-            )
-    return None
+    best = next(filter(None, (_verified(judge, tiling, cycles) for cycles, tiling in ranking[:5])), None)
+    if best is None or not isinstance(judge, SchedulingJudge):
+        return best
+    end = max(end, time.monotonic() + seconds * SCHEDULING_SHARE)  # checking the winner comes on top
+    return _with_best_scheduling(best, in_use, judge, study, lambda: time.monotonic() < end and not stop.is_set())

@@ -84,8 +84,25 @@ def _fused(ffn: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor, Te
     return sequence
 
 
-def grouped_matmul_finalize_routing(x: Tensor, w: Tensor, group_list: Tensor, **keywords: Any) -> Tensor:
-    return npu.backend().npu_grouped_matmul_finalize_routing(x, w, group_list, **keywords)
+def takes_grouped_matmul(experts: int, depth: int, width: int, shared_rows: int, int4: bool = False) -> bool:
+    """Whether the stock grouped matmul accepts these sizes."""
+    fits = (depth, width) == (2048, 7168) if int4 else depth % 16 == 0 and width % 32 == 0 and width >= 256
+    return fits and experts <= 256 and shared_rows <= 2048
+
+
+def grouped_matmul_finalize_routing(
+    x: Tensor, w: Tensor, group_list: Tensor, *, shared_input: Tensor, **keywords: Any
+) -> Tensor:
+    int4 = w.dtype == torch.int32
+    experts, depth, width = len(w), x.shape[1], shared_input.shape[1]
+    if not takes_grouped_matmul(experts, depth, width, len(shared_input), int4):
+        raise RuntimeError(
+            f"torch_npu has no grouped matmul for e = {experts}, k = {depth}, n = {width} "
+            f"and {len(shared_input)} shared rows with {'int4' if int4 else 'int8'} weights"
+        )
+    if not int4 and npu.storage_format(w) != npu.FORMAT_NZ:  # it takes int8 weights only as NZ
+        w = npu.nz_copy(w)
+    return npu.backend().npu_grouped_matmul_finalize_routing(x, w, group_list, shared_input=shared_input, **keywords)
 
 
 def fused_experts(
@@ -100,8 +117,8 @@ def fused_experts(
     **_: Any,
 ) -> Tensor:
     """W8A8 SwiGLU, as the shared expert's chain on every token for each expert. A golden, far too slow to time."""
-    ops, local = npu.backend(), topk_ids if expert_map is None else expert_map[topk_ids.long()]
-    up, down = ops.npu_format_cast(w13, 2), ops.npu_format_cast(w2, 2)  # ND, to slice
+    local = topk_ids if expert_map is None else expert_map[topk_ids.long()]
+    up, down = npu.as_nd(w13), npu.as_nd(w2)  # to slice
     out = torch.zeros_like(hidden_states, dtype=torch.float32)
     for expert in range(len(w13)):
         result = ffn_shared_expert_quant(hidden_states, up[expert], w13_scale[expert], down[expert], w2_scale[expert])

@@ -11,9 +11,13 @@ from typing import Any
 
 import torch
 
+from pypto_moe.interfaces import tilings
+from pypto_moe.interfaces.runtime import reservations, schedules, variants
 from pypto_moe.interfaces.runtime.files import cache_dir
-from pypto_moe.interfaces.runtime.launch import KernelError, Launch, load_kernel
+from pypto_moe.interfaces.runtime.launch import KernelError, Launch
+from pypto_moe.kernels.tiling.table import Scheduling
 
+FORMAT_ND = 2
 FORMAT_NZ = 29
 ROW_MAJOR_FORMATS = (0, 2, 30)  # NCHW, ND and NCDHW differ in name only
 
@@ -53,6 +57,20 @@ def storage_format(tensor: torch.Tensor) -> int:
     return int(backend().get_npu_format(tensor))
 
 
+def as_nd(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if storage_format(tensor) in ROW_MAJOR_FORMATS else backend().npu_format_cast(tensor, FORMAT_ND)
+
+
+def nz_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """An ND tensor as NZ.
+
+    torch_npu converts a view's whole base, tiled for the base's shape, and Python cannot always tell a view. So we
+    convert a copy, which is its own base.
+    """
+    backend().npu.config.allow_internal_format = True  # otherwise the cast silently does nothing
+    return backend().npu_format_cast(tensor.clone(memory_format=torch.contiguous_format), FORMAT_NZ)
+
+
 @functools.cache
 def _redirect_output() -> None:
     """PyPTO would leave its build files in the working and home directories."""
@@ -61,6 +79,16 @@ def _redirect_output() -> None:
     atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
     os.environ.setdefault("TILE_FWK_OUTPUT_DIR", folder)
     os.environ.setdefault("PYPTO_HOME", folder)
+
+
+def _queue(launch: Launch) -> None:
+    scheduling = tilings.choose(soc(), launch.problem).scheduling if launch.problem else Scheduling()
+    is_kept = schedules.is_kept(launch)
+    kernel = variants.scheduled(launch.kernel, scheduling, is_kept)
+    if launch.scratch and variants.is_cann_9():  # only loops that pass rows to one another need a table
+        layouts = tuple(storage_format(launch.tensors[index]) for index in launch.weights)
+        kernel = reservations.with_room(kernel, launch, layouts)
+    kernel(*(schedules.without_steering(launch.tensors) if is_kept else launch.tensors), *launch.config)
 
 
 def run(launch: Launch) -> None:
@@ -76,10 +104,9 @@ def run(launch: Launch) -> None:
                 f"This process runs kernels on {_device_in_use}, got tensors on {device}. Use one process per NPU."
             )
         _redirect_output()
-        kernel = load_kernel(launch.kernel)
         try:
             # PyPTO takes its stream and its workspace from the current device.
             with backend().npu.device(device.index):
-                kernel(*launch.tensors, *launch.config)
+                _queue(launch)
         except Exception as error:
             raise KernelError(f"{launch.kernel} failed on {device}: {error}") from error

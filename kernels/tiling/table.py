@@ -4,7 +4,7 @@ import dataclasses
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.space import default_tiling
@@ -17,6 +17,19 @@ class TableError(ValueError):
     """A tuning table cannot be used."""
 
 
+class Scheduling(NamedTuple):
+    """Runtime options of PyPTO, by its names, that only a chip can time. None leaves the kernel's own."""
+
+    device_sched_mode: int | None = None
+    stitch_function_max_num: int | None = None
+
+    def options(self) -> dict[str, int]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
+
+
+SCHEDULING_RANGES = {"device_sched_mode": range(4), "stitch_function_max_num": range(1, 1025)}
+
+
 @dataclass(frozen=True)
 class Entry:
     tiling: Any
@@ -24,6 +37,7 @@ class Entry:
     error: float  # worst row's relative error against the reference
     source: str  # "cost_model" or "device"
     pypto: str
+    scheduling: Scheduling = dataclasses.field(default_factory=Scheduling)
 
 
 Table = dict[tuple[str, Problem], Entry]  # keyed by (SoC, problem)
@@ -43,6 +57,20 @@ def tiling_from_json(fields: dict[str, Any], like: Any) -> Any:
     return type(like)(**values)
 
 
+def _scheduling_from_json(options: dict[str, Any]) -> Scheduling:
+    for name, value in dict(options).items():
+        allowed = SCHEDULING_RANGES[name]
+        if type(value) is not int or value not in allowed:
+            raise ValueError(f"{name} must be an integer from {allowed[0]} to {allowed[-1]}, got {value!r}")
+    return Scheduling(**options)
+
+
+def _entry_to_json(entry: Entry) -> dict[str, Any]:
+    fields = dataclasses.asdict(entry)
+    options = fields.pop("scheduling").options()
+    return fields | {"scheduling": options} if options else fields
+
+
 def read_table(path: Path) -> Table:
     try:
         document = json.loads(path.read_bytes())
@@ -54,7 +82,9 @@ def read_table(path: Path) -> Table:
                 raise ValueError(f'soc must be "910" or "950", got {row["soc"]!r}')
             problem = Problem(**row["problem"])
             tiling = tiling_from_json(row["tiling"], default_tiling(problem))
-            table[row["soc"], problem] = Entry(tiling, row["cycles"], row["error"], row["source"], row["pypto"])
+            scheduling = _scheduling_from_json(row.get("scheduling", {}))
+            entry = Entry(tiling, row["cycles"], row["error"], row["source"], row["pypto"], scheduling)
+            table[row["soc"], problem] = entry
         return table
     except (OSError, ValueError, TypeError, KeyError, ZeroDivisionError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
@@ -66,7 +96,7 @@ def read_table(path: Path) -> Table:
 def table_text(table: Table) -> str:
     """The table as JSON with one entry to a line, so that changes diff well."""
     rows = [
-        json.dumps({"soc": soc, "problem": problem._asdict(), **dataclasses.asdict(entry)})
+        json.dumps({"soc": soc, "problem": problem._asdict(), **_entry_to_json(entry)})
         for (soc, problem), entry in sorted(table.items(), key=lambda item: (item[0][0], item[0][1][2:], item[0][1]))
     ]
     return f'{{"format": {FORMAT}, "entries": [\n' + ",\n".join(rows) + "\n]}\n"

@@ -35,19 +35,44 @@ float clamp_limit=7.0, float glu_alpha=1.702, float glu_bias=1.0) -> (Tensor, Te
 """.strip().splitlines()
 
 SCALAR_TYPES = {3: torch.int32, 5: torch.float16, 15: torch.bfloat16}
-formats = {}  # storage address -> NPU format
+ND, NZ = 2, 29
+# As in torch_npu, a layout belongs to a storage, with the shape that it was made for. The values stay row-major here,
+# for the interpreter, and `as_the_cube_reads` shows what the chip would make of them.
+formats = {}  # storage address -> NPU format and the base's shape
 alive = []
 
 
+def _layout(tensor):
+    storage, base = tensor.untyped_storage(), tensor if tensor._base is None else tensor._base
+    shape = base.shape if base.nbytes == storage.nbytes() else (storage.nbytes() // tensor.element_size(),)
+    return formats.get(storage.data_ptr(), (ND, shape))
+
+
 def get_npu_format(self):
-    return formats.get(self.data_ptr(), 2)
+    return _layout(self)[0]
 
 
 def npu_format_cast(self, acl_format, **_):
-    result = self.clone()
-    formats[result.data_ptr()] = acl_format
-    alive.append(result)  # so that no other tensor gets its address
-    return result
+    """Converts the base of a view, and keeps the view's offset, shape and strides. A base of one axis stays ND."""
+    layout, shape = _layout(self)
+    if acl_format == layout or (acl_format == NZ and len(shape) < 2):
+        return self
+    storage = self.untyped_storage().clone()
+    formats[storage.data_ptr()] = acl_format, shape
+    alive.append(storage)  # so that no other tensor gets its address
+    return self.new_empty(0).set_(storage, self.storage_offset(), self.shape, self.stride())
+
+
+def as_the_cube_reads(weight):
+    """The values that PyPTO gets from a weight's address, shape and format."""
+    layout, shape = _layout(weight)
+    memory, strip = weight.new_empty(0).set_(weight.untyped_storage()), 32 // weight.element_size()
+    if layout == NZ:
+        memory = memory.view(shape).unflatten(-1, (-1, strip)).transpose(-2, -3).flatten()
+    found = memory[weight.storage_offset() :][: weight.numel()]
+    if layout == NZ:
+        found = found.view(*weight.shape[:-2], -1, weight.shape[-2], strip).transpose(-2, -3)
+    return found.reshape(weight.shape)
 
 
 def npu_dynamic_quant(input, **_):
@@ -94,7 +119,10 @@ def npu_moe_gating_top_k(
 def npu_grouped_matmul_finalize_routing(
     x, w, group_list, *, scale, pertoken_scale, shared_input, logit, row_index, **_
 ):
-    out = shared_input.float()
+    experts, depth, width = w.shape
+    if get_npu_format(w) != NZ or depth % 16 or width % 32 or width < 256 or experts > 256 or len(shared_input) > 2048:
+        raise RuntimeError(f"npu_grouped_matmul_finalize_routing refuses {list(w.shape)} in format {get_npu_format(w)}")
+    w, out = as_the_cube_reads(w), shared_input.float()
     for row, expert in enumerate(torch.repeat_interleave(group_list)):
         out[row_index[row]] += x[row].float() @ w[expert].float() * scale[expert] * pertoken_scale[row] * logit[row]
     return out
@@ -137,6 +165,11 @@ class TorchNpu:
             yield
         finally:
             self.current.pop()
+
+    def npu_format_cast(self, tensor, acl_format):
+        """Unless internal formats are allowed, torch_npu gives ND for any of them."""
+        allowed = getattr(self.npu.config, "allow_internal_format", False)
+        return torch.ops.npu_stand_in.npu_format_cast(tensor, acl_format if allowed else ND)
 
     def __getattr__(self, name):
         return getattr(torch.ops.npu_stand_in, name)

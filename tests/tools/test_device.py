@@ -70,6 +70,14 @@ def test_the_timed_stock_sequence_computes_the_same(npu_device):
     assert_accurate({name: error for name, error in errors.items() if "torch_npu" in name})
 
 
+@pytest.mark.parametrize(("hidden", "intermediate", "is_taken"), [(256, 96, True), (128, 96, False), (256, 88, False)])
+def test_the_stock_grouped_matmul_gets_only_what_it_takes(npu_device, hidden, intermediate, is_taken):
+    workload = GroupedMatmul(replace(SMALL, hidden=hidden, intermediate=intermediate, experts=8), 3)
+    errors = device.check_eager(workload, npu_device, nz=False)
+    assert_accurate(errors)
+    assert any("torch_npu" in name for name in errors) == is_taken
+
+
 def test_timing_is_the_median_replay(torch_npu, monkeypatch):
     monkeypatch.setattr(stand_in.Graph, "replay", lambda self: None)
     row = measure.measured(MoeFusion(SMALL, 7), torch.device("cpu"))  # each replay of ten calls takes 0.5 ms

@@ -7,6 +7,7 @@ import pytest
 from pypto_moe import KernelError
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.space import default_tiling
+from pypto_moe.kernels.tiling.table import Entry, Scheduling, table_text
 from pypto_moe.tools import search
 from pypto_moe.tools.verification import Verdict
 
@@ -33,6 +34,29 @@ class Judge:
         return Verdict(["wrong"] if tiling.block == 2 else [], {"weights": 1e-7})
 
 
+class ChipJudge(Judge):
+    """Mode 1 is fastest but wrong, mode 2 gains, mode 3 crashes, and of the depths only 32 and 24 gain enough."""
+
+    source = "device"
+
+    def __init__(self, scheduling=None, timed=None):
+        super().__init__()
+        self.scheduling, self.timed = scheduling or Scheduling(), [] if timed is None else timed
+
+    def under(self, scheduling):
+        return ChipJudge(scheduling, self.timed)
+
+    def cycles(self, tiling):
+        mode, depth = self.scheduling
+        cycles = super().cycles(tiling)
+        if mode == 3:
+            raise KernelError("crashed")
+        return cycles - {1: 50, 2: 10}.get(mode, 0) - {24: 30, 32: 10, 128: 11}.get(depth, 0)
+
+    def verify(self, tiling):
+        return Verdict(["wrong"]) if self.scheduling.device_sched_mode == 1 else super().verify(tiling)
+
+
 @pytest.fixture(autouse=True)
 def empty_journal(tmp_path, monkeypatch):
     monkeypatch.setenv("PYPTO_MOE_CACHE", str(tmp_path))
@@ -55,6 +79,32 @@ def test_it_resumes_where_it_was_interrupted():
         run(first)
     run(second, trials=5)
     assert len(second.timed) == 2 and not set(first.timed) & set(second.timed)
+
+
+def test_a_chip_searches_the_scheduling_and_resumes():
+    assert run(Judge()).scheduling == Scheduling()
+    for is_resumed in (False, True):
+        entry = run(judge := ChipJudge())
+        assert (entry.tiling.block, entry.scheduling, entry.cycles) == (4, Scheduling(2, 32), 84)
+        assert bool(judge.timed) != is_resumed
+
+
+def test_the_scheduling_in_use_stays_if_it_is_faster(user_table):
+    in_use = Entry(default_tiling(PROBLEM), 1, 0.0, "device", "0.2.1", Scheduling(2, 24))
+    user_table.write_text(table_text({("910", PROBLEM): in_use}))
+    entry = run(ChipJudge(), seconds=0)
+    assert (entry.tiling, entry.scheduling) == (in_use.tiling, in_use.scheduling)
+
+
+def test_a_candidate_is_what_calls_get_on_the_chip(torch_npu, monkeypatch):
+    def choice(*_):
+        return search.tilings.choose("910", PROBLEM)
+
+    monkeypatch.setattr(search.device, "find", lambda index: "cpu")
+    monkeypatch.setattr(search.verification, "on_device", choice)
+    judge = search.DeviceJudge(None, PROBLEM, 0).under(Scheduling(2, 32))
+    assert search._on_device(*judge.job, "tiling", timing=False) == ("tiling", "on trial", Scheduling(2, 32))
+    assert choice().origin == "default"
 
 
 def test_no_time_leaves_the_default():

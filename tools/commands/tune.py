@@ -70,8 +70,8 @@ def tune(
                 jobs[launch.problem] = subject.for_tuning(launch.problem)
     if show:
         for problem in jobs:
-            tiling, origin = tilings.choose(chip, problem)
-            out.print(f"{problem} ({origin})\n  {tiling}", soft_wrap=True)
+            choice = tilings.choose(chip, problem)
+            out.print(f"{problem} ({choice.origin})\n  {choice.settings()}", soft_wrap=True)
         return
 
     path = table or user_table_path()

@@ -7,7 +7,7 @@ import torch
 
 from pypto_moe import pack_int4, reference
 from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Problem
-from pypto_moe.tools import accuracy
+from pypto_moe.tools import accuracy, stock
 from pypto_moe.tools.accuracy import Accuracy
 from pypto_moe.tools.workloads.base import (
     HALF_OPS_PER_CYCLE,
@@ -157,7 +157,8 @@ class GroupedMatmul(Routed):
     @property
     def has_golden(self) -> bool:
         """The stock op has A8W4 for one shape only."""
-        return self.quant == "w8a8"
+        sizes = self.local_experts, self.model.intermediate // self.tp, self.model.hidden, self.tokens
+        return self.quant == "w8a8" and stock.takes_grouped_matmul(*sizes)
 
     def draw(self, draw: Draw) -> Arguments:
         experts, depth, width = self.local_experts, self.model.intermediate // self.tp, self.model.hidden

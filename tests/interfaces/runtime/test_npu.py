@@ -1,50 +1,20 @@
 """The NPU path, down to the call of PyPTO's native launcher. CPU tensors pose as the device's."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto_moe
+from pypto_moe.interfaces import memory
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
-from pypto_moe.tools.workloads import WORKLOADS, MoeFusion, SharedExpert
+from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, MoeFusion, SharedExpert
+from support import stand_in
 from support.cases import SMALL, poisoned_outputs
 from support.hf_models import small_model
-
-STREAM = 0x5712EA
-
-
-@pytest.fixture
-def launches(torch_npu, monkeypatch):
-    npu._redirect_output()
-    import pypto
-
-    calls = []
-
-    def launcher(kernel, stream, tensors, definitions):
-        named = {definition.name: tensor for definition, tensor in zip(definitions, tensors, strict=True)}
-        from_tensor = {definition.name for definition in definitions if not definition.explicit_format}
-        static = [
-            (
-                tensor.dtype,
-                [size for size, axis in zip(tensor.shape, d.shape, strict=True) if axis is not pypto.DYNAMIC],
-            )
-            for d, tensor in zip(definitions, tensors, strict=True)
-        ]
-        variant = id(kernel.kmodule), str(static)  # the two levels of PyPTO's cache of compiled kernels
-        calls.append(SimpleNamespace(**locals(), current=list(torch_npu.current)))
-
-    monkeypatch.setattr(pypto.pypto_impl, "LaunchKernelTorch", launcher)
-    monkeypatch.setattr(pypto.pypto_impl, "KernelModule", lambda kernel: object())
-    monkeypatch.setattr(
-        torch, "npu", SimpleNamespace(current_stream=lambda: SimpleNamespace(npu_stream=STREAM)), raising=False
-    )
-    monkeypatch.setattr(npu, "holds", lambda tensor: True)
-    monkeypatch.setattr(npu, "_device_in_use", None)
-    return calls
+from support.launcher import STREAM
 
 
 def test_the_launcher_gets_the_callers_memory(launches):
@@ -62,6 +32,7 @@ def test_the_launcher_gets_the_callers_memory(launches):
     assert launch.kernel.kwargs["routing"].factor == 2.5
 
 
+@pytest.mark.usefixtures("each_version")
 @pytest.mark.parametrize("tokens", [3, 200])
 @pytest.mark.parametrize("kind", WORKLOADS.values())
 def test_the_host_only_allocates_and_makes_views(launches, kind, tokens):
@@ -84,23 +55,53 @@ def test_the_host_only_allocates_and_makes_views(launches, kind, tokens):
     assert launches and seen <= {"empty", "new_empty", "empty_like"}
 
 
+@pytest.mark.usefixtures("each_version")
 @pytest.mark.parametrize("max_tokens", [MAX_TOKENS, 600, 100])
 def test_nothing_compiles_or_grows_after_warmup(launches, max_tokens):
     layer = pypto_moe.MoELayer.from_transformers(small_model("glm4_moe").model.layers[-1].mlp)
     pypto_moe.warmup(layer, torch.empty(0, 192, dtype=torch.bfloat16), max_tokens=max_tokens, tokens=[24])
     assert 24 in [len(launch.tensors[0]) for launch in launches]
-
-    def largest_launches():
-        return {launch.variant: len(launch.tensors[0]) for launch in sorted(launches, key=lambda x: len(x.tensors[0]))}
-
-    warm = largest_launches()
+    warm = set(launches.compiled)
     assert len({launch.variant for launch in launches if "ffn_res" in launch.named}) <= 12
     for tokens in [*range(1, 600), 1024, 1025, 2048, 10240, MAX_TOKENS]:
         if tokens <= max_tokens:
             layer(torch.empty(tokens, 192, dtype=torch.bfloat16))
-    later = largest_launches()
-    assert later.keys() == warm.keys()
-    assert all(later[launch.variant] == warm[launch.variant] for launch in launches if "ffn_res" not in launch.named)
+    assert set(launches.compiled) == warm and launches.freed_in_use == []
+
+
+VIEWS = {
+    "whole": lambda w: w,
+    "from flat": lambda w: w.flatten().clone().view(w.shape),
+    "merged": lambda w: w.view(-1, 128),
+    "split": lambda w: w.view(8, 32, 128),
+    "narrower": lambda w: w.view(4, 128, 64),
+    "one expert": lambda w: w[2],
+    "first experts": lambda w: w[:2],
+    "rows": lambda w: w[1, 16:48],
+    "columns": lambda w: w[..., 32:96],
+    "transposed": lambda w: w.mT,
+    "too few rows for NZ": lambda w: w[1, :8],
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16])
+@pytest.mark.parametrize("base", ["ND", "NZ"])
+@pytest.mark.parametrize("view", VIEWS)
+def test_to_nz_of_any_view(launches, view, base, dtype):
+    weight = torch.randint(-127, 128, (4, 64, 128)).to(dtype)
+    result = pypto_moe.to_nz(VIEWS[view](pypto_moe.to_nz(weight) if base == "NZ" else weight))
+    assert npu.storage_format(result) == (2 if view == "too few rows for NZ" else 29)
+    assert torch.equal(stand_in.as_the_cube_reads(memory.weight("w", result)), VIEWS[view](weight))
+
+
+def test_the_launcher_gets_a_reshaped_weight_tiled_for_its_own_shape(launches):
+    workload = FusedExperts(SMALL, 3)
+    arguments = workload.arguments()
+    stacked = arguments["w13"].flatten(0, 1).clone()
+    workload.call(arguments | {"w13": pypto_moe.to_nz(stacked.view_as(arguments["w13"]))})
+    assert torch.equal(stand_in.as_the_cube_reads(launches[0].named["w13"]), arguments["w13"])
+    with pytest.raises(ValueError, match="w13 must be a whole NZ tensor, got a reshape"):
+        workload.call(arguments | {"w13": pypto_moe.to_nz(stacked).view_as(arguments["w13"])})
 
 
 def test_a_part_of_an_nz_weight_is_refused(launches):
@@ -114,6 +115,7 @@ def test_layouts_that_pypto_would_misread(launches, torch_npu):
     workload = SharedExpert(replace(SMALL, intermediate=88), 5)
     arguments = workload.to_device(workload.arguments(), "cpu")
     assert npu.storage_format(arguments["w13"]) == npu.storage_format(arguments["w2"]) == 2
+    torch_npu.npu.config.allow_internal_format = True
     for name, layout, message in [
         ("w13", 29, "must be ND at shape"),
         ("w2", 3, "ND or NZ"),

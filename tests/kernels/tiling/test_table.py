@@ -24,6 +24,12 @@ def test_format_1_survives_a_round_trip(user_table):
     assert table_text(read_table(user_table)) == FORMAT_1
 
 
+def test_scheduling_options_survive_a_round_trip(user_table):
+    text = FORMAT_1.replace('"0.2.1"', '"0.2.1", "scheduling": {"device_sched_mode": 0}')
+    user_table.write_text(text)
+    assert table_text(read_table(user_table)) == text
+
+
 def test_the_users_table_overrides_only_its_own_entries(user_table, monkeypatch, capsys):
     user_table.write_text(FORMAT_1)
     monkeypatch.setenv("PYPTO_MOE_SHOW_TILING", "1")
@@ -40,6 +46,8 @@ def test_the_users_table_overrides_only_its_own_entries(user_table, monkeypatch,
         ('"format": 1', '"format": 2', "has format 2"),
         ('"block": 2', '"block": 0', "block must be a positive integer"),
         ('"block"', '"rows"', "needs the fields"),
+        ('"0.2.1"', '"0.2.1", "scheduling": {"device_sched_mode": 4}', "device_sched_mode must be an integer from 0"),
+        ('"0.2.1"', '"0.2.1", "scheduling": {"run_mode": 1}', "'run_mode' is missing or unknown"),
         ("select_experts", "topk", "'topk' is missing or unknown"),
         ('"soc": "910", ', "", "'soc' is missing"),
         ('"soc": "910"', '"soc": 910', "soc must be"),

@@ -1,0 +1,46 @@
+"""Which launches get a kept schedule.
+
+A schedule lists a launch's tasks in order. The NPU's control CPU can work it out during each launch, or PyPTO can build
+it once for an exact shape and keep it. That stalls the host, and takes device memory that is never freed. So only the
+token counts that are announced for graph capture get one, up to a limit.
+"""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from contextvars import ContextVar
+
+import torch
+
+from pypto_moe.interfaces.runtime.launch import Launch
+
+MAX_KEPT = 80  # for each op of a layer. At 0.75 MB each, the four decode ops together take 240 MB
+MAX_KEPT_TOKENS = 512  # a schedule grows with the number of blocks
+
+_keeping: ContextVar[bool | None] = ContextVar("keeping", default=None)
+_kept: dict[Hashable, set[int]] = {}
+
+
+@contextlib.contextmanager
+def keeping(wanted: bool = True) -> Iterator[None]:
+    """This thread's launches get a kept schedule, which later ones of their shapes share. With False, they use none."""
+    token = _keeping.set(wanted)
+    try:
+        yield
+    finally:
+        _keeping.reset(token)
+
+
+def is_kept(launch: Launch) -> bool:
+    num_tokens, wanted = launch.tensors[0].shape[0], _keeping.get()
+    if not launch.per_token or launch.problem is None or num_tokens > MAX_KEPT_TOKENS or wanted is False:
+        return False
+    layer = launch.kernel, launch.problem[2:], launch.config[:-1], *[tensor.dtype for tensor in launch.tensors]
+    counts = _kept.setdefault(layer, set())
+    if wanted and len(counts) < MAX_KEPT:
+        counts.add(num_tokens)
+    return num_tokens in counts
+
+
+def without_steering(tensors: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    """The tensors with which the kernel reads no value, so that PyPTO keeps its schedule. See `loop_end`."""
+    return *tensors[:-1], tensors[-1].view(torch.float32)

@@ -1,0 +1,47 @@
+"""Copies of a kernel with other runtime options. PyPTO compiles each copy apart, with device memory of its own."""
+
+import functools
+from typing import Any
+
+from pypto_moe.interfaces.runtime.launch import load_kernel
+from pypto_moe.kernels.tiling.table import Scheduling
+
+SCHEDULE_ROOM = 7_700_000  # bytes, as for PyPTO's own moe_fusion. Only the used part reaches the device
+
+
+def is_cann_9() -> bool:
+    """This imports PyPTO."""
+    from pypto_moe.kernels import jit
+
+    return jit.IS_CANN_9
+
+
+def copy_of(kernel: Any, **runtime_options: int) -> Any:
+    import pypto
+
+    from pypto_moe.kernels.jit import front_end_options
+
+    return pypto.frontend.jit(
+        kernel._original_func,
+        runtime_options=kernel._runtime_options | runtime_options,
+        pass_options=kernel._pass_options,
+        **front_end_options(),
+    )
+
+
+@functools.cache
+def scheduled(name: str, scheduling: Scheduling, keeps_schedule: bool) -> Any:
+    """The named kernel with these options."""
+    kernel, options = load_kernel(name), scheduling.options()
+    if keeps_schedule and not is_cann_9():  # 0.2.0 keeps none unless it is given room, and later versions always have
+        options["stitch_cfgcache_size"] = SCHEDULE_ROOM
+    return copy_of(kernel, **options) if options else kernel
+
+
+@functools.cache
+def dynamic_rows(name: str) -> frozenset[int]:
+    """The indices of the kernel's tensors whose number of rows may change without a new compile."""
+    import pypto
+
+    definitions, _ = load_kernel(name)._cached_signature
+    return frozenset(index for index, definition in enumerate(definitions) if definition.shape[0] is pypto.DYNAMIC)

@@ -1,0 +1,90 @@
+"""Takes the place of PyPTO's native launcher, which needs a chip, and keeps the books that it would keep.
+
+It follows `KernelBinary` and `KernelLauncher::DoLaunch` in PyPTO's runtime bindings. The Python side is PyPTO's own.
+"""
+
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import torch
+
+from pypto_moe.interfaces.runtime import npu, variants
+
+STREAM = 0x5712EA
+SCHEDULE_MB = 0.75
+# These always read a tensor's value. test_schedules.py holds `reads_values` to the generated code.
+READS = ("experts_decode", "experts_plan", "experts_sorted", "grouped_matmul_finalize_routing")
+# PyPTO has a table for each argument of changing length that two loops touch.
+TABLED = ("slot_results", "results", "products")
+
+
+def reads_values(kernel, last_tensor):
+    return kernel in READS or (kernel != "running_totals" and last_tensor.dtype == torch.int32)
+
+
+@dataclass
+class Compiled:
+    schedules: set = field(default_factory=set)
+    table_rows: int = 0
+    is_launched: bool = False
+
+
+class Launcher(list):
+    """The launches that reached the device."""
+
+    def __init__(self, torch_npu):
+        self.torch_npu, self.compiled = torch_npu, {}
+        self.freed_in_use, self.most_table_rows = [], float("inf")
+
+    @property
+    def schedules(self):
+        return sum(len(compiled.schedules) for compiled in self.compiled.values())
+
+    def __call__(self, kernel, stream, tensors, definitions):
+        import pypto
+
+        named = {definition.name: tensor for definition, tensor in zip(definitions, tensors, strict=True)}
+        from_tensor = {definition.name for definition in definitions if not definition.explicit_format}
+        static = [
+            (t.dtype, *(size for size, axis in zip(t.shape, d.shape, strict=True) if axis is not pypto.DYNAMIC))
+            for d, t in zip(definitions, tensors, strict=True)
+        ]
+        layouts = [npu.storage_format(named[name]) for name in sorted(from_tensor)]
+        variant = kernel.kmodule, *static, *layouts  # the two levels of PyPTO's cache of compiled kernels
+        compiled = self.compiled.setdefault(variant, Compiled())
+
+        if variants.is_cann_9():
+            self._size_table(kernel, compiled, max((named[n].shape[0] for n in TABLED if n in named), default=0))
+        kernel.alloc(1)
+        assert all(tensor.shape == tensor.size() for tensor in tensors), "a launch would write out of bounds"
+
+        options = kernel._runtime_options
+        is_kept = (
+            not reads_values(kernel.__name__, tensors[-1])
+            if variants.is_cann_9()
+            else "stitch_cfgcache_size" in options
+        )
+        if is_kept:
+            compiled.schedules.add(tuple(tensor.shape for tensor in tensors))
+        compiled.is_launched = True
+        self.append(
+            SimpleNamespace(
+                kernel=kernel,
+                stream=stream,
+                tensors=tensors,
+                named=named,
+                from_tensor=from_tensor,
+                variant=variant,
+                options=options,
+                is_kept=is_kept,
+                current=list(self.torch_npu.current),
+            )
+        )
+
+    def _size_table(self, kernel, compiled, rows):
+        if rows > self.most_table_rows:
+            raise RuntimeError("stitch results in excessive memory consumption")
+        if rows > compiled.table_rows:
+            if compiled.is_launched:
+                self.freed_in_use.append((kernel.__name__, rows))
+            compiled.table_rows = rows
