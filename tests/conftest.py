@@ -28,8 +28,8 @@ def pytest_runtest_setup(item):
         found = npu.soc() if device_tools.find(item.config.getoption("--device")) else None
         if found not in marker.args:
             pytest.skip(f"needs an Ascend {' or '.join(marker.args)}; this machine has {found or 'no NPU'}")
-    elif not item.get_closest_marker("any_pypto") and toolchain.pypto_version() != toolchain.SUPPORTED_PYPTO:
-        pytest.skip(f"the CPU tools support PyPTO {toolchain.SUPPORTED_PYPTO}, not {toolchain.pypto_version()}")
+    elif not item.get_closest_marker("any_pypto") and not toolchain.release():
+        pytest.skip("the CPU tools support PyPTO 0.2.0 and the PyPTO inside CANN 9.1, and this is neither")
 
 
 @pytest.fixture(autouse=True)

@@ -57,7 +57,7 @@ def _compile(
             pypto.from_torch(tensor, name=definition.name, dynamic_axis=dynamic or None, tensor_format=layout)
         )
 
-    def hand_over_data(_: object) -> None:
+    def hand_over_data(*_: object, **__: object) -> None:
         # PyPTO's version copies from a device, which without CANN leaves zeros and makes every check pass.
         if goldens is not None:
             expected = [pypto_impl.DeviceTensorData(pypto.DT_FP16, 0, [0, 0])] * len(tensors)
@@ -155,6 +155,7 @@ def generate(folder: Path, launch: Launch, nz: tuple[int, ...], chip: str) -> Pa
         pypto_impl.SetPassDefaultConfig("print_program", True)
         _compile(launch, nz, host_options={"compile_stage": pypto.CompStage.CODEGEN_INSTRUCTION})
         program.save(artifacts.generated_code(folder), _argument_names(launch), draft)
+        program.load(launch.kernel, draft)  # what cannot be read is not kept
 
     return toolchain.cached(f"generated/{_variant(launch, nz, chip)}", make)
 

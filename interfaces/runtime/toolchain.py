@@ -5,7 +5,6 @@ import importlib.metadata
 import importlib.util
 import json
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -18,19 +17,11 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
+from pypto_moe.interfaces.runtime import releases
 from pypto_moe.interfaces.runtime.files import cache_dir
 from pypto_moe.interfaces.runtime.launch import KernelError
 
-SUPPORTED_PYPTO = "0.2.0"
 LIBRARY = "libtile_fwk_calculator.so"
-ASCEND_950 = {
-    "NpuArch": 3510,
-    "ai_core_cnt": 28,
-    "cube_core_cnt": 28,
-    "vector_core_cnt": 56,
-    "ub_size": 253952,
-    "l0_c_size": 262144,
-}
 
 
 def pypto_version() -> str:
@@ -55,12 +46,18 @@ def pypto_build() -> str:
     return digest(pypto_version(), [(name, status.st_size, status.st_mtime_ns) for name, status in libraries])
 
 
-def require_supported_pypto() -> None:
-    if (version := pypto_version()) != SUPPORTED_PYPTO:
+def release() -> releases.Release | None:
+    return releases.identify(pypto_dir())
+
+
+def require_supported_pypto() -> releases.Release:
+    if not (found := release()):
         raise KernelError(
-            f"The CPU tools (interpreter, verifier and cost model) support PyPTO {SUPPORTED_PYPTO} only, and this is "
-            f"{version}. NPU launches do not need them. Run them in an environment with pypto=={SUPPORTED_PYPTO}."
+            "The CPU tools (interpreter, verifier, cost model and emulator) support PyPTO 0.2.0 and the PyPTO inside "
+            f"CANN 9.1, and {pypto_dir()} ({pypto_version()}) is neither. NPU launches do not need them. Run them in "
+            "an environment with pypto==0.2.0."
         )
+    return found
 
 
 def compiler() -> list[str]:
@@ -95,6 +92,7 @@ def _run_compiler(command: list[str], folder: Path) -> None:
 
 def _build_library(folder: Path) -> None:
     cxx, torch_dir, lib = compiler(), Path(torch.__file__).parent, pypto_dir() / "lib"
+    layout = require_supported_pypto()
     print("pypto-moe: building PyPTO's interpreter library (once, about a minute)", file=sys.stderr, flush=True)
     # PyPTO's own build needs CMake and forces C++17, which torch 2.14 rejects.
     flags = ["-std=c++20", "-O1", "-fPIC", "-w", "-D__DEVICE__"]
@@ -102,9 +100,9 @@ def _build_library(folder: Path) -> None:
     headers = torch_dir / "include"
     if not (headers / "torch").is_dir():  # conda keeps them with its other packages'
         headers = Path(sys.base_prefix, "include")
-    for include in (headers, headers / "torch/csrc/api/include", lib / "calculator/include"):
+    for include in (headers, headers / "torch/csrc/api/include", *(lib / name for name in layout.calculator_includes)):
         flags += ["-isystem", str(include)]
-    sources = sorted((lib / "calculator/src").glob("*.cpp"))
+    sources = sorted((lib / layout.calculator).glob("*.cpp"))
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda source: _run_compiler([*cxx, *flags, "-c", str(source)], folder), sources))
     objects = [f"{source.stem}.o" for source in sources]
@@ -123,16 +121,13 @@ def interpreter_library() -> Path:
 
 def _copy_as_950(folder: Path) -> None:
     configs = shutil.copytree(pypto_dir(), folder / "pypto") / "lib/configs"
-    chip = (configs / "A2A3.ini").read_text()
-    for key, value in ASCEND_950.items():
-        chip = re.sub(rf"(?m)^{key}=.*$", f"{key}={value}", chip)
-    (configs / "A2A3.ini").write_text(chip)
     settings = json.loads((configs / "tile_fwk_config.json").read_text())
+    require_supported_pypto().describe_950(configs, settings["global"])
     simulation = settings["global"]["simulation"]
     simulation["args"] = [arg.replace("deviceArch=A2A3", "deviceArch=A5") for arg in simulation["args"]]
     (configs / "tile_fwk_config.json").write_text(json.dumps(settings))
 
 
 def pypto_for_950() -> Path:
-    """A folder to import PyPTO from, with a private copy that describes a 950. The wheel describes a 910B1."""
-    return cached(f"pypto{pypto_version()}-950-{sys.implementation.cache_tag}", _copy_as_950)
+    """A folder to import PyPTO from, with a private copy that describes a 950. As installed, it describes a 910B."""
+    return cached(f"pypto-{pypto_build()}-950-{sys.implementation.cache_tag}", _copy_as_950)

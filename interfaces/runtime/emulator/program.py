@@ -32,7 +32,7 @@ LEAVES = "kernel_aicore/*_ai[cv].cpp"
 CONTROL_FLOW = ("kernel_aicpu/controlFlow_host*.cpp", "kernel_aicpu/control_flow_expr_table_*.cpp")
 CONTROL_FLOW_HEADERS = "kernel_aicpu/*.h"
 
-HUB = 4  # the core type of a task that only joins dependencies
+HUBS = (4, 6)  # the core types of tasks that only join dependencies
 IS_EXPRESSION = 1 << 63  # marks an attribute that is an index into the expression table
 
 
@@ -134,13 +134,15 @@ def _root(kernel: str, text: str) -> Root:
 
 def _leaves(kernel: str, folder: Path, text: str, roots: list[Root]) -> dict[int, Leaf]:
     found = [Leaf(path, path.stem[-3:], path.read_text()) for path in folder.glob(LEAVES)]
+    if not found:
+        raise KernelError(f"{kernel}: this PyPTO writes no AI-core code, since it was built without BUILD_WITH_CANN")
     by_hash = {_numbers(r"funcHash: (\d+)", leaf.source)[0]: leaf for leaf in found}
     listed = re.findall(r"#cce-(\d+) #CoreType:(\d+) #FuncHash:(\d+)", text)
     # For a 950, each leaf has a twin for whole tiles. Tasks then count both, though the list does not.
     has_twins = any(task.leaf > int(listed[-1][0]) for root in roots for task in root.tasks)
     leaves = {}
     for number, core_type, function_hash in listed:
-        if int(core_type) == HUB:
+        if int(core_type) in HUBS:
             continue
         if int(function_hash) not in by_hash:
             raise KernelError(f"{kernel}: PyPTO generated no AI-core code for a task of core type {core_type}")

@@ -17,12 +17,13 @@
 
 #define __TILE_FWK_AICORE__ 1
 #include "TileOpImpl.h"
+#include "tilefwk/aicpu_common.h"
 
 namespace emulator {
 
 // Hands a leaf its task in PyPTO's own structures.
-template <class Contexts, class Tensors>
-void enter(void (*leaf)(CoreFuncParam*, int64_t, Contexts*, Tensors*), const Call* call) {
+template <class Contexts, class Unused>
+void enter(void (*leaf)(CoreFuncParam*, int64_t, Contexts*, Unused*), const Call* call) {
   npu::tile_fwk::DynFuncData trip{};
   trip.exprTbl = call->expressions;
   trip.rawTensorDesc = reinterpret_cast<npu::tile_fwk::DevRawTensorDesc*>(call->locations);
