@@ -20,7 +20,7 @@ def modelled_launches(workload: Workload, soc: str = "910", arguments: Arguments
     def record(launch: Launch) -> None:
         launches.append(launch)
         if launch.plans:  # the cost model sees the values of inputs, but none that a kernel computes
-            cpu.interpret(launch)
+            dispatch.run_on_cpu(launch)
 
     workload.call_through(arguments or workload.arguments(values=False), record, soc)
     return launches

@@ -1,4 +1,4 @@
-"""Reads the files that PyPTO 0.2.0 leaves in a worker's folder."""
+"""Reads the files that PyPTO leaves in a worker's folder."""
 
 import csv
 import ctypes
@@ -12,10 +12,13 @@ from typing import Any
 
 import pypto
 
+from pypto_moe.interfaces.runtime import toolchain
 from pypto_moe.interfaces.runtime.emulator import program
 from pypto_moe.interfaces.runtime.results import Access, Op, Operand, Profile, Task, Trace
 
 TENSOR_GRAPH, BLOCK_GRAPH = 0, 3  # a function's "graphtype" in program.json
+RELEASE = toolchain.require_supported_pypto()
+TILE_MARK = " in tiles of "  # between an op's file and its vector tile, in a trace
 DTYPES = {int(dtype): name.removeprefix("DT_") for name, dtype in pypto.DataType.__members__.items()}
 
 
@@ -44,7 +47,7 @@ def logged_errors(folder: Path) -> list[str]:
 
 
 def output_bytes(folder: Path, index: int) -> bytes:
-    return _find(folder, f"verify_*/tensor_graph/tensor_graph~{index}~[0-9]*.data").read_bytes()
+    return _find(folder, f"verify*/tensor_graph/tensor_graph~{index}~[0-9]*.data").read_bytes()
 
 
 def generated_code(folder: Path) -> Path:
@@ -53,24 +56,25 @@ def generated_code(folder: Path) -> Path:
 
 def _rows(path: Path) -> list[dict[str, str]]:
     with path.open(newline="") as file:
-        return list(csv.DictReader(file))
+        return [{RELEASE.columns.get(name, name): cell for name, cell in row.items()} for row in csv.DictReader(file)]
 
 
 def checkpoint_failures(folder: Path, checkpoints: list[str]) -> list[str]:
     """The verifier never raises, and writes no row at all for a checkpoint that threw."""
-    brief = _find(folder, "verify_*/verify_result_brief.csv")
+    brief = _find(folder, f"verify*/{RELEASE.comparisons}")
     rows = _rows(brief)
     failures = [
-        f"{row['passName']} {row['ioflag']}: {row['errorCount']} values differ, by up to {row['maxAbsDiff']}"
+        f"{row['passName']} {row['ioflag']}: {row['errorCount'].partition('/')[0]} values differ, "
+        f"the worst by about {row['maxAbsDiff']}"
         for row in rows
-        if row["verifyResult"] != "PASS"
+        if row["verifyResult"] not in ("PASS", "EXCEPTION")
     ]
     counts = {name: sum(row["passName"].endswith(name) for row in rows) for name in checkpoints}
     failures += [
         f"{name}: {count} results compared" for name, count in counts.items() if count < max(1, *counts.values())
     ]
-    exceptions = brief.with_name("verify_exception.log").read_text(errors="replace").splitlines()
-    return failures + [line for line in exceptions if line.startswith("[VERIFY]")]
+    exceptions = brief.with_name(RELEASE.exceptions).read_text(errors="replace").splitlines()
+    return failures + [line for line in exceptions if line.startswith(RELEASE.exception_mark)]
 
 
 def _functions(folder: Path, graph_type: int) -> list[dict[str, Any]]:
@@ -87,13 +91,14 @@ def _ops(function: dict[str, Any]) -> Iterator[Op]:
             DTYPES[raw["datatype"]], tuple(tensor["shape"]), raw["format"] == 1, tensor["magic"]
         )
     for op in function["operations"]:
+        file, _, tile = op.get("file", "").partition(TILE_MARK)
         yield Op(
             op["opcode"],
             tuple(operands[magic] for magic in op["ioperands"]),
             tuple(operands[magic] for magic in op["ooperands"]),
             {name.removeprefix("op_attr_"): value for name, value in op.get("op_attr", {}).items()},
-            tuple(json.loads(op.get("backtrace") or "[]")),
-            f"{Path(op['file']).name}:{op['line']}" if "file" in op else "",
+            tuple(json.loads(tile or "[]")),
+            f"{Path(file).name}:{op['line']}" if file else "",
         )
 
 
@@ -110,7 +115,7 @@ def trace(folder: Path, arguments: list[str]) -> Trace:
     names = {
         f"tensor_Incast_{raw['rawmagic']}.data": raw.get("symbol", "") for f in functions for raw in f["rawtensors"]
     }
-    rows = _rows(_find(folder, "verify_*/verify_result_metadata.csv"))
+    rows = _rows(_find(folder, f"verify*/{RELEASE.executed_ops}"))
     return Trace(traced_ops(folder), list(_accesses(rows, names)), arguments)
 
 

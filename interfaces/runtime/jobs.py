@@ -1,4 +1,7 @@
-"""Drives PyPTO 0.2.0's interpreter, compiler and cost model. Runs only in a worker; uses PyPTO's private names."""
+"""Drives PyPTO's interpreter, compiler and cost model, and the emulator.
+
+Runs only in a worker, and uses PyPTO's private names.
+"""
 
 import ctypes
 import inspect
@@ -86,9 +89,13 @@ def _load_interpreter(library: Path) -> None:
 
 
 def _record_tiles() -> None:
-    """The traced graph does not list an op's tile, so carry it in the op's unused backtrace."""
-    locate = pypto_impl.SetLocation
-    pypto_impl.SetLocation = lambda file, line, _: locate(file, line, str(pypto.get_vec_tile_shapes()))
+    """The traced graph does not list an op's tile, so carry it in the name of the op's file."""
+    locate = getattr(pypto_impl, artifacts.RELEASE.set_location)
+
+    def locate_with_tile(file: str, *rest: Any) -> None:
+        locate(f"{file}{artifacts.TILE_MARK}{pypto.get_vec_tile_shapes()}", *rest)
+
+    setattr(pypto_impl, artifacts.RELEASE.set_location, locate_with_tile)
 
 
 def interpret(

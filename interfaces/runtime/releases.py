@@ -19,10 +19,16 @@ ASCEND_950 = {
 
 
 class Release(NamedTuple):
-    name: str
     calculator: str  # the sources of the interpreter's library, under `lib`
     calculator_includes: tuple[str, ...]
     describe_950: Callable[[Path, dict[str, Any]], None]  # edits a copy of `lib/configs`, or its global settings
+    set_location: str  # the function of `pypto_impl` that tells the next op its file and line
+    # The files that the verifier writes.
+    comparisons: str
+    executed_ops: str
+    exceptions: str
+    exception_mark: str  # how a line of that last file starts
+    columns: dict[str, str]  # from their names in the first two to 0.2.0's
 
 
 def _edit_the_910(configs: Path, settings: dict[str, Any]) -> None:
@@ -37,9 +43,40 @@ def _choose_the_950(configs: Path, settings: dict[str, Any]) -> None:
     settings["platform"]["device_platform"] = "ASCEND_950PR_9579"  # the one with 28 cores
 
 
-WHEEL = Release("0.2.0", "calculator/src", ("calculator/include",), _edit_the_910)
+WHEEL = Release(
+    calculator="calculator/src",
+    calculator_includes=("calculator/include",),
+    describe_950=_edit_the_910,
+    set_location="SetLocation",
+    comparisons="verify_result_brief.csv",
+    executed_ops="verify_result_metadata.csv",
+    exceptions="verify_exception.log",
+    exception_mark="[VERIFY]",
+    columns={},
+)
 CANN_9_1 = Release(
-    "CANN 9.1", "framework/src/calculator", ("framework/include", "framework/3rd/include"), _choose_the_950
+    calculator="framework/src/calculator",
+    calculator_includes=("framework/include", "framework/3rd/include"),
+    describe_950=_choose_the_950,
+    set_location="SetSpan",
+    comparisons="verify_graph_result_brief.csv",
+    executed_ops="verify_graph_data_metainfo.csv",
+    exceptions="verify_graph_result_brief.log",
+    exception_mark="[VERIFY:EXCEPTION",
+    columns={
+        "B>PHASE_NAME": "passName",
+        "IO_FLAG": "ioflag",
+        "AB>RESULT": "verifyResult",
+        "AB>fail_cnt/warn_cnt/tol_cnt": "errorCount",
+        "AB>mae_top8": "maxAbsDiff",
+        ":opcode": "opCode",
+        ":symbol": "outputSymbol",
+        ":validshape": "outputValidShape",
+        ":inputValidShape": "inputValidShape",
+        "OP_ATTR_SYM_OFFSET": "offset",
+        "FILENAME": "outputTensor",
+        "INPUT_FILENAMES": "inputTensors",
+    },
 )
 
 
