@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import pypto_moe
-from pypto_moe.interfaces.runtime import cpu, pool, toolchain
+from pypto_moe.interfaces.runtime import cpu, pool, releases, toolchain
 from pypto_moe.interfaces.runtime.files import cache_dir
 from pypto_moe.tools.workloads import WORKLOADS
 from support.cases import SMALL, faulty_launch
@@ -105,9 +105,14 @@ def test_no_compiler(tmp_path, monkeypatch):
     assert [path for path in cache_dir().iterdir() if path.is_dir()] == []
 
 
-def test_another_pypto_is_refused(monkeypatch):
-    monkeypatch.setattr(toolchain, "pypto_version", lambda: "0.2.1")
-    with pytest.raises(pypto_moe.KernelError, match=r"support PyPTO 0\.2\.0 only, and this is 0\.2\.1"):
+def test_a_later_pypto_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(toolchain, "pypto_dir", lambda: tmp_path)
+    for folder in ("lib/framework/src/calculator", "frontend/parser"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "frontend/parser/entry.py").write_text("def jit(): ...")
+    assert toolchain.release() is releases.CANN_9_1
+    (tmp_path / "frontend/parser/entry.py").write_text("def jit(new_ir=True): ...")
+    with pytest.raises(pypto_moe.KernelError, match=r"support PyPTO 0\.2\.0 and the PyPTO inside CANN 9\.1"):
         dot(1)
 
 
