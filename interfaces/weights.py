@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pypto_moe.interfaces import checks
-from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.runtime import npu, over_reads
 from pypto_moe.interfaces.runtime.cpu import fits_nz
 
 
@@ -42,7 +42,7 @@ def to_nz(weight: Tensor) -> Tensor:
     if not npu.holds(weight):
         return weight.contiguous()
     weight = npu.as_nd(weight)
-    return npu.nz_copy(weight) if fits_nz(weight) else weight.contiguous()
+    return npu.nz_copy(weight) if fits_nz(weight) else over_reads.roomy_weight(weight.contiguous())
 
 
 def pack_int4(weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:

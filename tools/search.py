@@ -4,13 +4,11 @@ import dataclasses
 import functools
 import hashlib
 import math
-import multiprocessing
 import operator
 import random
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -73,7 +71,7 @@ def _on_device(
     assert target is not None
     with tilings.on_trial(npu.soc(), problem, tiling, scheduling):
         if not timing:
-            return verification.on_device(workload, target)
+            return verification.on_device(workload, target, verdict=verification.before_device(workload, npu.soc()))
         arguments = workload.to_device(workload.arguments(), target)
         return round(device.replay_us(lambda: workload.call(arguments)) * CYCLES_PER_US)
 
@@ -91,8 +89,7 @@ class DeviceJudge:
         return DeviceJudge(workload, problem, index, scheduling)
 
     def _call(self, tiling: Any, timing: bool) -> Any:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            return process.submit(_on_device, *self.job, tiling, timing).result()
+        return verification.in_own_process(_on_device, *self.job, tiling, timing)
 
     def cycles(self, tiling: Any) -> int:
         return self._call(tiling, timing=True)

@@ -12,7 +12,7 @@ import torch
 
 from pypto_moe.interfaces.runtime import cpu, toolchain
 from pypto_moe.interfaces.runtime.emulator import requirements
-from pypto_moe.interfaces.runtime.launch import KernelError, Launch
+from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.tools import accuracy, chip_rules, code_rules, device
 from pypto_moe.tools.accuracy import Accuracy
@@ -99,14 +99,11 @@ def on_host(workload: Workload, soc: str, nz: bool = True, tilings: Tilings | No
     return verdict
 
 
-def before_device(workload: Workload, soc: str, nz: bool = True, tilings: Tilings | None = None) -> Verdict:
+def before_device(workload: Workload, soc: str, nz: bool = True) -> Verdict:
     """The checks of generated code, if the CPU tools support this PyPTO. What fails them could hang a chip."""
     verdict = Verdict()
-    try:
-        toolchain.require_supported_pypto()
-    except KernelError:
-        return verdict
-    _add_code_checks(verdict, workload, soc, nz, tilings)
+    if toolchain.release():
+        _add_code_checks(verdict, workload, soc, nz, None)
     return verdict
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from pypto_moe.interfaces import tilings
-from pypto_moe.interfaces.runtime import reservations, schedules, variants
+from pypto_moe.interfaces.runtime import over_reads, reservations, schedules, variants
 from pypto_moe.interfaces.runtime.files import cache_dir
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
 from pypto_moe.kernels.tiling.table import Scheduling
@@ -85,8 +85,11 @@ def _queue(launch: Launch) -> None:
     scheduling = tilings.choose(soc(), launch.problem).scheduling if launch.problem else Scheduling()
     is_kept = schedules.is_kept(launch)
     kernel = variants.scheduled(launch.kernel, scheduling, is_kept)
-    if launch.scratch and variants.is_cann_9():  # only loops that pass rows to one another need a table
-        layouts = tuple(storage_format(launch.tensors[index]) for index in launch.weights)
+    layouts = tuple(storage_format(launch.tensors[index]) for index in launch.weights)
+    if not variants.is_cann_9():
+        nz = [index for index, layout in zip(launch.weights, layouts, strict=True) if layout == FORMAT_NZ]
+        launch = over_reads.padded(launch, nz)
+    elif launch.scratch:  # only loops that pass rows to one another need a table
         kernel = reservations.with_room(kernel, launch, layouts)
     kernel(*(schedules.without_steering(launch.tensors) if is_kept else launch.tensors), *launch.config)
 

@@ -32,7 +32,7 @@ def tokens(text=SENTENCE):
 
 def blocks_and_inputs():
     """Each MoE block in fp32, and the hidden states [T, H] that it gets, in bf16."""
-    model, inputs = load(), []
+    model, inputs = load(experts_implementation="eager"), []
     blocks = [layer.block_sparse_moe for layer in model.model.layers]
     hooks = [block.register_forward_pre_hook(lambda _, given: inputs.append(given[0][0])) for block in blocks]
     model(tokens())

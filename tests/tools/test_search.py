@@ -97,10 +97,11 @@ def test_the_scheduling_in_use_stays_if_it_is_faster(user_table):
 
 
 def test_a_candidate_is_what_calls_get_on_the_chip(torch_npu, monkeypatch):
-    def choice(*_):
+    def choice(*_, **__):
         return search.tilings.choose("910", PROBLEM)
 
     monkeypatch.setattr(search.device, "find", lambda index: "cpu")
+    monkeypatch.setattr(search.verification, "before_device", choice)
     monkeypatch.setattr(search.verification, "on_device", choice)
     judge = search.DeviceJudge(None, PROBLEM, 0).under(Scheduling(2, 32))
     assert search._on_device(*judge.job, "tiling", timing=False) == ("tiling", "on trial", Scheduling(2, 32))

@@ -8,9 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto_moe
 from pypto_moe.interfaces import memory
-from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.runtime import npu, over_reads, variants
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
-from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, MoeFusion, SharedExpert
+from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, GroupedMatmul, MoeFusion, SharedExpert
 from support import stand_in
 from support.cases import SMALL, poisoned_outputs
 from support.hf_models import small_model
@@ -52,7 +52,21 @@ def test_the_host_only_allocates_and_makes_views(launches, kind, tokens):
     workload.call(arguments)  # makes the constants
     with Record():
         workload.call(arguments)
-    assert launches and seen <= {"empty", "new_empty", "empty_like"}
+    is_padded = kind is GroupedMatmul and not variants.is_cann_9() and over_reads.occur()
+    assert launches and seen - {"empty", "new_empty", "empty_like"} == ({"copy_"} if is_padded else set())
+
+
+@pytest.mark.parametrize(("tokens", "rows"), [(3, 16), (16, 16), (17, 32)])
+def test_what_pypto_loads_in_whole_tiles_has_room(launches, monkeypatch, tokens, rows):
+    monkeypatch.setattr(variants, "is_cann_9", lambda: False)
+    monkeypatch.setattr(over_reads, "occur", lambda: True)
+    workload = MoeFusion(replace(SMALL, intermediate=88), tokens, gate_dtype=torch.bfloat16)
+    arguments = workload.to_device(workload.arguments(), "cpu")
+    workload.call(arguments)
+    x, w2 = launches[0].named["hidden_states"], launches[0].named["w2"]
+    assert torch.equal(x, arguments["hidden_states"]) and x.untyped_storage().nbytes() == rows * SMALL.hidden * 2
+    assert (x.data_ptr() == arguments["hidden_states"].data_ptr()) == (tokens == rows)
+    assert w2.data_ptr() == arguments["w2"].data_ptr() and w2.untyped_storage().nbytes() == 96 * SMALL.hidden
 
 
 @pytest.mark.usefixtures("each_version")
@@ -122,7 +136,7 @@ def test_layouts_that_pypto_would_misread(launches, torch_npu):
         ("hidden_states", 29, "ND layout"),
     ]:
         with pytest.raises(ValueError, match=f"{name} .*{message}"):
-            workload.call(arguments | {name: torch_npu.npu_format_cast(arguments[name], layout)})
+            workload.call(arguments | {name: torch_npu.npu_format_cast(arguments[name].clone(), layout)})
     assert not launches
 
 
