@@ -79,9 +79,16 @@ def experts_plan(
         _tile(top_k)
         rows.store(pypto.full([BLOCK, top_k], 0, pypto.DT_INT32, valid_shape=[rows.valid, top_k]), columns)
 
+    # The running sum makes one task of all its tiles. With eight scatters in a task, PyPTO 0.2.0 hands out a flag that
+    # the scatter uses itself. So they have a loop of their own.
+    uses = pypto.tensor([capacity, plan.experts + 1], pypto.DT_FP32, "uses")
     for _ in pypto.loop(1):
         _tile(max(plan.experts + 1, top_k))
-        rank = pypto.cumsum(_uses(columns, zeros), 0)
+        pypto.assemble(_uses(columns, zeros), [0, 0], uses)
+
+    for _ in pypto.loop(1):
+        _tile(max(plan.experts + 1, top_k))
+        rank = pypto.cumsum(uses, 0)
         totals = Rows(capacity - 1, 1, 1).load(rank)
         blocks = pypto.cast(pypto.div(totals, float(plan.block)), pypto.DT_INT32, pypto.CastMode.CAST_CEIL)
         counts = pypto.mul(to_fp32(blocks), float(plan.block))

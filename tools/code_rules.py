@@ -6,17 +6,23 @@ They read that code as text, so they need neither a compiler nor the pto headers
 import re
 from collections.abc import Callable, Iterator
 
-from pypto_moe.interfaces.runtime import over_reads
+from pypto_moe.interfaces.runtime import over_reads, toolchain
 from pypto_moe.interfaces.runtime.emulator import inspection
 from pypto_moe.interfaces.runtime.emulator.program import Program, Root
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.interfaces.runtime.releases import WHEEL
 
 Check = Callable[[Program, Launch], Iterator[str]]
 RULES: dict[str, Check] = {}
 
 FLAG = re.compile(r"(set|wait)_flag\(PIPE_(\w+), PIPE_(\w+), EVENT_ID(\d+)\)")
-ROW_BROADCAST = re.compile(r"TExpand<.*\b3>\(")  # along the last of four axes, as PyPTO 0.2.0 counts them
-BROADCAST_FLAGS = {("V", "S", "0"), ("S", "V", "0")}  # which the pto headers set and wait for within it
+# Instructions that set and wait for a flag between the scalar and vector pipes within themselves, with its id.
+# Later versions keep clear of those ids.
+INNER_FLAGS = (
+    (re.compile(r"TExpand<.*\b3>\("), "0"),  # along the last of four axes
+    (re.compile(r"(?i)T(scatter|gatherElement|CumSum|Range|BitSort)"), "7"),
+)
+BLOCK_BROADCAST = re.compile(r"Tbrcb<.*>\((\w+), (\w+)\)")
 ROW_MAJOR_LOAD = re.compile(r"TLoad<CopyInMode::ND2NZ.*?\(\w+, (gmTensor_\d+)")
 
 
@@ -40,21 +46,44 @@ def _own_scatter_targets(program: Program, launch: Launch) -> Iterator[str]:
     return map(str, inspection.shared_scatter_targets(program))
 
 
+def _inner_flags(line: str) -> set[tuple[str, ...]]:
+    events = [event for instruction, event in INNER_FLAGS if instruction.match(line) and toolchain.release() is WHEEL]
+    return {(*pipes, event) for event in events for pipes in (("V", "S"), ("S", "V"))}
+
+
 @rule
 def _free_flags(program: Program, launch: Launch) -> Iterator[str]:
-    """PyPTO 0.2.0 hands out a flag that the pto headers use too. Setting one twice can hang the core."""
+    """PyPTO 0.2.0 hands out flags that some instructions use too. Setting one twice can hang the core."""
     for leaf in program.leaves.values():
         pending: set[tuple[str, ...]] = set()
         for number, line in enumerate(leaf.source.split("\n"), 1):
-            flag = FLAG.search(line)
+            flag = FLAG.match(line)
             if flag and flag[1] == "wait":
                 pending.discard(flag.groups()[1:])
-                continue
-            taken = {flag.groups()[1:]} if flag else BROADCAST_FLAGS if ROW_BROADCAST.search(line) else set()
-            for source, target, event in sorted(taken & pending):
-                yield f"flag {source} -> {target}, id {event}, is set twice in {program.kernel} ({leaf.place(number)})"
-            if flag:
-                pending |= taken
+            elif flag or pending:
+                taken = {flag.groups()[1:]} if flag else _inner_flags(line)
+                for source, target, event in sorted(taken & pending):
+                    place = leaf.place(number)
+                    yield f"flag {source} -> {target}, id {event}, is set twice in {program.kernel} ({place})"
+                pending |= taken if flag else set()
+
+
+def _tile_rows(source: str, tile: str) -> int:
+    """Of a column, which may be laid out as a row."""
+    (tile_type,) = re.findall(rf"(\w+) {tile}\(", source)
+    (shape,) = re.findall(rf"using {tile_type} = .*Layout\dDim<([\d, ]+)>", source)
+    rows, columns = map(int, shape.split(",")[-2:])
+    return columns if rows == 1 else rows
+
+
+@rule
+def _whole_broadcasts(program: Program, launch: Launch) -> Iterator[str]:
+    """PyPTO describes part of a column by the shape of all of it, which the pto headers do not allow in a broadcast."""
+    for leaf in program.leaves.values():
+        for call in BLOCK_BROADCAST.finditer(leaf.source):
+            if _tile_rows(leaf.source, call[1]) < _tile_rows(leaf.source, call[2]):
+                place = leaf.place(leaf.source.count("\n", 0, call.start()) + 1)
+                yield f"{program.kernel} broadcasts part of a tile ({place})"
 
 
 def _arguments_by_slot(program: Program) -> dict[int, int]:

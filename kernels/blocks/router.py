@@ -31,7 +31,7 @@ def _exclude_groups(rows: Rows, choice: pypto.Tensor, routing: Routing, task_row
     kept = pypto.topk(score, routing.kept_groups, -1, True)[1]
     penalty = _reshape(by_group, pypto.scatter(rows.full(groups, EXCLUDED), 1, kept, 0.0), 1)
 
-    tile_rows(group_rows, members)
+    tile_rows(by_group.size, members)  # PyPTO's broadcast of part of a tile breaks the pto headers' rules
     masked = _reshape(rows, pypto.add(grouped, penalty), experts)
     tile_rows(task_rows, experts)
     return masked

@@ -39,10 +39,12 @@ class Lanes {
     statistics.empty_vector_instructions += !stretches_[0].repeats && !stretches_[1].repeats;
   }
 
-  // Every lane of each repeat that has any.
+  // Every lane of each repeat that has any. Those past a tile's end hold whatever follows it, and nothing says where
+  // that begins. So only the first block of a repeat is checked for races.
   Lanes whole() const {
     Lanes lanes = *this;
     lanes.has_gaps_ = false;
+    lanes.overhangs_ = true;
     for (Stretch& stretch : lanes.stretches_) stretch.extent = width_;
     return lanes;
   }
@@ -64,7 +66,8 @@ class Lanes {
     for (const Stretch& stretch : stretches_) {
       char* start = bytes_at(operand.address, stretch.first * stride);
       if (operand.block_stride == 1 && !has_gaps_) {
-        emulator::announce(access, {start, stretch.extent * size, stretch.repeats, stride});
+        if (overhangs_) announce_unused({start, stretch.extent * size, stretch.repeats, stride});
+        emulator::announce(access, {start, overhangs_ ? BLOCK : stretch.extent * size, stretch.repeats, stride});
         continue;
       }
       for (Int block = 0; block * per_block < stretch.extent; block++)
@@ -116,7 +119,7 @@ class Lanes {
 
   Int width_;
   Bits bits_ = 0;
-  bool has_gaps_ = false;
+  bool has_gaps_ = false, overhangs_ = false;
   std::array<Stretch, 2> stretches_;
 };
 

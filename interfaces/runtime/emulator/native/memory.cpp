@@ -131,6 +131,10 @@ void start_task(std::vector<Tensor> tensors) {
 
 void announce(Access access, const Footprint& footprint) { check(access, footprint, false); }
 
+void announce_unused(const Footprint& footprint) {
+  if (!footprint.is_empty()) check_buffer(int(space_of(footprint.start)), Access::READ, footprint);
+}
+
 Source::Source(const Footprint& footprint, bool may_overrun) : end_(check(Access::READ, footprint, may_overrun)) {}
 
 void Source::copy(char* to, const char* from, Int length) const {

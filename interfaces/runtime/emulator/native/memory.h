@@ -29,6 +29,9 @@ void start_task(std::vector<Tensor> tensors);
 // Ends the task if the access is out of bounds, and reports races.
 void announce(Access access, const Footprint& footprint);
 
+// The same for a read of a buffer whose values go unused, and so cannot race.
+void announce_unused(const Footprint& footprint);
+
 // The source of a copy, which reads as poison from the end of its tensor on.
 class Source {
  public:
