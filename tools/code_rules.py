@@ -5,10 +5,11 @@ They read that code as text, so they need neither a compiler nor the pto headers
 
 import re
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from pypto_moe.interfaces.runtime import over_reads, toolchain
 from pypto_moe.interfaces.runtime.emulator import inspection
-from pypto_moe.interfaces.runtime.emulator.program import Program, Root
+from pypto_moe.interfaces.runtime.emulator.program import Leaf, Program, Root
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.interfaces.runtime.releases import WHEEL
 
@@ -23,6 +24,7 @@ INNER_FLAGS = (
     (re.compile(r"(?i)T(scatter|gatherElement|CumSum|Range|BitSort)"), "7"),
 )
 BLOCK_BROADCAST = re.compile(r"Tbrcb<.*>\((\w+), (\w+)\)")
+WITH_BROADCAST = re.compile(r"T\w+<.*(?:RIGHT_OPERAND|W_BRC|BROADCAST_W).*>\((\w+), \w+, (\w+)\)")
 ROW_MAJOR_LOAD = re.compile(r"TLoad<CopyInMode::ND2NZ.*?\(\w+, (gmTensor_\d+)")
 
 
@@ -68,22 +70,44 @@ def _free_flags(program: Program, launch: Launch) -> Iterator[str]:
                 pending |= taken if flag else set()
 
 
-def _tile_rows(source: str, tile: str) -> int:
-    """Of a column, which may be laid out as a row."""
-    (tile_type,) = re.findall(rf"(\w+) {tile}\(", source)
-    (shape,) = re.findall(rf"using {tile_type} = .*Layout\dDim<([\d, ]+)>", source)
-    rows, columns = map(int, shape.split(",")[-2:])
-    return columns if rows == 1 else rows
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    address: str
+
+
+def _tiles(leaf: Leaf) -> dict[str, Tile]:
+    shapes = {
+        name: [1, *map(int, shape.split(","))][-2:]
+        for name, shape in re.findall(r"using (UBTile\w+) = .*Layout\dDim<([\d, ]+)>", leaf.source)
+    }
+    declared = re.findall(r"(UBTile\w+) (\w+)\(([^,;\n]*)", leaf.source)
+    return {name: Tile(shapes[kind][0], shapes[kind][1], address) for kind, name, address in declared if kind in shapes}
+
+
+def _calls(program: Program, pattern: re.Pattern[str]) -> Iterator[tuple[list[Tile], str]]:
+    """The tiles that `pattern` captures in each instruction that it matches, and its place."""
+    for leaf in program.leaves.values():
+        tiles = _tiles(leaf)
+        for number, line in enumerate(leaf.source.split("\n"), 1):
+            if call := pattern.match(line):
+                yield [tiles[name] for name in call.groups()], leaf.place(number)
 
 
 @rule
 def _whole_broadcasts(program: Program, launch: Launch) -> Iterator[str]:
     """PyPTO describes part of a column by the shape of all of it, which the pto headers do not allow in a broadcast."""
-    for leaf in program.leaves.values():
-        for call in BLOCK_BROADCAST.finditer(leaf.source):
-            if _tile_rows(leaf.source, call[1]) < _tile_rows(leaf.source, call[2]):
-                place = leaf.place(leaf.source.count("\n", 0, call.start()) + 1)
-                yield f"{program.kernel} broadcasts part of a tile ({place})"
+    for (spread, column), place in _calls(program, BLOCK_BROADCAST):
+        if spread.rows < column.rows * column.columns:
+            yield f"{program.kernel} broadcasts part of a tile ({place})"
+
+
+@rule
+def _kept_broadcasts(program: Program, launch: Launch) -> Iterator[str]:
+    """PyPTO writes a result over a broadcast column of equal size, though their rows lie differently."""
+    for (result, column), place in _calls(program, WITH_BROADCAST):
+        if result.address == column.address and result.rows > 1 and result.columns != column.columns:
+            yield f"{program.kernel} overwrites a broadcast column before it has read all of it ({place})"
 
 
 def _arguments_by_slot(program: Program) -> dict[int, int]:

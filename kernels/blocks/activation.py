@@ -2,7 +2,7 @@
 
 import pypto
 
-from pypto_moe.kernels.blocks.rows import Rows
+from pypto_moe.kernels.blocks.rows import Rows, unshared
 
 # erfc(z) = t * polynomial(t) * exp(-z * z) with t = 1 / (1 + ERFC_P * z), to within 1.5e-7
 # (Abramowitz and Stegun, 7.1.26). Highest power first.
@@ -20,8 +20,8 @@ def sigmoid(rows: Rows, x: pypto.Tensor) -> pypto.Tensor:
 
 
 def softmax(x: pypto.Tensor) -> pypto.Tensor:
-    powers = pypto.exp(pypto.sub(x, pypto.amax(x, -1, True)))
-    return pypto.div(powers, pypto.sum(powers, -1, True))
+    powers = pypto.exp(pypto.sub(unshared(x), pypto.amax(x, -1, True)))
+    return pypto.div(unshared(powers), pypto.sum(powers, -1, True))
 
 
 def swiglu(rows: Rows, x: pypto.Tensor) -> pypto.Tensor:

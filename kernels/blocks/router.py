@@ -4,7 +4,7 @@ import pypto
 
 from pypto_moe.kernels.blocks.activation import sigmoid, softmax
 from pypto_moe.kernels.blocks.matmul import total
-from pypto_moe.kernels.blocks.rows import Rows, tile_rows
+from pypto_moe.kernels.blocks.rows import Rows, tile_rows, unshared
 from pypto_moe.kernels.config import MAX_REDUCTION_ROWS, Routing
 
 # The chip's sort pads with -inf and does not order NaN, so choices are held within +-LIMIT.
@@ -32,7 +32,7 @@ def _exclude_groups(rows: Rows, choice: pypto.Tensor, routing: Routing, task_row
     penalty = _reshape(by_group, pypto.scatter(rows.full(groups, EXCLUDED), 1, kept, 0.0), 1)
 
     tile_rows(by_group.size, members)  # PyPTO's broadcast of part of a tile breaks the pto headers' rules
-    masked = _reshape(rows, pypto.add(grouped, penalty), experts)
+    masked = _reshape(rows, pypto.add(unshared(grouped), penalty), experts)
     tile_rows(task_rows, experts)
     return masked
 
@@ -54,7 +54,7 @@ def _route(
     ids = pypto.topk(choice, routing.top_k, -1, True)[1]
     weights = pypto.gather(scores, 1, ids)
     if routing.renormalize:
-        weights = pypto.div(weights, pypto.add(pypto.sum(weights, -1, True), 1e-20))
+        weights = pypto.div(unshared(weights), pypto.add(pypto.sum(weights, -1, True), 1e-20))
     return pypto.mul(weights, routing.factor), ids
 
 

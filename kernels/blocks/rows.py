@@ -74,3 +74,12 @@ def to_fp32(x: pypto.Tensor) -> pypto.Tensor:
 def running_sum(x: pypto.Tensor, axis: int) -> pypto.Tensor:
     """From PyPTO 9.1, `cumsum` overwrites its input. Adding 0 makes a copy for it to overwrite."""
     return pypto.cumsum(pypto.add(x, 0.0), axis)
+
+
+def unshared(x: pypto.Tensor) -> pypto.Tensor:
+    """`x`, for arithmetic with a column, where something else reads `x` too.
+
+    PyPTO writes a result over any operand of equal size that has no other reader. A tile of 4 x 16 or 2 x 32 is as
+    large as the column spread over 8 x 8, whose later rows are then lost. Adding 0 gives it a better operand to take.
+    """
+    return pypto.add(x, 0.0) if 8 < x.shape[1] <= 32 else x
