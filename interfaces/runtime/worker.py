@@ -8,6 +8,7 @@ import ctypes
 import os
 import pickle
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -42,6 +43,7 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     _hide_python3(folder)
+    signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # PyPTO 9.1's handler would report a crash as exit status 1
     try:
         while sys.stdin.readline():
             if (child := os.fork()) == 0:

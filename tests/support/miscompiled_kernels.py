@@ -24,7 +24,8 @@ def adds_scratch(x: fixed(), scratch: fixed(), out: fixed()):
 
 
 @pypto.frontend.jit(**jit_options(blocks_in_flight=4))
-def converts(x: fixed(), root: fixed(), logarithm: fixed(), half: fixed(), bfloat: fixed()):
+def converts(x: fixed(), root: fixed(), logarithm: fixed(), half: fixed(), bfloat: fixed(), variant: int):
+    """`variant` changes nothing, but makes PyPTO generate the code again."""
     for _ in pypto.loop(1):
         pypto.set_vec_tile_shapes(32, 128)
         pypto.assemble(pypto.sqrt(x), [0, 0], root)

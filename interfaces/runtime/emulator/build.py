@@ -67,8 +67,8 @@ def _link(compiler: str, source: str, library: Path, *flags: object) -> None:
     _clang(compiler, *flags, "-shared", "-Wl,-Bsymbolic", "-o", library, "-x", "c++", "-", source=source)
 
 
-def _contents(*folders: Path) -> str:
-    paths = [path for folder in folders for path in sorted(folder.rglob("*")) if path.is_file()]
+def _contents(*folders: Path, pattern: str = "*") -> str:
+    paths = [path for folder in folders for path in sorted(folder.rglob(pattern)) if path.is_file()]
     return toolchain.digest([(path.name, toolchain.digest(path.read_bytes())) for path in paths])
 
 
@@ -89,13 +89,17 @@ def _core(compiler: str) -> Path:
 
 @functools.cache
 def _headers_name(compiler: str, pto: Path, pypto: Path) -> str:
-    patches = Path(headers.__file__).read_bytes()
-    return toolchain.digest(_host(compiler), TARGETS, patches, _contents(headers.NATIVE, pto, pypto))
+    ours = (
+        Path(headers.__file__).read_bytes(),
+        headers.INTRINSICS.read_bytes(),
+        _contents(headers.NATIVE, pattern="*.h"),
+    )
+    return toolchain.digest(_host(compiler), TARGETS, ours, _contents(pto, pypto))
 
 
 def _headers(compiler: str, pto: Path) -> Path:
     def make(folder: Path) -> None:
-        print("pypto-moe: building the emulator (once, about half a minute)", file=sys.stderr, flush=True)
+        print("pypto-moe: building the emulator (once, about ten seconds)", file=sys.stderr, flush=True)
         headers.write(pto, pypto, folder)
 
     pypto = toolchain.pypto_dir() / "lib/include"

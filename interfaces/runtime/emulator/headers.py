@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 NATIVE = Path(__file__).resolve().parent / "native"
+INTRINSICS = NATIVE / "intrinsics.txt"
 INCLUDE_PATH = (".", "pypto", "pypto/tilefwk", "pypto/tileop", "pypto/tileop/arch32")
 ROUNDINGS = {"r": "EVEN", "a": "AWAY", "f": "FLOOR", "c": "CEILING", "z": "TRUNCATE", "o": "ODD"}
 
@@ -20,7 +21,7 @@ def _declarations(headers: bytes) -> str:
         for name in conversions
         if not re.search("s4|s64", name)  # the core has neither type
     ]
-    listed = re.sub(r"#.*", "", (NATIVE / "intrinsics.txt").read_text()).split()
+    listed = re.sub(r"#.*", "", INTRINSICS.read_text()).split()
     return "\n".join(lines + [f"EMULATOR_FALLBACK({name})" for name in listed + conversions])
 
 

@@ -92,7 +92,8 @@ def test_no_litter_and_no_chatter(tmp_path):
 
 def test_chatter_on_request(monkeypatch, capfd):
     monkeypatch.setenv("PYPTO_MOE_VERBOSE", "1")
-    dot(1)
+    with pytest.raises(pypto_moe.KernelError):
+        cpu.compile_fully(faulty_launch("overflows", torch.randn(128, 1024)))
     assert "PYPTO" in capfd.readouterr().err
 
 

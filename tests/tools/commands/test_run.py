@@ -11,6 +11,13 @@ def test_the_default_is_glm_at_full_size(command):
         assert text in done.out
 
 
+@pytest.mark.emulator
+def test_it_says_when_the_emulator_ran(command, small, monkeypatch):
+    monkeypatch.setenv("PYPTO_MOE_CPU", "emulator")
+    done = command("run", *small)
+    assert done.status == 0 and "in the emulator" in done.out and "interpreter" not in done.out
+
+
 def test_a_mismatch_fails(command, small, monkeypatch):
     monkeypatch.setattr(reference, "_swiglu", lambda x: x.chunk(2, -1)[0])
     done = command("run", *small)

@@ -49,18 +49,32 @@ void move_window(Layout layout, Element* __restrict out, const Element* __restri
   }
 }
 
-// Transposes 32 x 32 bytes. Interleaving the two halves of the rows five times does that with whole-row shuffles.
-void transpose_square(const char* in, char* upper_half, char* lower_half) {
-  char rows[2][BLOCK * BLOCK];
-  std::memcpy(rows[0], in, sizeof rows[0]);
-  for (int round = 0; round < 5; round++) {
-    const char* from = rows[round % 2];
-    char* to = rows[1 - round % 2];
-    for (Int index = 0; index < FRACTAL; index++)
-      to[2 * index] = from[index], to[2 * index + 1] = from[FRACTAL + index];
+// Transposes 16 x 16 bytes whose rows are a block apart. Interleaving the upper rows with the lower four times does
+// that in the host's vector registers.
+void transpose_quarter(const char* in, char* out) {
+  using Row [[gnu::vector_size(SIDE)]] = char;
+  Row rows[SIDE], next[SIDE];
+  for (Int row = 0; row < SIDE; row++) std::memcpy(&rows[row], in + row * BLOCK, SIDE);
+#pragma unroll
+  for (int round = 0; round < 4; round++) {
+#pragma unroll
+    for (Int row = 0; row < SIDE / 2; row++) {
+      Row upper = rows[row], lower = rows[row + SIDE / 2];
+      next[2 * row] = __builtin_shufflevector(upper, lower, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+      next[2 * row + 1] =
+          __builtin_shufflevector(upper, lower, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+    }
+#pragma unroll
+    for (Int row = 0; row < SIDE; row++) rows[row] = next[row];
   }
-  std::memcpy(upper_half, rows[1], FRACTAL);
-  std::memcpy(lower_half, rows[1] + FRACTAL, FRACTAL);
+  for (Int row = 0; row < SIDE; row++) std::memcpy(out + row * BLOCK, &rows[row], SIDE);
+}
+
+void transpose_square(const char* in, char* upper_half, char* lower_half) {
+  for (Int half = 0; half < 2; half++) {
+    transpose_quarter(in + half * FRACTAL, upper_half + half * SIDE);
+    transpose_quarter(in + half * FRACTAL + SIDE, lower_half + half * SIDE);
+  }
 }
 
 // An operand as plain rows of `pitch` numbers, with zeros behind the first k, for the host's vector unit.

@@ -99,7 +99,7 @@ def test_conversions_round_as_torch_does():
     ties = (exact + torch.cat([exact[1:], torch.tensor([65536.0])])) / 2
     x = torch.cat([exact, ties, -ties, ties.nextafter(exact)]).view(-1, 128)
     root, logarithm, half, bfloat = *(torch.zeros_like(x) for _ in range(3)), torch.zeros_like(x).bfloat16()
-    cpu.emulate(launch_of("converts", x, root, logarithm, half, bfloat, outputs=(1, 2, 3, 4)))
+    cpu.emulate(launch_of("converts", x, root, logarithm, half, bfloat, config=(0,), outputs=(1, 2, 3, 4)))
     assert torch.equal(half, x.half().float()) and torch.equal(bfloat, x.bfloat16())
     torch.testing.assert_close((root, logarithm), (x.sqrt(), x.log()), equal_nan=True)
 
@@ -131,8 +131,8 @@ def test_an_edited_kernel_is_generated_again(tmp_path, monkeypatch):
 
 @pytest.mark.emulator
 def test_equal_leaves_are_compiled_once(monkeypatch):
-    """These two kernels differ only in what PyPTO passes to the leaf."""
-    programs = [cpu.generate(launch_of("adds_scratch", *torch.zeros(3, rows, 64))) for rows in (16, 24)]
+    tensors = *torch.zeros(4, 32, 128), torch.zeros(32, 128).bfloat16()
+    programs = [cpu.generate(launch_of("converts", *tensors, config=(variant,))) for variant in (1, 2)]
     first = build.binaries(programs[0])
     assert build.binaries(programs[1]).leaves == first.leaves
     monkeypatch.setattr(build, "_clang", lambda *arguments, **named: pytest.fail("compiled again"))
