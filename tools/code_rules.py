@@ -24,7 +24,7 @@ INNER_FLAGS = (
     (re.compile(r"(?i)T(scatter|gatherElement|CumSum|Range|BitSort)"), "7"),
 )
 BLOCK_BROADCAST = re.compile(r"Tbrcb<.*>\((\w+), (\w+)\)")
-WITH_BROADCAST = re.compile(r"T\w+<.*(?:RIGHT_OPERAND|W_BRC|BROADCAST_W).*>\((\w+), \w+, (\w+)\)")
+ARITHMETIC = re.compile(r"T(?:Add|Sub|Mul|Div)<.*>\((\w+), \w+, (\w+)[,)]")
 ROW_MAJOR_LOAD = re.compile(r"TLoad<CopyInMode::ND2NZ.*?\(\w+, (gmTensor_\d+)")
 
 
@@ -105,8 +105,8 @@ def _whole_broadcasts(program: Program, launch: Launch) -> Iterator[str]:
 @rule
 def _kept_broadcasts(program: Program, launch: Launch) -> Iterator[str]:
     """PyPTO writes a result over a broadcast column of equal size, though their rows lie differently."""
-    for (result, column), place in _calls(program, WITH_BROADCAST):
-        if result.address == column.address and result.rows > 1 and result.columns != column.columns:
+    for (result, column), place in _calls(program, ARITHMETIC):
+        if result.address == column.address and result.rows > 1 and result.columns > column.columns == 8:
             yield f"{program.kernel} overwrites a broadcast column before it has read all of it ({place})"
 
 

@@ -62,3 +62,37 @@ def scatters_into_equal_tiles(columns: fixed(), out: fixed()):
         marks = pypto.scatter(pypto.full([16, 64], 0.0, FP32), 1, columns, 1.0)
         pypto.assemble(pypto.sum(marks, 0, True), [0, 0], out)
         pypto.set_pass_options(sg_set_scope=-1)
+
+
+@pypto.frontend.jit(**jit_options(blocks_in_flight=4))
+def divides_by_a_column(x: fixed(), out: fixed(), reduced_rows: int, divided_rows: int):
+    """PyPTO miscompiles it for tiles of 4 x 16, and where it divides fewer rows at a time than it has reduced."""
+    pypto.experimental.set_operation_options(combine_axis=True)
+    for _ in pypto.loop(1):
+        pypto.set_pass_options(sg_set_scope=1)
+        pypto.set_vec_tile_shapes(reduced_rows, 64)
+        powers = pypto.exp(x)
+        sums = pypto.sum(powers, -1, True)
+        pypto.set_vec_tile_shapes(divided_rows, 64)
+        pypto.assemble(pypto.div(powers, sums), [0, 0], out)
+
+
+@pypto.frontend.jit(**jit_options(blocks_in_flight=4))
+def weights_what_it_gathers(x: fixed(), index: fixed(), weights: weight(3), out: weight(3)):
+    """PyPTO 0.2.0 holds a flag for one gather while it broadcasts the weights of another."""
+    pypto.experimental.set_operation_options(combine_axis=False)
+    for _ in pypto.loop(1):
+        pypto.set_pass_options(sg_set_scope=1)
+        pypto.set_vec_tile_shapes(2, 8, 8)
+        shared = pypto.add(weights, 0.0)
+        pypto.set_vec_tile_shapes(1, 8, 1280)
+        pypto.assemble(pypto.mul(pypto.cast(pypto.index_select(x, 0, index), FP32), shared), [0, 0, 0], out)
+
+
+@pypto.frontend.jit(**jit_options(blocks_in_flight=4))
+def scatters_many_tiles(zeros: fixed(), columns: fixed(), out: fixed()):
+    """The running sum makes one task of 16 scatters, and PyPTO 0.2.0 hands out the flag that they use themselves."""
+    for _ in pypto.loop(1):
+        pypto.set_vec_tile_shapes(128, 16)
+        marks = pypto.mul(pypto.scatter(zeros, 1, columns, 1.0), pypto.unsqueeze(pypto.arange(0.0, 9.0, 1.0), 0))
+        pypto.assemble(pypto.cumsum(marks, 0), [0, 0], out)

@@ -1,0 +1,52 @@
+"""Each rule catches a real kernel that PyPTO miscompiles, with no emulator."""
+
+import pytest
+import torch
+
+from pypto_moe.interfaces.runtime import cpu, releases, toolchain
+from pypto_moe.tools import code_rules
+from support.emulation import damaged, launch_of
+
+ON_WHEEL = toolchain.release() is releases.WHEEL
+ones, INT32 = torch.ones, torch.int32
+
+
+def dividing(rows, columns, *tile_rows):
+    return launch_of("divides_by_a_column", ones(rows, columns), ones(rows, columns), config=tile_rows)
+
+
+GATHERING = ones(64, 5120).bfloat16(), ones(2, 8, dtype=INT32), ones(2, 8, 1), ones(2, 8, 5120)
+BREAKERS = [  # the rule, a launch that breaks it, and whether it does so with this PyPTO
+    ("bound_addresses", launch_of("gathers_by_part_of_an_index", ones(32, 64), ones(1, 16), ones(1, 16, 64)), ON_WHEEL),
+    ("own_scatter_targets", launch_of("scatters_into_equal_tiles", ones(16, 8, dtype=INT32), ones(1, 64)), ON_WHEEL),
+    ("free_flags", launch_of("weights_what_it_gathers", *GATHERING), ON_WHEEL),
+    (
+        "free_flags",
+        launch_of("scatters_many_tiles", ones(2048, 9), ones(2048, 4, dtype=INT32), ones(2048, 9)),
+        ON_WHEEL,
+    ),
+    ("whole_broadcasts", dividing(16, 64, 16, 8), True),
+    ("kept_broadcasts", dividing(4, 16, 4, 4), True),
+    ("room_for_loads", launch_of("multiplies_a_block", ones(5, 64), ones(64, 64), ones(5, 64), weights=(1,)), True),
+]
+
+
+def broken(program, launch):
+    return {text.partition(":")[0] for text in code_rules.violations(program, launch)}
+
+
+def test_every_rule_has_a_breaker():
+    assert {rule for rule, *_ in BREAKERS} == set(code_rules.RULES)
+
+
+@pytest.mark.parametrize(("rule", "launch", "breaks"), BREAKERS, ids=lambda value: getattr(value, "kernel", ""))
+def test_rule_catches_its_fault(rule, launch, breaks):
+    assert broken(cpu.generate(launch), launch) == ({rule} if breaks else set())
+
+
+@pytest.mark.parametrize("soc", ["910", "950"])
+def test_sound_code_passes_until_a_flag_is_set_twice(soc):
+    launch = dividing(8, 64, 8, 8)
+    program = cpu.generate(launch, soc)
+    assert broken(program, launch) == set()
+    assert broken(damaged(program, r"set_flag.*", r"\g<0>\n\g<0>"), launch) == {"free_flags"}
