@@ -17,12 +17,15 @@ from pypto_moe.kernels.blocks.rows import Rows, running_sum, to_fp32
 from pypto_moe.kernels.config import MAX_REDUCTION_ROWS, Plan, round_up
 from pypto_moe.kernels.jit import fixed, jit_options, loop_end, per_token
 
-BLOCK = 256
+PADDING_BLOCK = 1024
+
+
+def _tile_rows(width: int) -> int:
+    return min(1 << (8192 // round_up(width, 8)).bit_length() - 1, MAX_REDUCTION_ROWS)
 
 
 def _tile(width: int) -> None:
-    columns = round_up(width, 8)
-    pypto.set_vec_tile_shapes(min(1 << (8192 // columns).bit_length() - 1, MAX_REDUCTION_ROWS), columns)
+    pypto.set_vec_tile_shapes(_tile_rows(width), round_up(width, 8))
 
 
 def _one_based(index: pypto.Tensor, count: int) -> pypto.Tensor:
@@ -45,7 +48,7 @@ def _uses(columns: pypto.Tensor, zeros: pypto.Tensor) -> pypto.Tensor:
     return pypto.mul(pypto.scatter(zeros, 1, columns, 1.0), is_expert)
 
 
-@pypto.frontend.jit(**jit_options(blocks_in_flight=16))
+@pypto.frontend.jit(**jit_options(blocks_in_flight=32))
 def experts_plan(
     topk_ids: per_token(),
     topk_weights: per_token(),
@@ -68,16 +71,18 @@ def experts_plan(
         pypto.set_vec_tile_shapes(32 * 1024 // round_up(plan.experts + 1, 8), round_up(plan.experts + 1, 8))
         pypto.assemble(pypto.full(zeros.shape, 0.0, pypto.DT_FP32), [0, 0], zeros)
 
-    for start in pypto.loop(0, loop_end(num_tokens, topk_ids), BLOCK):
-        rows = Rows.at(start, BLOCK, num_tokens)
-        _tile(max(expert_map.shape[1], top_k))
+    # Each trip of these two loops is one tile, so that no task gets an empty one.
+    widest = max(expert_map.shape[1], top_k)
+    for start in pypto.loop(0, loop_end(num_tokens, topk_ids), _tile_rows(widest)):
+        rows = Rows.at(start, _tile_rows(widest), num_tokens)
+        _tile(widest)
         column = _expert_columns(rows, rows.load(topk_ids), expert_map, plan)
         rows.store(pypto.cast(column, pypto.DT_INT32), columns)
         rows.store(pypto.where(pypto.ge(column, 1.0), rows.load(topk_weights), 0.0), slot_weights)
-    for start in pypto.loop(num_tokens, capacity, BLOCK):
-        rows = Rows.at(start, BLOCK, capacity)
-        _tile(top_k)
-        rows.store(pypto.full([BLOCK, top_k], 0, pypto.DT_INT32, valid_shape=[rows.valid, top_k]), columns)
+    for start in pypto.loop(num_tokens, capacity, PADDING_BLOCK):
+        rows = Rows.at(start, PADDING_BLOCK, capacity)
+        pypto.set_vec_tile_shapes(PADDING_BLOCK, round_up(top_k, 8))
+        rows.store(pypto.full([rows.size, top_k], 0, pypto.DT_INT32, valid_shape=[rows.valid, top_k]), columns)
 
     # The running sum makes one task of all its tiles. With eight scatters in a task, PyPTO 0.2.0 hands out a flag that
     # the scatter uses itself. So they have a loop of their own.

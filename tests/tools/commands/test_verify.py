@@ -1,6 +1,13 @@
 import json
+import os
 
-from pypto_moe.tools import chip_rules
+import pytest
+import torch
+
+from pypto_moe.interfaces.runtime import over_reads
+from pypto_moe.interfaces.runtime.emulator import requirements
+from pypto_moe.tools import chip_rules, verification
+from pypto_moe.tools.commands import verify
 from pypto_moe.tools.commands.verify import variants
 from pypto_moe.tools.presets import TP_SIZES
 
@@ -9,9 +16,52 @@ def test_report(command, small, tmp_path):
     done = command("verify", *small, "--op", "gate", "--tokens", "3,20", "--report", tmp_path / "report.json")
     assert done.status == 0 and "2 variants passed, 0 failed" in done.out
     results = json.loads((tmp_path / "report.json").read_text())["results"]
-    assert [(row["failures"], row["workspace_bytes"] > 0, list(row["errors"])) for row in results] == [
-        ([], True, ["logits"])
-    ] * 2
+    assert [(row["failures"], row["workspace_bytes"] > 0) for row in results] == [([], True)] * 2
+    emulated = not requirements.missing()
+    assert results[0]["checks"] == ["generated code", *["emulator"] * emulated, "interpreter"]
+    assert list(results[0]["errors"]) == [*["emulated logits"] * emulated, "logits"]
+    assert ("not emulated" in done.out) != emulated
+
+
+def test_generated_code_is_checked_with_no_emulator(command, small, monkeypatch):
+    monkeypatch.setattr(requirements, "missing", lambda: "Install clang.")
+    monkeypatch.setattr(over_reads, "spare_rows", lambda launch, nz: {})
+    done = command("verify", *small, "--op", "gate", "--tokens", 3)
+    assert done.status == 1 and "not emulated. Install clang." in done.out and "room_for_loads: " in done.out
+
+
+def test_the_report_is_written_after_each_variant(command, small, tmp_path, monkeypatch):
+    report, seen = tmp_path / "report.json", []
+
+    def check(*_):
+        seen.append(len(json.loads(report.read_text())["results"]))
+        return verification.Verdict()
+
+    monkeypatch.setattr(verify.options, "target", lambda *_: (torch.device("cpu", 0), "910"))
+    monkeypatch.setattr(verification, "before_device", check)
+    monkeypatch.setattr(verification, "in_own_process", lambda *_: verification.Verdict())
+    assert command("verify", *small, "--op", "gate", "--tokens", "1,3,20", "--report", report).status == 0
+    assert seen == [0, 1, 2]
+
+
+def test_a_compile_that_ends_its_process_spoils_no_other_variant(command, small, monkeypatch):
+    isolated, calls = verification.in_own_process, [(os._exit, 1), (verification.Verdict,)]
+    monkeypatch.setattr(verify.options, "target", lambda *_: (torch.device("cpu", 0), "910"))
+    monkeypatch.setattr(verification, "before_device", lambda *_: verification.Verdict())
+    monkeypatch.setattr(verification, "in_own_process", lambda *_: isolated(*calls.pop(0)))
+    done = command("verify", *small, "--op", "gate", "--tokens", "1,3")
+    assert done.status == 1 and "ended" in done.out and "1 variants passed, 1 failed" in done.out
+
+
+def test_code_that_fails_its_checks_never_reaches_the_chip(monkeypatch):
+    monkeypatch.setattr(verification.device, "check_eager", lambda *_: pytest.fail("launched"))
+    assert verification.on_device(None, None, verdict=verification.Verdict(["a flag is set twice"])).checks == []
+
+
+def test_the_served_variant_is_the_one_that_is_compiled():
+    for variant in variants(["fused_experts"], ["glm-4.5"], [None], None, False, "910"):
+        arguments = variant.workload.arguments(values=False)
+        assert (len(arguments["w13"]), arguments["topk_ids"].shape[1], len(arguments["expert_map"])) == (20, 8, 160)
 
 
 def test_a_broken_rule_fails(command, small, monkeypatch):
