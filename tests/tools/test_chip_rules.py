@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pypto_moe.interfaces.runtime import cpu
+from pypto_moe.interfaces.runtime import cpu, releases, toolchain
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
 from pypto_moe.tools.chip_rules import RULES
 from pypto_moe.tools.verification import check_code, check_interpreted
@@ -28,6 +28,10 @@ def test_a_sound_kernel_passes():
 def test_rule_catches_its_fault(rule):
     """Only the rules about accesses need a run."""
     launch, nz = BREAKERS[rule], rule == "nz_operand"
+    if rule in ("cast_path", "nz_operand") and toolchain.release() is not releases.WHEEL:
+        with pytest.raises(KernelError, match="(?i)cast|format"):  # later versions refuse these themselves
+            check_code(launch, "910", nz)
+        return
     needs_run = rule in ("in_range", "scratch_written")
     failures = check_interpreted(launch, "910", nz) if needs_run else check_code(launch, "910", nz)[0]
     assert any(failure.startswith(f"{rule}: ") and ".md" in failure for failure in failures), failures
