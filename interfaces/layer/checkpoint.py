@@ -8,12 +8,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pypto_moe.interfaces import checks
-from pypto_moe.interfaces.layer.config import read_config, read_json, text_fields
+from pypto_moe.interfaces.layer.config import family_of, read_config, read_json, text_fields
 from pypto_moe.interfaces.layer.quantization import require_supported
 from pypto_moe.interfaces.layer.source import Source
 
 # Vision towers and draft models number their layers too.
-IN_A_LAYER = re.compile(r"(?P<prefix>(?:(?:model|language_model)\.)*layers\.(?P<layer>\d+)\.mlp\.)(?P<name>.+)")
+IN_A_LAYER = r"(?P<prefix>(?:(?:model|language_model)\.)*layers\.(?P<layer>\d+)\.{block}\.)(?P<name>.+)"
 
 
 def _open(path: Path) -> Any:
@@ -62,8 +62,11 @@ class Checkpoint(Source):
         if not folder.is_dir():
             raise FileNotFoundError(f"a checkpoint must be a local folder, and {folder} is none")
         config, homes = read_config(folder), _locate_tensors(folder)
-        matches = [match for match in map(IN_A_LAYER.fullmatch, homes) if match]
-        sparse = {int(match["layer"]) for match in matches if match["name"].startswith(("gate.", "experts."))}
+        fields = text_fields(read_json(folder / "config.json"))
+        naming = family_of(fields).names
+        in_a_layer = re.compile(IN_A_LAYER.format(block=naming.block))
+        matches = [match for match in map(in_a_layer.fullmatch, homes) if match]
+        sparse = {int(match["layer"]) for match in matches if match["name"].startswith((naming.router, naming.experts))}
         own = [match for match in matches if int(match["layer"]) == layer]
         if layer not in sparse:
             others = f"its MoE layers run from {min(sparse)} to {max(sparse)}" if sparse else "it has no MoE layer"
@@ -71,9 +74,9 @@ class Checkpoint(Source):
 
         self.homes = {match["name"]: (homes[match[0]], match[0]) for match in own}
         self.files: dict[Path, Any] = {}
-        super().__init__(config, self.homes, f"layer {layer} in {folder}")
+        super().__init__(config, naming, self.homes, f"layer {layer} in {folder}")
         modules = [own[0]["prefix"] + module for module in self.modules]
-        require_supported(folder, text_fields(read_json(folder / "config.json")), modules)
+        require_supported(folder, fields, modules)
         self.check_names()
 
     def _slice(self, name: str) -> Any:

@@ -3,23 +3,11 @@
 import json
 import math
 from pathlib import Path
-from typing import Any
 
 from pypto_moe.interfaces import checks
+from pypto_moe.interfaces.layer.families import FAMILIES, Family, Fields
 from pypto_moe.interfaces.model_config import MoEConfig
 
-Fields = dict[str, Any]
-
-# What a family means by a field that its config leaves out.
-GLM: Fields = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True, "n_shared_experts": 1}
-DEEPSEEK: Fields = GLM | {"n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5}
-QWEN: Fields = {"scoring_func": "softmax", "topk_method": "greedy", "norm_topk_prob": False}
-FAMILIES = {
-    **dict.fromkeys(("glm4_moe", "glm4_moe_lite", "glm4v_moe", "glm4v_moe_text"), GLM),
-    **dict.fromkeys(("deepseek_v3", "deepseek_v32", "kimi_k2"), DEEPSEEK),
-    "qwen3_moe": QWEN,
-    **dict.fromkeys(("qwen3_vl_moe", "qwen3_vl_moe_text"), QWEN | {"norm_topk_prob": True}),
-}
 OTHER_NAMES = {
     "n_routed_experts": ("num_experts", "num_local_experts", "moe_num_experts"),
     "num_experts_per_tok": ("num_experts_per_token", "moe_topk", "moe_top_k", "moe_k"),
@@ -73,9 +61,10 @@ def _under_one_name(fields: Fields) -> Fields:
     return unified
 
 
-def _family(fields: Fields) -> Fields:
+def family_of(document: Fields) -> Family:
+    fields = text_fields(document)
     if not (model_type := fields.get("model_type")):
-        return GLM if "n_routed_experts" in fields else QWEN
+        return FAMILIES["glm4_moe" if "n_routed_experts" in fields else "qwen3_moe"]
     checks.one_of("model_type", model_type, tuple(FAMILIES))
     return FAMILIES[model_type]
 
@@ -96,7 +85,7 @@ def moe_config(document: Fields) -> MoEConfig:
             raise ValueError(f"{name} = {given[name]} asks for {what}, which pypto-moe does not compute")
     fields = _under_one_name(given)
     experts = _count(fields, "n_routed_experts", checks.MAX_EXPERTS)
-    fields = _family(given) | fields
+    fields = family_of(given).defaults | fields
     checks.one_of("hidden_act", fields.get("hidden_act", "silu"), ("silu", "swish"))
     checks.one_of("scoring_func", fields["scoring_func"], ("sigmoid", "softmax"))
     checks.one_of("topk_method", fields["topk_method"], ("noaux_tc", "group_limited_greedy", "greedy"))

@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pypto_moe.interfaces.layer.config import Fields, read_json
+from pypto_moe.interfaces.layer.config import read_json
+from pypto_moe.interfaces.layer.families import Fields
 
 SUPPORTED = "pypto-moe reads 16-bit weights, ModelSlim W8A8_DYNAMIC, and compressed-tensors W8A8 with dynamic tokens"
 # field: (allowed values, its value if left out)

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from pypto_moe.interfaces import checks
+from pypto_moe.interfaces.layer.families import Names
 from pypto_moe.interfaces.model_config import MoEConfig
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-BIAS = "gate.e_score_correction_bias"
-STACKED = ("experts.gate_up_proj", "experts.down_proj")
 ZERO_POINTS = ("weight_offset", "weight_zero_point")
 ALL = slice(None)
 
@@ -25,20 +24,15 @@ class Projection(NamedTuple):
         return self.weight if self.scale is None else self.weight * self.scale
 
 
-def module_name(expert: int | None, projection: str) -> str:
-    """An `expert` of None is the shared one."""
-    return f"shared_experts.{projection}" if expert is None else f"experts.{expert}.{projection}"
-
-
 class Source(abc.ABC):
     """Reads parts of tensors, and refuses any tensor that would go unused."""
 
-    def __init__(self, config: MoEConfig, names: Collection[str], where: str) -> None:
-        self.config, self.names, self.where = config, names, where
-        self.is_stacked = STACKED[0] in names
+    def __init__(self, config: MoEConfig, naming: Names, names: Collection[str], where: str) -> None:
+        self.config, self.naming, self.names, self.where = config, naming, names, where
+        self.is_stacked = self.naming.stacks[0] in names
         experts: list[int | None] = [] if self.is_stacked else [*range(config.experts)]
         experts += [None] if config.shared_experts else []
-        self.modules = [module_name(expert, projection) for expert in experts for projection in PROJECTIONS]
+        self.modules = [self._module(expert, projection) for expert in experts for projection in PROJECTIONS]
 
     @abc.abstractmethod
     def shape(self, name: str) -> list[int]: ...
@@ -46,9 +40,17 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def read(self, name: str, index: tuple[slice, ...]) -> Tensor: ...
 
+    def _module(self, expert: int | None, projection: str) -> str:
+        """An `expert` of None is the shared one."""
+        owner = self.naming.shared if expert is None else f"{self.naming.experts}.{expert}"
+        return f"{owner}.{self.naming.projections[PROJECTIONS.index(projection)]}"
+
     def check_names(self) -> None:
-        needed = ["gate.weight", *(f"{module}.weight" for module in self.modules)]
-        needed += [*([BIAS] if self.config.has_bias else []), *(STACKED if self.is_stacked else ())]
+        needed = [self.naming.router, *(f"{module}.weight" for module in self.modules)]
+        needed += [
+            *([self.naming.bias] if self.config.has_bias else []),
+            *(self.naming.stacks if self.is_stacked else ()),
+        ]
         optional = [f"{module}.{part}" for module in self.modules for part in ("weight_scale", *ZERO_POINTS)]
         if unused := sorted(set(self.names) - {*needed, *optional}):
             gated = any("shared_expert_gate" in name for name in unused)
@@ -73,8 +75,8 @@ class Source(abc.ABC):
     def router(self) -> tuple[Tensor, Tensor | None]:
         """The gate weight [E, H] and the bias."""
         experts = self.config.experts
-        weight = self._checked("gate.weight", [experts, self.config.hidden], (ALL,))
-        return weight, self._checked(BIAS, [experts], (ALL,)) if self.config.has_bias else None
+        weight = self._checked(self.naming.router, [experts, self.config.hidden], (ALL,))
+        return weight, self._checked(self.naming.bias, [experts], (ALL,)) if self.config.has_bias else None
 
     def width(self, expert: int | None) -> int:
         return self.config.intermediate * (self.config.shared_experts if expert is None else 1)
@@ -83,7 +85,7 @@ class Source(abc.ABC):
         """One of an expert's `PROJECTIONS`, cut to `part` of the intermediate axis."""
         if self.is_stacked and expert is not None:
             return Projection(self._from_stack(expert, name, part))
-        module, hidden, width = module_name(expert, name), self.config.hidden, self.width(expert)
+        module, hidden, width = self._module(expert, name), self.config.hidden, self.width(expert)
         shape, index = ([hidden, width], (ALL, part)) if name == "down_proj" else ([width, hidden], (part, ALL))
         weight = self._checked(f"{module}.weight", shape, index, (*checks.FLOAT, torch.int8))
         if (f"{module}.weight_scale" in self.names) != (weight.dtype == torch.int8):
@@ -102,14 +104,14 @@ class Source(abc.ABC):
         """Stacks are [E, out, in], or [E, in, out] in some multimodal checkpoints."""
         experts, hidden, width = self.config.experts, self.config.hidden, self.config.intermediate
         shapes = [[experts, 2 * width, hidden], [experts, hidden, width]]
-        flipped = [self.shape(stack) for stack in STACKED] == [[e, b, a] for e, a, b in shapes]
+        flipped = [self.shape(stack) for stack in self.naming.stacks] == [[e, b, a] for e, a, b in shapes]
         first, last, _ = part.indices(width)
         offset, is_down = width if name == "up_proj" else 0, name == "down_proj"
         own, (_, outputs, inputs) = slice(offset + first, offset + last), shapes[is_down]
         one, (rows, columns) = slice(expert, expert + 1), (ALL, own) if is_down else (own, ALL)
         if flipped:
-            return self._checked(STACKED[is_down], [experts, inputs, outputs], (one, columns, rows))[0]
-        return self._checked(STACKED[is_down], [experts, outputs, inputs], (one, rows, columns))[0].T
+            return self._checked(self.naming.stacks[is_down], [experts, inputs, outputs], (one, columns, rows))[0]
+        return self._checked(self.naming.stacks[is_down], [experts, outputs, inputs], (one, rows, columns))[0].T
 
 
 def _some(names: list[str]) -> str:

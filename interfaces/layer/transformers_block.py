@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pypto_moe.interfaces.layer.config import moe_config
+from pypto_moe.interfaces.layer.config import family_of, moe_config
 from pypto_moe.interfaces.layer.source import Source
 
 # A block copies these fields from its config when it is built, and then obeys the copies.
@@ -33,7 +33,8 @@ class TransformersBlock(Source):
         self.tensors = block.state_dict()
         if any(tensor.is_meta for tensor in self.tensors.values()):
             raise ValueError("block must hold its weights, got tensors on the meta device")
-        super().__init__(moe_config(config.to_dict() | copies), self.tensors, where)  # type: ignore[operator, union-attr]
+        fields = config.to_dict() | copies  # type: ignore[operator, union-attr]
+        super().__init__(moe_config(fields), family_of(fields).names, self.tensors, where)
         self.check_names()
 
     def shape(self, name: str) -> list[int]:
