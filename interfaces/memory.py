@@ -5,7 +5,7 @@ import operator
 import torch
 
 from pypto_moe.interfaces.runtime import npu
-from pypto_moe.interfaces.runtime.cpu import fits_nz
+from pypto_moe.interfaces.runtime.cpu.host import fits_nz
 
 _nbytes = operator.attrgetter("nbytes")
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from pypto_moe.interfaces import tilings
-from pypto_moe.interfaces.runtime import npu, toolchain
-from pypto_moe.interfaces.runtime.emulator import requirements
+from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.runtime.cpu import toolchain
+from pypto_moe.interfaces.runtime.cpu.emulator import requirements
 from pypto_moe.tools import device as device_tools
 from support import stand_in
 

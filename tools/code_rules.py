@@ -7,11 +7,12 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from pypto_moe.interfaces.runtime import over_reads, toolchain
-from pypto_moe.interfaces.runtime.emulator import inspection
-from pypto_moe.interfaces.runtime.emulator.program import Leaf, Program, Root
+from pypto_moe.interfaces.runtime import over_reads
+from pypto_moe.interfaces.runtime.cpu import toolchain
+from pypto_moe.interfaces.runtime.cpu.emulator import inspection
+from pypto_moe.interfaces.runtime.cpu.emulator.program import Leaf, Program, Root
+from pypto_moe.interfaces.runtime.cpu.releases import WHEEL
 from pypto_moe.interfaces.runtime.launch import Launch
-from pypto_moe.interfaces.runtime.releases import WHEEL
 
 Check = Callable[[Program, Launch], Iterator[str]]
 RULES: dict[str, Check] = {}

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from pypto_moe.interfaces.runtime import cpu, dispatch
+from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime.cpu import host
+from pypto_moe.interfaces.runtime.cpu.results import Profile
 from pypto_moe.interfaces.runtime.launch import Launch
-from pypto_moe.interfaces.runtime.results import Profile
 from pypto_moe.tools import device, stock
 from pypto_moe.tools.workloads.base import CYCLES_PER_US, Arguments, Workload
 
@@ -27,7 +28,7 @@ def modelled_launches(workload: Workload, soc: str = "910", arguments: Arguments
 
 
 def profiles(workload: Workload, soc: str = "910") -> list[Profile]:
-    return [cpu.model(launch, soc) for launch in modelled_launches(workload, soc)]
+    return [host.model(launch, soc) for launch in modelled_launches(workload, soc)]
 
 
 def cycles(workload: Workload, soc: str = "910") -> int:

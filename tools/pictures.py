@@ -10,8 +10,8 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
+from pypto_moe.interfaces.runtime.cpu.results import Profile, Task
 from pypto_moe.interfaces.runtime.files import write_atomically
-from pypto_moe.interfaces.runtime.results import Profile, Task
 from pypto_moe.tools.workloads.base import CYCLES_PER_US
 
 FORMATS = (".png", ".svg", ".pdf")

@@ -16,7 +16,8 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 from pypto_moe.interfaces import tilings
-from pypto_moe.interfaces.runtime import cpu, npu, toolchain
+from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.runtime.cpu import host, toolchain
 from pypto_moe.interfaces.runtime.files import cache_dir
 from pypto_moe.kernels import config
 from pypto_moe.kernels.tiling.problem import Problem
@@ -58,7 +59,7 @@ class CostModelJudge:
         self.launch = next(launch for launch in measure.modelled_launches(workload, soc) if launch.problem == problem)
 
     def cycles(self, tiling: Any) -> int:
-        return cpu.model(self.launch.with_tiling(tiling), self.soc).cycles
+        return host.model(self.launch.with_tiling(tiling), self.soc).cycles
 
     def verify(self, tiling: Any) -> Verdict:
         return verification.on_host(self.workload.for_verifying(), self.soc, tilings={self.problem: tiling})

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from pypto_moe.interfaces.runtime import cpu, toolchain
-from pypto_moe.interfaces.runtime.emulator import requirements
+from pypto_moe.interfaces.runtime.cpu import host, toolchain
+from pypto_moe.interfaces.runtime.cpu.emulator import requirements
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.tools import accuracy, chip_rules, code_rules, device
@@ -56,15 +56,15 @@ def _tiled(launch: Launch, tilings: Tilings | None) -> Launch:
 
 def check_code(launch: Launch, soc: str, nz: bool = True) -> tuple[list[str], int]:
     """Compile the launch, generate its code, and apply the rules. Returns what is wrong, and the workspace."""
-    compiled = cpu.compile_fully(launch, soc, nz)
+    compiled = host.compile_fully(launch, soc, nz)
     failures = [f"log: {line}" for line in compiled.errors]
-    failures += chip_rules.violations(chip_rules.Program(soc, cpu.graph(launch, soc, nz), compiled.instructions))
-    return failures + code_rules.violations(cpu.generate(launch, soc, nz), launch), compiled.workspace_bytes
+    failures += chip_rules.violations(chip_rules.Program(soc, host.graph(launch, soc, nz), compiled.instructions))
+    return failures + code_rules.violations(host.generate(launch, soc, nz), launch), compiled.workspace_bytes
 
 
 def check_interpreted(launch: Launch, soc: str, nz: bool = True) -> list[str]:
     """Run the launch in the interpreter, again between the compiler's passes, and apply the rules to its accesses."""
-    trace, compiled = cpu.verify(launch, soc, nz)
+    trace, compiled = host.verify(launch, soc, nz)
     failures = [f"log: {line}" for line in compiled.errors]
     failures += [f"passes: {text}" for text in compiled.checkpoint_failures]
     return failures + chip_rules.violations(chip_rules.Program(soc, trace, compiled.instructions))
@@ -79,7 +79,7 @@ def _add_code_checks(verdict: Verdict, workload: Workload, soc: str, nz: bool, t
     if not why_not_emulated(soc):
         with verdict.checking("emulator"):
             arguments = workload.arguments()
-            result = workload.call_through(arguments, lambda launch: cpu.emulate(_tiled(launch, tilings), nz), soc)
+            result = workload.call_through(arguments, lambda launch: host.emulate(_tiled(launch, tilings), nz), soc)
             verdict.add(workload.check(arguments, result), "emulated ")
 
 

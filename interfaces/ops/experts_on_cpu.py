@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from pypto_moe.interfaces.ops import common
-from pypto_moe.interfaces.runtime import cpu, dispatch
+from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.config import COMBINE_BLOCK, Experts, Plan
 
@@ -48,7 +49,7 @@ def require_memory(local: Tensor, w13: Tensor, w2: Tensor, experts: Experts, blo
             blocks = -(-int((piece + 1).flatten().bincount(minlength=2)[1:].max()) // block)
             combining = (sum(divmod(tokens, COMBINE_BLOCK)) * 4 * rows + 24 * piece.numel()) * w13.shape[1]
             needed = blocks * _trip_bytes(w13, w2, experts, 1, block, rows) + combining
-        cpu.require_memory("fused_experts", needed)
+        host.require_memory("fused_experts", needed)
 
 
 def _only(launch: Launch, chosen: list[int]) -> list[Tensor]:

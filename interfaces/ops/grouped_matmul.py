@@ -8,7 +8,8 @@ from torch import Tensor
 from pypto_moe.interfaces import checks, memory, tilings
 from pypto_moe.interfaces.library import allow_in_graph, operator
 from pypto_moe.interfaces.ops import common
-from pypto_moe.interfaces.runtime import cpu, dispatch
+from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.config import Grouped, GroupedTiling
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS, Problem
@@ -37,7 +38,7 @@ def _require_memory(counts: Tensor, w: Tensor, k_groups: int, rows: int, out: Te
     unpacking = k_groups and 80 * w[0].nbytes + 60 * k_groups * tiling.block * width
     multiplying = (counts / tiling.block).ceil().sum().item() * (4.5 * w.nbytes + 4 * products + unpacking)
     trips = (len(out) // tiling.tokens + 2) * (rows // tiling.chunk + 1)
-    cpu.require_memory(OP, multiplying + trips * (2 * products + 3 * out.nbytes + 24 * tiling.tokens * width))
+    host.require_memory(OP, multiplying + trips * (2 * products + 3 * out.nbytes + 24 * tiling.tokens * width))
 
 
 def _words(name: str, vector: Tensor) -> Tensor:

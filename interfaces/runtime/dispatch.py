@@ -8,7 +8,8 @@ from contextvars import ContextVar
 
 import torch
 
-from pypto_moe.interfaces.runtime import cpu, npu
+from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 
@@ -54,9 +55,9 @@ def interprets(tensor: torch.Tensor) -> bool:
 
 def run_on_cpu(launch: Launch) -> None:
     if cpu_runner() == "emulator":
-        cpu.emulate(launch)
+        host.emulate(launch)
     else:
-        cpu.interpret(launch)
+        host.interpret(launch)
 
 
 def run(launch: Launch) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from pypto_moe.interfaces.runtime import toolchain
+from pypto_moe.interfaces.runtime.cpu import toolchain
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.config import ALIGNMENT, ceil_div, round_up
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pypto_moe.interfaces.model_config import MoEConfig
-from pypto_moe.interfaces.runtime import cpu
+from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.kernels.tiling.space import build_tiling
 from pypto_moe.tools import verification
 from pypto_moe.tools.commands.verify import variants
@@ -20,7 +20,7 @@ FEW = MoEConfig(256, 4, 2, 128)
 
 def assert_compiles(workload, soc="910"):
     for launch in workload.launches(soc):
-        assert cpu.compile_fully(launch, soc).errors == []
+        assert host.compile_fully(launch, soc).errors == []
 
 
 @pytest.mark.parametrize("kind", WORKLOADS.values())
@@ -75,7 +75,7 @@ def test_every_token_range_compiles(model, tp):
 
 
 def test_sorted_experts_pass_every_checkpoint_when_no_gather_is_shared(monkeypatch):
-    monkeypatch.setattr(cpu, "_checkpoints", lambda trace, soc: ["InferDynShape", "InferParamIndex", "CodegenPreproc"])
+    monkeypatch.setattr(host, "_checkpoints", lambda trace, soc: ["InferDynShape", "InferParamIndex", "CodegenPreproc"])
     workload = FusedExperts(FEW, 19)
     launch = workload.launches()[-1]
     one_gather = replace(launch.config[-1], quant_rows=launch.config[-1].block)

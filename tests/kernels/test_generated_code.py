@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pypto_moe.interfaces.model_config import MoEConfig
-from pypto_moe.interfaces.runtime import cpu
+from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.kernels.tiling.problem import BUCKETS
 from pypto_moe.tools import code_rules
 from pypto_moe.tools.presets import GROUPED_MATMUL, PRESETS, find_model
@@ -32,8 +32,8 @@ def assert_sound(workload, nz=True, valid=None, **changes):
     """`valid` are the changes that the reference gets in place of `changes`."""
 
     def run(launch):
-        assert code_rules.violations(cpu.generate(launch, nz=nz), launch) == []
-        cpu.emulate(launch, nz)
+        assert code_rules.violations(host.generate(launch, nz=nz), launch) == []
+        host.emulate(launch, nz)
 
     arguments = workload.arguments()
     assert_accurate(workload.check(arguments | (valid or changes), workload.call_through(arguments | changes, run)))
@@ -106,7 +106,7 @@ def test_shipped_tilings(soc, problem):
 @pytest.mark.parametrize(("soc", "problem"), [key for key in TABLE if key[0] == "950"], ids=str)
 def test_shipped_tilings_of_the_950_obey_the_rules(soc, problem):
     (launch,) = next(workloads_for(soc, problem)).launches(soc)
-    assert code_rules.violations(cpu.generate(launch, soc), launch) == []
+    assert code_rules.violations(host.generate(launch, soc), launch) == []
 
 
 @sweep

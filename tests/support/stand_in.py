@@ -8,7 +8,8 @@ from types import SimpleNamespace
 
 import torch
 
-from pypto_moe.interfaces.runtime import cpu, dispatch
+from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime.cpu import host
 
 # As in torch_npu 2.10.0.post4. test_device.py compares them with the wheel.
 SCHEMAS = """
@@ -139,7 +140,7 @@ class Graph(list):
 
     def replay(self):
         for launch in self:
-            cpu.interpret(launch)
+            host.interpret(launch)
 
 
 class TorchNpu:

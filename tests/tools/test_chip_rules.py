@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pypto_moe.interfaces.runtime import cpu, releases, toolchain
+from pypto_moe.interfaces.runtime.cpu import host, releases, toolchain
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
 from pypto_moe.tools.chip_rules import RULES
 from pypto_moe.tools.verification import check_code, check_interpreted
@@ -29,7 +29,7 @@ def test_rule_catches_its_fault(rule):
     """Only the rules about accesses need a run."""
     launch, nz = BREAKERS[rule], rule == "nz_operand"
     if rule in ("cast_path", "nz_operand") and toolchain.release() is not releases.WHEEL:
-        with pytest.raises(KernelError, match="(?i)cast|format"):  # later versions refuse these themselves
+        with pytest.raises(KernelError, match=r"(?i)cast|format"):  # later versions refuse these themselves
             check_code(launch, "910", nz)
         return
     needs_run = rule in ("in_range", "scratch_written")
@@ -39,6 +39,6 @@ def test_rule_catches_its_fault(rule):
 
 def test_only_the_950_multiplies_fp8():
     launch = faulty_launch("square", torch.randn(32, 64).to(torch.float8_e4m3fn), (32, 32))
-    assert cpu.compile_fully(launch, "950", nz=False).errors == []
+    assert host.compile_fully(launch, "950", nz=False).errors == []
     with pytest.raises(KernelError, match="DAV_3510"):
-        cpu.compile_fully(launch, "910", nz=False)
+        host.compile_fully(launch, "910", nz=False)

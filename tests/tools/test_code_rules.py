@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pypto_moe.interfaces.runtime import cpu, releases, toolchain
+from pypto_moe.interfaces.runtime.cpu import host, releases, toolchain
 from pypto_moe.tools import code_rules
 from support.emulation import damaged, launch_of
 
@@ -41,12 +41,12 @@ def test_every_rule_has_a_breaker():
 
 @pytest.mark.parametrize(("rule", "launch", "breaks"), BREAKERS, ids=lambda value: getattr(value, "kernel", ""))
 def test_rule_catches_its_fault(rule, launch, breaks):
-    assert broken(cpu.generate(launch), launch) == ({rule} if breaks else set())
+    assert broken(host.generate(launch), launch) == ({rule} if breaks else set())
 
 
 @pytest.mark.parametrize("soc", ["910", "950"])
 def test_sound_code_passes_until_a_flag_is_set_twice(soc):
     launch = dividing(8, 64, 8, 8)
-    program = cpu.generate(launch, soc)
+    program = host.generate(launch, soc)
     assert broken(program, launch) == set()
     assert broken(damaged(program, r"set_flag.*", r"\g<0>\n\g<0>"), launch) == {"free_flags"}

@@ -18,7 +18,8 @@ from vllm_ascend.distributed.parallel_state import destroy_ascend_model_parallel
 from vllm_ascend.worker.worker import NPUWorker
 
 from harness import scratch
-from pypto_moe.interfaces.runtime import cpu, dispatch
+from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime.cpu import host
 
 MAX_TOKENS = 64
 
@@ -61,7 +62,7 @@ class Server:
 
     def _interpret(self, launch):
         self.launches.append(launch)
-        cpu.interpret(launch)
+        host.interpret(launch)
 
     @torch.inference_mode()
     def __call__(self, x, num_tokens=None, block=None, **context):

@@ -12,7 +12,7 @@ import typer
 from rich import box
 from rich.table import Table
 
-from pypto_moe.interfaces.runtime import pool
+from pypto_moe.interfaces.runtime.cpu import pool
 from pypto_moe.tools import measure, upstream
 from pypto_moe.tools.commands import options
 from pypto_moe.tools.commands.options import out

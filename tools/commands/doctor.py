@@ -14,7 +14,7 @@ from packaging.version import Version
 from rich.console import Console
 
 from pypto_moe.interfaces import tilings
-from pypto_moe.interfaces.runtime.emulator import requirements
+from pypto_moe.interfaces.runtime.cpu.emulator import requirements
 from pypto_moe.interfaces.runtime.files import cache_dir, user_table_path
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.tools.environment import DRIVER_INFO, cann, driver, installed, release
@@ -136,7 +136,7 @@ def _libraries() -> Iterator[Finding]:
 
 
 def _cpu_tools() -> Iterator[Finding]:
-    prelude = "from pypto_moe.interfaces.runtime import toolchain; "
+    prelude = "from pypto_moe.interfaces.runtime.cpu import toolchain; "
     supported, message = _probe(prelude + "toolchain.require_supported_pypto()")
     yield Finding("CPU tools", "supported" if supported else message.partition(": ")[2])
     found, message = _probe(prelude + "print(*toolchain.compiler())")

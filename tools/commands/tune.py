@@ -11,7 +11,7 @@ import typer
 from filelock import FileLock
 
 from pypto_moe.interfaces import tilings
-from pypto_moe.interfaces.runtime import pool, toolchain
+from pypto_moe.interfaces.runtime.cpu import pool, toolchain
 from pypto_moe.interfaces.runtime.files import cache_dir, user_table_path, write_atomically
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.table import Entry, read_table, table_text

@@ -10,7 +10,7 @@ import torch
 import typer
 
 from pypto_moe.interfaces import checks
-from pypto_moe.interfaces.runtime import cpu, pool, toolchain
+from pypto_moe.interfaces.runtime.cpu import host, pool, toolchain
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.tools import device as device_tools
 from pypto_moe.tools import verification
@@ -30,7 +30,7 @@ class Variant(NamedTuple):
 
 def _identity(launch: Launch, nz: bool) -> tuple[Any, ...]:
     tensors = tuple((tensor.dtype, tensor.shape) for tensor in launch.tensors)
-    return launch.kernel, launch.config, tensors, nz and any(cpu.fits_nz(launch.tensors[i]) for i in launch.weights)
+    return launch.kernel, launch.config, tensors, nz and any(host.fits_nz(launch.tensors[i]) for i in launch.weights)
 
 
 def variants(

@@ -6,7 +6,8 @@ import torch
 import pypto_moe
 from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.interfaces.ops import experts_on_cpu
-from pypto_moe.interfaces.runtime import cpu, dispatch
+from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.tools import accuracy
 from pypto_moe.tools.presets import PRESETS
 from pypto_moe.tools.workloads import FusedExperts
@@ -149,7 +150,7 @@ def test_the_kernels_drop_what_is_out_of_range(tokens, has_map):
     valid = a | {"topk_ids": ints([[-1, 1, -1], [-1, 0, 2], [-1, 3, 4]] * (tokens // 3))}
     if has_map:
         a["expert_map"], valid["expert_map"] = ints([99, 1, -9, 8, 7, 0, 0, 0]), ints([-1, 1, -1, -1, 7, 0, 0, 0])
-    assert_accurate(workload.check(valid, workload.call_through(a, cpu.interpret)))
+    assert_accurate(workload.check(valid, workload.call_through(a, host.interpret)))
 
 
 @pytest.mark.parametrize(
@@ -187,10 +188,10 @@ def test_a_call_too_large_for_the_interpreter_is_refused():
 @pytest.mark.parametrize(("tokens", "quant"), [(3, "w8a8-smooth"), (37, "w8a8-smooth"), (5, "fp8")])
 def test_the_interpreter_may_take_a_few_experts_at_a_time(monkeypatch, tokens, quant):
     workload = FusedExperts(MoEConfig(128, 12, 3, 64), tokens, ep=2, quant=quant)
-    arguments, launches, interpret = workload.arguments(), [], cpu.interpret
+    arguments, launches, interpret = workload.arguments(), [], host.interpret
     arguments["topk_ids"][arguments["topk_ids"] == 2] = -1  # an idle expert between busy ones
     whole = workload.call(arguments)
     monkeypatch.setattr(experts_on_cpu, "COMFORTABLE_BYTES", 3e6 if tokens > 4 else 0)
-    monkeypatch.setattr(cpu, "interpret", lambda launch: launches.append(launch) or interpret(launch))
+    monkeypatch.setattr(host, "interpret", lambda launch: launches.append(launch) or interpret(launch))
     assert_identical(workload.call(arguments), whole)
     assert len(launches) >= 3 and len(launches[-1].tensors[1]) < 6

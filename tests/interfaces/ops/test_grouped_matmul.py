@@ -3,7 +3,7 @@ import torch
 
 import pypto_moe
 from pypto_moe.interfaces.model_config import MoEConfig
-from pypto_moe.interfaces.runtime import cpu
+from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.tools import accuracy
 from pypto_moe.tools.workloads import GroupedMatmul
 from support.cases import assert_accurate, assert_identical, assert_matches_reference
@@ -98,7 +98,7 @@ def test_the_kernel_clamps_groups_and_drops_rows(group_list, kind):
     valid = a | {"group_list": torch.tensor([0, 8, 12, 0]), "logit": a["logit"] * (torch.arange(20) > 2)}
     wild = torch.cat([torch.tensor([-1, 10, 10**9]), a["row_index"][3:]])
     out = TWENTY_ROWS.call_through(
-        a | {"group_list": torch.tensor(group_list), "group_list_type": kind, "row_index": wild}, cpu.interpret
+        a | {"group_list": torch.tensor(group_list), "group_list_type": kind, "row_index": wild}, host.interpret
     )
     assert_accurate(TWENTY_ROWS.check(valid, out))
 

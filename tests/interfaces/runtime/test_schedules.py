@@ -8,7 +8,8 @@ import torch
 
 import pypto_moe
 from pypto_moe.interfaces import tilings
-from pypto_moe.interfaces.runtime import cpu, schedules
+from pypto_moe.interfaces.runtime import schedules
+from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 from pypto_moe.kernels.tiling.table import Entry, Scheduling, table_text
 from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, MoeFusion
@@ -81,7 +82,7 @@ def test_the_generated_code_stops_the_cache_where_the_launchers_books_say(kind):
         launch._replace(tensors=schedules.without_steering(launch.tensors)) for launch in launches if launch.per_token
     ]
     for launch in launches + kept:
-        stops = "RUNTIME_FUNCKEY_CACHESTOP" in cpu.generate(launch).control_flow
+        stops = "RUNTIME_FUNCKEY_CACHESTOP" in host.generate(launch).control_flow
         assert stops == reads_values(launch.kernel, launch.tensors[-1]), launch.kernel
 
 
@@ -92,7 +93,7 @@ def test_steering_changes_no_result(kind):
 
         def run(launch, value=value):
             tensors = *launch.tensors[:-1], torch.full_like(launch.tensors[-1], value or 0)
-            cpu.interpret(launch._replace(tensors=tensors if value else schedules.without_steering(tensors)))
+            host.interpret(launch._replace(tensors=tensors if value else schedules.without_steering(tensors)))
             results.append([launch.tensors[index] for index in launch.outputs])
 
         workload.call_through(workload.arguments(), run)

@@ -57,6 +57,6 @@ def test_an_expert_without_tokens_costs_no_traffic():
     def bytes_moved(experts):
         workload = FusedExperts(replace(GLM, hidden=512, intermediate=256, experts=experts, top_k=1), 5)
         arguments = workload.arguments(values=False) | {"topk_ids": torch.ones(5, 1, dtype=torch.int32)}
-        return measure.cpu.model(measure.modelled_launches(workload, arguments=arguments)[-1]).bytes_moved
+        return measure.host.model(measure.modelled_launches(workload, arguments=arguments)[-1]).bytes_moved
 
     assert bytes_moved(2) == bytes_moved(16) > 3 * 512 * 256

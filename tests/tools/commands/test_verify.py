@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pypto_moe.interfaces.runtime import over_reads
-from pypto_moe.interfaces.runtime.emulator import requirements
+from pypto_moe.interfaces.runtime.cpu.emulator import requirements
 from pypto_moe.tools import chip_rules, verification
 from pypto_moe.tools.commands import verify
 from pypto_moe.tools.commands.verify import variants

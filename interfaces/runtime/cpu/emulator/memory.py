@@ -7,9 +7,9 @@ from collections.abc import Collection
 
 import torch
 
-from pypto_moe.interfaces.runtime.emulator import core
-from pypto_moe.interfaces.runtime.emulator.image import Image
-from pypto_moe.interfaces.runtime.layout import nz_strips
+from pypto_moe.interfaces.runtime.cpu.emulator import core
+from pypto_moe.interfaces.runtime.cpu.emulator.image import Image
+from pypto_moe.interfaces.runtime.cpu.layout import nz_strips
 
 POISON = 0xFF  # NaN as any float, -1 as any integer
 ADDRESS_SPACE = 1 << 38  # reserved, not committed

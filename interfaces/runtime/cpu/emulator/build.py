@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from pypto_moe.interfaces.runtime import toolchain
-from pypto_moe.interfaces.runtime.emulator import headers, requirements, translation
-from pypto_moe.interfaces.runtime.emulator.program import Program
+from pypto_moe.interfaces.runtime.cpu import toolchain
+from pypto_moe.interfaces.runtime.cpu.emulator import headers, requirements, translation
+from pypto_moe.interfaces.runtime.cpu.emulator.program import Program
 from pypto_moe.interfaces.runtime.launch import KernelError
 
 COMMON_FLAGS = ("-std=c++17", "-fPIC")

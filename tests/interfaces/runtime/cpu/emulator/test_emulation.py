@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import pypto_moe
-from pypto_moe.interfaces.runtime import cpu, pool
-from pypto_moe.interfaces.runtime.emulator import build, execution, requirements
+from pypto_moe.interfaces.runtime.cpu import host, pool
+from pypto_moe.interfaces.runtime.cpu.emulator import build, execution, requirements
 from pypto_moe.tools.workloads import MoeFusion, SelectExperts
 from support.cases import SMALL, assert_matches_reference
 from support.emulation import adds_one, damaged, launch_of
@@ -58,23 +58,23 @@ def test_a_bad_value_names_the_variable(monkeypatch):
 @pytest.mark.emulator
 def test_unwritten_rows_of_an_output_are_poison():
     launch = adds_one(out=torch.zeros(10, 64))
-    cpu.emulate(launch)
+    host.emulate(launch)
     assert torch.equal(launch.tensors[1][:8], launch.tensors[0] + 1) and launch.tensors[1][8:].isnan().all()
 
 
 @pytest.mark.emulator
 def test_scratch_is_poison():
     x, out = torch.randn(8, 64), torch.zeros(8, 64)
-    cpu.emulate(launch_of("adds_scratch", x, torch.ones(8, 64), out))
+    host.emulate(launch_of("adds_scratch", x, torch.ones(8, 64), out))
     assert torch.equal(out, x + 1)
-    cpu.emulate(launch_of("adds_scratch", x, torch.ones(8, 64), out, scratch=(1,)))
+    host.emulate(launch_of("adds_scratch", x, torch.ones(8, 64), out, scratch=(1,)))
     assert out.isnan().all()
 
 
 @pytest.mark.emulator
 def test_buffers_are_poison_in_each_task():
     launch = launch_of("adds_scratch", torch.randn(16, 64), torch.ones(16, 64), torch.zeros(16, 64))
-    program = damaged(cpu.generate(launch), r"TLoad.*", "")
+    program = damaged(host.generate(launch), r"TLoad.*", "")
     program = damaged(
         program, r"TStore.*", r"\g<0> pipe_barrier(PIPE_ALL); for (int i = 0; i < 1024; i++) ((int*)get_imm(0))[i] = 0;"
     )
@@ -85,7 +85,7 @@ def test_buffers_are_poison_in_each_task():
 @pytest.mark.emulator
 def test_empty_instructions_are_counted():
     launch = adds_one()
-    program = cpu.generate(launch)
+    program = host.generate(launch)
     assert execution.run(program, launch) == (1, 0, 0)
     ub = "(float*)get_imm(0)"
     empty = f"copy_ubuf_to_ubuf({ub}, {ub}, 0, 0, 1, 0, 0);" + 2 * f"vabs({ub}, {ub}, 0, 1, 1, 8, 8);"
@@ -99,14 +99,14 @@ def test_conversions_round_as_torch_does():
     ties = (exact + torch.cat([exact[1:], torch.tensor([65536.0])])) / 2
     x = torch.cat([exact, ties, -ties, ties.nextafter(exact)]).view(-1, 128)
     root, logarithm, half, bfloat = *(torch.zeros_like(x) for _ in range(3)), torch.zeros_like(x).bfloat16()
-    cpu.emulate(launch_of("converts", x, root, logarithm, half, bfloat, config=(0,), outputs=(1, 2, 3, 4)))
+    host.emulate(launch_of("converts", x, root, logarithm, half, bfloat, config=(0,), outputs=(1, 2, 3, 4)))
     assert torch.equal(half, x.half().float()) and torch.equal(bfloat, x.bfloat16())
     torch.testing.assert_close((root, logarithm), (x.sqrt(), x.log()), equal_nan=True)
 
 
 def test_code_is_generated_once_for_each_variant():
     def made(launch):
-        (leaf,) = cpu.generate(launch).leaves.values()
+        (leaf,) = host.generate(launch).leaves.values()
         return leaf.path, leaf.path.stat().st_mtime_ns
 
     first = made(adds_one())
@@ -124,7 +124,7 @@ def test_an_edited_kernel_is_generated_again(tmp_path, monkeypatch):
     leaves = []
     for term in ("1.5", "2.5"):
         (tmp_path / "edited.py").write_text(source.replace("pypto.add(tile, 1.0)", f"pypto.add(tile, {term})"))
-        leaves += cpu.generate(adds_one()._replace(kernel="edited:adds_one")).leaves.values()
+        leaves += host.generate(adds_one()._replace(kernel="edited:adds_one")).leaves.values()
     pool.close_all()
     assert "1.5" in leaves[0].source and "2.5" in leaves[1].source
 
@@ -132,7 +132,7 @@ def test_an_edited_kernel_is_generated_again(tmp_path, monkeypatch):
 @pytest.mark.emulator
 def test_equal_leaves_are_compiled_once(monkeypatch):
     tensors = *torch.zeros(4, 32, 128), torch.zeros(32, 128).bfloat16()
-    programs = [cpu.generate(launch_of("converts", *tensors, config=(variant,))) for variant in (1, 2)]
+    programs = [host.generate(launch_of("converts", *tensors, config=(variant,))) for variant in (1, 2)]
     first = build.binaries(programs[0])
     assert build.binaries(programs[1]).leaves == first.leaves
     monkeypatch.setattr(build, "_clang", lambda *arguments, **named: pytest.fail("compiled again"))
@@ -143,7 +143,7 @@ def test_equal_leaves_are_compiled_once(monkeypatch):
 def test_a_compiler_error_is_shown():
     launch = adds_one()
     with pytest.raises(pypto_moe.KernelError, match=r"(?s)could not compile.*no_such_intrinsic"):
-        execution.run(damaged(cpu.generate(launch), r"TStore.*", "no_such_intrinsic();"), launch)
+        execution.run(damaged(host.generate(launch), r"TStore.*", "no_such_intrinsic();"), launch)
 
 
 def fake_clang(folder, name, version):

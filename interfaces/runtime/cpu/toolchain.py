@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from pypto_moe.interfaces.runtime import releases
+from pypto_moe.interfaces.runtime.cpu import releases
 from pypto_moe.interfaces.runtime.files import cache_dir
 from pypto_moe.interfaces.runtime.launch import KernelError
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from pypto_moe.interfaces.runtime.emulator.findings import Finding, Kind
-from pypto_moe.interfaces.runtime.emulator.program import Leaf, Program
+from pypto_moe.interfaces.runtime.cpu.emulator.findings import Finding, Kind
+from pypto_moe.interfaces.runtime.cpu.emulator.program import Leaf, Program
 
 DTYPES = {"float": "FP32", "half": "FP16", "bfloat16_t": "BF16", "int32_t": "INT32", "int8_t": "INT8"}
 # A pointer's type, and the attribute that names its raw tensor, which comes last in every version's macro.

@@ -14,13 +14,13 @@ import torch
 from pypto import pypto_impl
 
 from pypto_moe import kernels
-from pypto_moe.interfaces.runtime import artifacts, toolchain
-from pypto_moe.interfaces.runtime.emulator import program, scheduler
-from pypto_moe.interfaces.runtime.emulator.build import Binaries
-from pypto_moe.interfaces.runtime.emulator.image import Image
+from pypto_moe.interfaces.runtime.cpu import artifacts, toolchain
+from pypto_moe.interfaces.runtime.cpu.emulator import program, scheduler
+from pypto_moe.interfaces.runtime.cpu.emulator.build import Binaries
+from pypto_moe.interfaces.runtime.cpu.emulator.image import Image
+from pypto_moe.interfaces.runtime.cpu.layout import nz_strips
+from pypto_moe.interfaces.runtime.cpu.results import Compiled, Profile, Trace
 from pypto_moe.interfaces.runtime.launch import Launch, load_kernel
-from pypto_moe.interfaces.runtime.layout import nz_strips
-from pypto_moe.interfaces.runtime.results import Compiled, Profile, Trace
 
 
 def _data(tensor: pypto.Tensor) -> Any:

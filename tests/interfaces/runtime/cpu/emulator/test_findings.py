@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import pypto_moe
-from pypto_moe.interfaces.runtime import cpu, releases, toolchain
-from pypto_moe.interfaces.runtime.emulator import execution, inspection
-from pypto_moe.interfaces.runtime.emulator.findings import FindingsError, Kind
+from pypto_moe.interfaces.runtime.cpu import host, releases, toolchain
+from pypto_moe.interfaces.runtime.cpu.emulator import execution, inspection
+from pypto_moe.interfaces.runtime.cpu.emulator.findings import FindingsError, Kind
 from support.emulation import adds_one, damaged, launch_of
 
 MISCOMPILES = toolchain.release() is releases.WHEEL
@@ -20,7 +20,7 @@ COMPUTED = r"(?:set|wait)_flag\(PIPE_V, PIPE_MTE3, \w+\);"
 def findings_of(launch, program=None):
     before = [launch.tensors[index].clone() for index in launch.outputs]
     with pytest.raises(pypto_moe.KernelError) as caught:
-        execution.run(program, launch) if program else cpu.emulate(launch)
+        execution.run(program, launch) if program else host.emulate(launch)
     assert all(torch.equal(launch.tensors[index], old) for index, old in zip(launch.outputs, before, strict=True))
     assert isinstance(caught.value, FindingsError), caught.value
     for finding in caught.value.findings:
@@ -51,7 +51,7 @@ def scatter():
 @pytest.mark.parametrize("soc", ["910", "950"])
 def test_inspection_needs_neither_clang_nor_headers(soc, monkeypatch):
     monkeypatch.delenv("PTO_TILE_LIB_CODE_PATH", raising=False)
-    gathering, scattering = (pickle.loads(pickle.dumps(cpu.generate(launch, soc))) for launch in (gather(), scatter()))
+    gathering, scattering = (pickle.loads(pickle.dumps(host.generate(launch, soc))) for launch in (gather(), scatter()))
     assert bool(inspection.unbound_addresses(gathering)) == MISCOMPILES
     assert bool(inspection.shared_scatter_targets(scattering)) == MISCOMPILES
     assert not inspection.unbound_addresses(scattering) and not inspection.shared_scatter_targets(gathering)
@@ -64,13 +64,13 @@ def test_unbound_address():
         finding = findings_of(launch)[0]
         assert finding.kind == Kind.UNBOUND_ADDRESS and "GET_PARAM_ADDR" in line_at(finding)
     else:
-        cpu.emulate(launch)
+        host.emulate(launch)
         assert torch.equal(launch.tensors[2], launch.tensors[0][launch.tensors[1].long()])
 
 
 def test_an_address_of_another_type_is_unbound():
     (finding, _) = inspection.unbound_addresses(
-        damaged(cpu.generate(adds_one()), r"\(__gm__ float\*\)", "(__gm__ half*)")
+        damaged(host.generate(adds_one()), r"\(__gm__ float\*\)", "(__gm__ half*)")
     )
     assert finding.kind == Kind.UNBOUND_ADDRESS and "a pointer to half" in finding.message
 
@@ -82,7 +82,7 @@ def test_shared_scatter_target():
         (finding,) = findings_of(launch)
         assert finding.kind == Kind.SHARED_SCATTER_TARGET and "scatter" in line_at(finding).lower()
     else:
-        cpu.emulate(launch)
+        host.emulate(launch)
         assert torch.equal(
             launch.tensors[1], torch.zeros(16, 64).scatter(1, launch.tensors[0].long(), 1.0).sum(0, True)
         )
@@ -109,7 +109,7 @@ def test_shared_scatter_target():
 )
 def test_damaged_code(pattern, replacement, kind, message, statement):
     launch = adds_one()
-    findings = findings_of(launch, damaged(cpu.generate(launch), pattern, replacement))
+    findings = findings_of(launch, damaged(host.generate(launch), pattern, replacement))
     matching = [finding for finding in findings if finding.kind == kind and message in finding.message]
     assert matching, findings
     assert line_at(matching[0]).startswith(statement)
@@ -133,7 +133,7 @@ def test_read_out_of_bounds():
 def test_a_read_within_the_storage_is_allowed_and_gets_poison():
     storage = torch.randn(10, 64)
     launch = adds_one(x=storage[2:7])
-    cpu.emulate(launch)
+    host.emulate(launch)
     assert torch.equal(launch.tensors[1][:5], storage[2:7] + 1) and launch.tensors[1][5:].isnan().all()
     assert findings_of(adds_one(x=storage[3:8]))[0].excess == 64 * 4
 
@@ -156,7 +156,7 @@ def test_a_matmul_of_a_partial_block(nz):
         )
         assert (finding.kind, finding.excess) == (Kind.READ_OUT_OF_BOUNDS, 27 * 64 * 2)
     launch = launch_of("multiplies_a_block", storage[:5], w, torch.zeros(5, 64), weights=(1,))
-    cpu.emulate(launch, nz)
+    host.emulate(launch, nz)
     torch.testing.assert_close(launch.tensors[2], storage[:5].float() @ w.float())
 
 
@@ -164,6 +164,6 @@ def test_a_matmul_of_a_partial_block(nz):
 def test_a_crash_names_its_cause_and_the_next_call_works():
     launch = adds_one()
     with pytest.raises(pypto_moe.KernelError, match=r"adds_one.*SIGSEGV"):
-        execution.run(damaged(cpu.generate(launch), r"TStore.*", "*(volatile int*)8 = 0;"), launch)
-    cpu.emulate(launch)
+        execution.run(damaged(host.generate(launch), r"TStore.*", "*(volatile int*)8 = 0;"), launch)
+    host.emulate(launch)
     assert torch.equal(launch.tensors[1], launch.tensors[0] + 1)

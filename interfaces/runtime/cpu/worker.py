@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from pypto_moe.interfaces.runtime import artifacts, jobs
+from pypto_moe.interfaces.runtime.cpu import artifacts, jobs
 
 
 def _run_job(folder: Path) -> None:

@@ -2,7 +2,7 @@
 
 import re
 
-from pypto_moe.interfaces.runtime.emulator.program import Leaf
+from pypto_moe.interfaces.runtime.cpu.emulator.program import Leaf
 
 FUNCTION = "emulated_leaf"
 ALIAS = re.compile(r"using (\w+TileTensor\w+) = (.*);")

@@ -6,11 +6,12 @@ import shutil
 
 import torch
 
-from pypto_moe.interfaces.runtime import over_reads, pool, toolchain
-from pypto_moe.interfaces.runtime.emulator import execution, program, requirements
-from pypto_moe.interfaces.runtime.emulator.program import Program
+from pypto_moe.interfaces.runtime import over_reads
+from pypto_moe.interfaces.runtime.cpu import pool, toolchain
+from pypto_moe.interfaces.runtime.cpu.emulator import execution, program, requirements
+from pypto_moe.interfaces.runtime.cpu.emulator.program import Program
+from pypto_moe.interfaces.runtime.cpu.results import Compiled, Emulated, Profile, Trace
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
-from pypto_moe.interfaces.runtime.results import Compiled, Emulated, Profile, Trace
 
 # The interpreter keeps every intermediate, about 60 bytes for each element of the widest per-token tensor.
 MAX_ELEMENTS_AT_ONCE = 4 << 20

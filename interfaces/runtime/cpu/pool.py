@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from pypto_moe.interfaces.runtime import toolchain
+from pypto_moe.interfaces.runtime.cpu import toolchain
 from pypto_moe.interfaces.runtime.files import cache_dir
 from pypto_moe.interfaces.runtime.launch import KernelError
 
@@ -43,7 +43,7 @@ class Worker:
         environment.pop("ASCEND_HOME_PATH", None)
         with (self.folder / "terminal.log").open("ab") as terminal:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "pypto_moe.interfaces.runtime.worker"],
+                [sys.executable, "-m", "pypto_moe.interfaces.runtime.cpu.worker"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=terminal,

@@ -6,12 +6,12 @@ import re
 from ctypes import c_int64, c_uint32, c_uint64
 from typing import Any, NamedTuple
 
-from pypto_moe.interfaces.runtime.emulator import core, memory
-from pypto_moe.interfaces.runtime.emulator.build import Binaries
-from pypto_moe.interfaces.runtime.emulator.findings import Finding, Kind
-from pypto_moe.interfaces.runtime.emulator.image import Image, Result
-from pypto_moe.interfaces.runtime.emulator.program import Program, RawTensor, Root
-from pypto_moe.interfaces.runtime.results import Emulated
+from pypto_moe.interfaces.runtime.cpu.emulator import core, memory
+from pypto_moe.interfaces.runtime.cpu.emulator.build import Binaries
+from pypto_moe.interfaces.runtime.cpu.emulator.findings import Finding, Kind
+from pypto_moe.interfaces.runtime.cpu.emulator.image import Image, Result
+from pypto_moe.interfaces.runtime.cpu.emulator.program import Program, RawTensor, Root
+from pypto_moe.interfaces.runtime.cpu.results import Emulated
 
 STACK_SIZE = 8 << 20  # where tasks spill
 MAX_EXPRESSIONS = 1 << 16

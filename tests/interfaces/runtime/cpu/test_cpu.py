@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import pypto_moe
-from pypto_moe.interfaces.runtime import cpu, pool, releases, toolchain
+from pypto_moe.interfaces.runtime.cpu import host, pool, releases, toolchain
 from pypto_moe.interfaces.runtime.files import cache_dir
 from pypto_moe.tools.workloads import WORKLOADS
 from support.cases import SMALL, faulty_launch
@@ -28,14 +28,14 @@ def dot(value):
 def test_a_failure_names_its_cause_and_the_next_call_works(fault, cause):
     launch = faulty_launch(fault)
     with pytest.raises(pypto_moe.KernelError, match=cause):
-        cpu.interpret(launch)
+        host.interpret(launch)
     assert not launch.tensors[1].any()
     assert dot(1) == 8
 
 
 def test_a_failed_pass_carries_the_log():
     with pytest.raises(pypto_moe.KernelError, match=r"(?s)\[ERROR\].*UB"):
-        cpu.compile_fully(faulty_launch("overflows", torch.randn(128, 1024)))
+        host.compile_fully(faulty_launch("overflows", torch.randn(128, 1024)))
 
 
 def test_a_worker_that_died_while_idle_is_replaced():
@@ -93,7 +93,7 @@ def test_no_litter_and_no_chatter(tmp_path):
 def test_chatter_on_request(monkeypatch, capfd):
     monkeypatch.setenv("PYPTO_MOE_VERBOSE", "1")
     with pytest.raises(pypto_moe.KernelError):
-        cpu.compile_fully(faulty_launch("overflows", torch.randn(128, 1024)))
+        host.compile_fully(faulty_launch("overflows", torch.randn(128, 1024)))
     assert "PYPTO" in capfd.readouterr().err
 
 
@@ -131,7 +131,7 @@ def test_the_cost_model_runs_again_only_after_one_stitch_error(monkeypatch, code
     monkeypatch.setattr(pool, "call", fail_first)
     (launch,) = WORKLOADS["gate"](SMALL, 1).launches()
     if survives:
-        assert cpu.model(launch).cycles > 0
+        assert host.model(launch).cycles > 0
     else:
         with pytest.raises(pypto_moe.KernelError, match=codes[0]):
-            cpu.model(launch)
+            host.model(launch)

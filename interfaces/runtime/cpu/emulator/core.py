@@ -6,7 +6,7 @@ from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int, c_int64, c_uint6
 from pathlib import Path
 from typing import Any
 
-from pypto_moe.interfaces.runtime.emulator.build import Function
+from pypto_moe.interfaces.runtime.cpu.emulator.build import Function
 
 Reporter = CFUNCTYPE(None, c_char_p, c_int, c_char_p, c_int64)
 RunTrip = CFUNCTYPE(c_bool, c_uint64)

@@ -12,9 +12,9 @@ from typing import Any
 
 import pypto
 
-from pypto_moe.interfaces.runtime import toolchain
-from pypto_moe.interfaces.runtime.emulator import program
-from pypto_moe.interfaces.runtime.results import Access, Op, Operand, Profile, Task, Trace
+from pypto_moe.interfaces.runtime.cpu import toolchain
+from pypto_moe.interfaces.runtime.cpu.emulator import program
+from pypto_moe.interfaces.runtime.cpu.results import Access, Op, Operand, Profile, Task, Trace
 
 TENSOR_GRAPH, BLOCK_GRAPH = 0, 3  # a function's "graphtype" in program.json
 RELEASE = toolchain.require_supported_pypto()

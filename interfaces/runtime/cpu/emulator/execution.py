@@ -1,11 +1,11 @@
 """Runs a program on a launch's tensors."""
 
-from pypto_moe.interfaces.runtime import pool
-from pypto_moe.interfaces.runtime.emulator import build, image, inspection
-from pypto_moe.interfaces.runtime.emulator.findings import FindingsError
-from pypto_moe.interfaces.runtime.emulator.program import Program
+from pypto_moe.interfaces.runtime.cpu import pool
+from pypto_moe.interfaces.runtime.cpu.emulator import build, image, inspection
+from pypto_moe.interfaces.runtime.cpu.emulator.findings import FindingsError
+from pypto_moe.interfaces.runtime.cpu.emulator.program import Program
+from pypto_moe.interfaces.runtime.cpu.results import Emulated
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
-from pypto_moe.interfaces.runtime.results import Emulated
 
 
 def run(program: Program, launch: Launch, nz: tuple[int, ...] = (), seed: int = 0) -> Emulated:
