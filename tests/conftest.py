@@ -1,6 +1,8 @@
 """A test that takes the `device` fixture runs in the interpreter and, if there is one, on the NPU."""
 
 import os
+import sys
+from types import SimpleNamespace
 
 os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 
@@ -11,7 +13,8 @@ from pypto_moe.interfaces import tilings
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.cpu import toolchain
 from pypto_moe.interfaces.runtime.cpu.emulator import requirements
-from pypto_moe.tools import device as device_tools
+from pypto_moe.tools import cli
+from pypto_moe.tools.workloads import device as device_tools
 from support import stand_in
 
 ON_NPU = pytest.mark.soc("910", "950")
@@ -65,3 +68,19 @@ def npu_device(request):
         return device_tools.find(request.config.getoption("--device"))
     request.getfixturevalue("torch_npu")
     return torch.device("cpu")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `pypto-moe` in this process, as on a machine without an NPU."""
+    monkeypatch.setattr(npu, "available", lambda: False)
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["pypto-moe", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=stop.value.code, out=out, err=err)
+
+    return run

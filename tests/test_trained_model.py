@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import pypto_moe
-from pypto_moe.tools import accuracy
+from pypto_moe.tools.workloads import accuracy
 from support import granite
 
 pytestmark = [pytest.mark.sweep, pytest.mark.emulator]

@@ -7,7 +7,7 @@ from harness.checkpoints import checkpoint, clear_tokens
 from harness.comparison import W8A8_TOLERANCE, assert_close
 from harness.server import MAX_TOKENS, serve
 from pypto_moe.interfaces.runtime import dispatch
-from pypto_moe.tools.accuracy import row_error
+from pypto_moe.tools.workloads.accuracy import row_error
 
 SEPARATE = ["gate", "ffn_shared_expert_quant", "select_experts"]
 

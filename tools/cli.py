@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from pypto_moe.tools.commands.doctor import doctor
+from pypto_moe.tools.doctor.command import doctor
 
 
 def build_app() -> typer.Typer:
@@ -14,7 +14,10 @@ def build_app() -> typer.Typer:
     )
     app.callback()(lambda: None)
     if sys.argv[1:2] != ["doctor"]:  # doctor must start even if torch cannot
-        from pypto_moe.tools.commands import bench, run, tune, verify
+        from pypto_moe.tools.bench import command as bench
+        from pypto_moe.tools.run import command as run
+        from pypto_moe.tools.tune import command as tune
+        from pypto_moe.tools.verify import command as verify
 
         for command in (run.run, verify.verify, bench.bench, tune.tune):
             app.command()(command)

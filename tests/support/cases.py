@@ -4,8 +4,7 @@ import torch
 
 from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.interfaces.runtime.launch import Launch
-from pypto_moe.tools import accuracy
-from pypto_moe.tools.workloads import Gate, MoeFusion, SelectExperts, SharedExpert
+from pypto_moe.tools.workloads import Gate, MoeFusion, SelectExperts, SharedExpert, accuracy
 
 SMALL = MoEConfig(hidden=256, experts=32, top_k=4, intermediate=96, groups=4, kept_groups=2, factor=2.5)
 DECODE = [Gate, SelectExperts, SharedExpert, MoeFusion]

@@ -1,6 +1,6 @@
 """How near our result must be."""
 
-from pypto_moe.tools.accuracy import STOCK_FFN_TOLERANCE, row_error
+from pypto_moe.tools.workloads.accuracy import STOCK_FFN_TOLERANCE, row_error
 
 W8A8_TOLERANCE = 0.05  # transformers does not quantise activations
 

@@ -13,7 +13,7 @@ from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.tiling.problem import BUCKETS, MAX_TOKENS, Problem, bucket
-from pypto_moe.tools.accuracy import Accuracy
+from pypto_moe.tools.workloads.accuracy import Accuracy
 
 CYCLES_PER_US = 1800
 BYTES_PER_CYCLE = 1.6e6 / CYCLES_PER_US

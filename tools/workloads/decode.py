@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from pypto_moe import reference
-from pypto_moe.tools import accuracy
-from pypto_moe.tools.accuracy import Accuracy
+from pypto_moe.tools.workloads import accuracy
+from pypto_moe.tools.workloads.accuracy import Accuracy
 from pypto_moe.tools.workloads.base import (
     HALF_OPS_PER_CYCLE,
     INT8_OPS_PER_CYCLE,

@@ -7,8 +7,8 @@ import torch
 
 from pypto_moe import pack_int4, reference
 from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Problem
-from pypto_moe.tools import accuracy, stock
-from pypto_moe.tools.accuracy import Accuracy
+from pypto_moe.tools.workloads import accuracy, stock
+from pypto_moe.tools.workloads.accuracy import Accuracy
 from pypto_moe.tools.workloads.base import (
     HALF_OPS_PER_CYCLE,
     INT8_OPS_PER_CYCLE,

@@ -7,7 +7,7 @@ import torch
 
 from pypto_moe import MoELayer
 from pypto_moe.interfaces.runtime import dispatch
-from pypto_moe.tools.accuracy import row_error
+from pypto_moe.tools.workloads.accuracy import row_error
 from support.cases import assert_identical
 from support.hf_models import FAMILIES, small_model
 

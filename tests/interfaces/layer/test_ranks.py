@@ -14,7 +14,7 @@ import support
 from pypto_moe import MoELayer
 from pypto_moe.interfaces.layer.checkpoint import Checkpoint
 from pypto_moe.interfaces.layer.shard import Shard
-from pypto_moe.tools.accuracy import row_error
+from pypto_moe.tools.workloads.accuracy import row_error
 from support import checkpoints
 from support.cases import assert_identical
 

@@ -4,8 +4,7 @@ import torch
 import pypto_moe
 from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.interfaces.runtime.cpu import host
-from pypto_moe.tools import accuracy
-from pypto_moe.tools.workloads import GroupedMatmul
+from pypto_moe.tools.workloads import GroupedMatmul, accuracy
 from support.cases import assert_accurate, assert_identical, assert_matches_reference
 
 MODEL = MoEConfig(hidden=288, experts=4, top_k=2, intermediate=96)

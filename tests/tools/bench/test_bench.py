@@ -2,7 +2,7 @@ import json
 
 from matplotlib.image import imread
 
-from pypto_moe.tools import upstream
+from pypto_moe.tools.bench import upstream
 
 
 def test_json_report_and_plot(command, tmp_path):

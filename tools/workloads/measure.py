@@ -10,7 +10,7 @@ from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.interfaces.runtime.cpu.results import Profile
 from pypto_moe.interfaces.runtime.launch import Launch
-from pypto_moe.tools import device, stock
+from pypto_moe.tools.workloads import device, stock
 from pypto_moe.tools.workloads.base import CYCLES_PER_US, Arguments, Workload
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from pypto_moe import MoELayer, reference
 from pypto_moe.interfaces.layer.shard import Shard
 from pypto_moe.interfaces.layer.source import PROJECTIONS, Source
-from pypto_moe.tools import accuracy
-from pypto_moe.tools.accuracy import Accuracy, Error
+from pypto_moe.tools.workloads import accuracy
+from pypto_moe.tools.workloads.accuracy import Accuracy, Error
 
 # W8A8 alone costs about 4% on random weights, and more on those with outliers.
 TOLERANCES = {"w8a8": 0.1, None: 0.02}

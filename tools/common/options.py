@@ -13,10 +13,10 @@ from pypto_moe.interfaces import checks
 from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.files import write_atomically
-from pypto_moe.tools import device, environment
-from pypto_moe.tools.presets import GROUPED_MATMUL, PRESETS, find_model
-from pypto_moe.tools.workloads import WORKLOADS
+from pypto_moe.tools.common import environment
+from pypto_moe.tools.workloads import WORKLOADS, device
 from pypto_moe.tools.workloads.base import Workload
+from pypto_moe.tools.workloads.presets import GROUPED_MATMUL, PRESETS, find_model
 from pypto_moe.tools.workloads.routed import SCHEMES, FusedExperts, GroupedMatmul, Routed
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -14,8 +14,9 @@ from pypto_moe.interfaces.runtime.cpu import host, toolchain
 from pypto_moe.interfaces.runtime.cpu.emulator import requirements
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.tiling.problem import Problem
-from pypto_moe.tools import accuracy, chip_rules, code_rules, device
-from pypto_moe.tools.accuracy import Accuracy
+from pypto_moe.tools.verify import chip_rules, code_rules
+from pypto_moe.tools.workloads import accuracy, device
+from pypto_moe.tools.workloads.accuracy import Accuracy
 from pypto_moe.tools.workloads.base import Workload
 
 Tilings = dict[Problem | None, Any]  # they replace those that the public call would choose

@@ -13,9 +13,10 @@ from rich import box
 from rich.table import Table
 
 from pypto_moe.interfaces.runtime.cpu import pool
-from pypto_moe.tools import measure, upstream
-from pypto_moe.tools.commands import options
-from pypto_moe.tools.commands.options import out
+from pypto_moe.tools.bench import upstream
+from pypto_moe.tools.common import options
+from pypto_moe.tools.common.options import out
+from pypto_moe.tools.workloads import measure
 from pypto_moe.tools.workloads.base import CYCLES_PER_US, Workload
 
 DEFAULT_TOKENS = {"fused_experts": (1, 16, 128, 1024), "grouped_matmul_finalize_routing": (72,)}
@@ -88,7 +89,7 @@ def bench(
     npu, chip = options.target(soc, device)
     options.require_writable(plot, trace, report)
     if plot or trace:
-        from pypto_moe.tools import pictures  # matplotlib is slow to import
+        from pypto_moe.tools.bench import pictures  # matplotlib is slow to import
 
         for path in filter(None, (plot, trace)):
             if path.suffix not in pictures.FORMATS:

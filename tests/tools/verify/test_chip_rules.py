@@ -5,8 +5,8 @@ import torch
 
 from pypto_moe.interfaces.runtime.cpu import host, releases, toolchain
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
-from pypto_moe.tools.chip_rules import RULES
-from pypto_moe.tools.verification import check_code, check_interpreted
+from pypto_moe.tools.verify.chip_rules import RULES
+from pypto_moe.tools.verify.verification import check_code, check_interpreted
 from support.cases import faulty_launch
 
 BREAKERS = {rule: faulty_launch(rule) for rule in RULES} | {

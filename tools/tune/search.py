@@ -23,8 +23,9 @@ from pypto_moe.kernels import config
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.space import Choose, build_tiling, default_tiling
 from pypto_moe.kernels.tiling.table import Entry, Scheduling, tiling_from_json
-from pypto_moe.tools import device, measure, verification
-from pypto_moe.tools.verification import Verdict
+from pypto_moe.tools.verify import verification
+from pypto_moe.tools.verify.verification import Verdict
+from pypto_moe.tools.workloads import device, measure
 from pypto_moe.tools.workloads.base import CYCLES_PER_US, Workload
 
 REACH = 4  # options on either side of the default that a choice may move

@@ -8,8 +8,8 @@ from pypto_moe import KernelError
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.space import default_tiling
 from pypto_moe.kernels.tiling.table import Entry, Scheduling, table_text
-from pypto_moe.tools import search
-from pypto_moe.tools.verification import Verdict
+from pypto_moe.tools.tune import search
+from pypto_moe.tools.verify.verification import Verdict
 
 PROBLEM = Problem("select_experts", 256, experts=40)
 

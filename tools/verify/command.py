@@ -12,14 +12,14 @@ import typer
 from pypto_moe.interfaces import checks
 from pypto_moe.interfaces.runtime.cpu import host, pool, toolchain
 from pypto_moe.interfaces.runtime.launch import Launch
-from pypto_moe.tools import device as device_tools
-from pypto_moe.tools import verification
-from pypto_moe.tools.commands import options
-from pypto_moe.tools.commands.options import out
-from pypto_moe.tools.presets import PRESETS, TP_SIZES
-from pypto_moe.tools.verification import Verdict
+from pypto_moe.tools.common import options
+from pypto_moe.tools.common.options import out
+from pypto_moe.tools.verify import verification
+from pypto_moe.tools.verify.verification import Verdict
 from pypto_moe.tools.workloads import WORKLOADS
+from pypto_moe.tools.workloads import device as device_tools
 from pypto_moe.tools.workloads.base import Workload
+from pypto_moe.tools.workloads.presets import PRESETS, TP_SIZES
 
 
 class Variant(NamedTuple):

@@ -6,10 +6,10 @@ import torch
 
 from pypto_moe.interfaces.runtime import over_reads
 from pypto_moe.interfaces.runtime.cpu.emulator import requirements
-from pypto_moe.tools import chip_rules, verification
-from pypto_moe.tools.commands import verify
-from pypto_moe.tools.commands.verify import variants
-from pypto_moe.tools.presets import TP_SIZES
+from pypto_moe.tools.verify import chip_rules, verification
+from pypto_moe.tools.verify import command as verify
+from pypto_moe.tools.verify.command import variants
+from pypto_moe.tools.workloads.presets import TP_SIZES
 
 
 def test_report(command, small, tmp_path):

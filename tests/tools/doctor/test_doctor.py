@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from pypto_moe.tools import environment
-from pypto_moe.tools.commands import doctor
+from pypto_moe.tools.common import environment
+from pypto_moe.tools.doctor import command as doctor
 
 
 def test_a_torch_npu_that_cannot_load(tmp_path):

@@ -11,13 +11,13 @@ from pypto_moe.interfaces import checks
 from pypto_moe.interfaces.layer.checkpoint import Checkpoint
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
-from pypto_moe.tools import accuracy, measure
-from pypto_moe.tools.commands import options
-from pypto_moe.tools.commands.options import out
-from pypto_moe.tools.device import replay_us
-from pypto_moe.tools.layer_check import check_layer
-from pypto_moe.tools.presets import find_model
+from pypto_moe.tools.common import options
+from pypto_moe.tools.common.options import out
+from pypto_moe.tools.run.layer_check import check_layer
+from pypto_moe.tools.workloads import accuracy, measure
 from pypto_moe.tools.workloads.base import CYCLES_PER_US
+from pypto_moe.tools.workloads.device import replay_us
+from pypto_moe.tools.workloads.presets import find_model
 
 SHOWN_TOKENS = 4
 LOADS_PER_LINE = 16

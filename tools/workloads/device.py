@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from pypto_moe.interfaces.runtime import npu, schedules
-from pypto_moe.tools import stock
-from pypto_moe.tools.accuracy import FFN_TOLERANCE, STOCK_FFN_TOLERANCE, Accuracy, Error
+from pypto_moe.tools.workloads import stock
+from pypto_moe.tools.workloads.accuracy import FFN_TOLERANCE, STOCK_FFN_TOLERANCE, Accuracy, Error
 from pypto_moe.tools.workloads.base import Arguments, Workload
 
 WARMUP_REPLAYS = 10

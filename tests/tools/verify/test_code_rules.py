@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pypto_moe.interfaces.runtime.cpu import host, releases, toolchain
-from pypto_moe.tools import code_rules
+from pypto_moe.tools.verify import code_rules
 from support.emulation import damaged, launch_of
 
 ON_WHEEL = toolchain.release() is releases.WHEEL

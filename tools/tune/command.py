@@ -15,11 +15,11 @@ from pypto_moe.interfaces.runtime.cpu import pool, toolchain
 from pypto_moe.interfaces.runtime.files import cache_dir, user_table_path, write_atomically
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.table import Entry, read_table, table_text
-from pypto_moe.tools import search
-from pypto_moe.tools.commands import options
-from pypto_moe.tools.commands.options import out
-from pypto_moe.tools.presets import find_model
+from pypto_moe.tools.common import options
+from pypto_moe.tools.common.options import out
+from pypto_moe.tools.tune import search
 from pypto_moe.tools.workloads.base import Workload
+from pypto_moe.tools.workloads.presets import find_model
 
 Size = Annotated[int | None, typer.Option(min=1, help="Replaces the model's size.")]
 

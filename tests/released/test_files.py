@@ -1,0 +1,90 @@
+"""Files that the release wrote still load, and what is written today has all that they had."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from pypto_moe import MoELayer
+from pypto_moe.kernels.tiling.table import read_table, table_text
+
+HERE = Path(__file__).parent
+
+
+def outline(value, path=""):
+    """Each place in a JSON document that has a value, with the kind of that value."""
+    if isinstance(value, dict):
+        return {place for key, item in value.items() for place in outline(item, f"{path}.{key}")}
+    if isinstance(value, list):
+        return {(path, "list")}.union(*(outline(item, f"{path}[]") for item in value))
+    kind = "number" if type(value) in (int, float) else type(value).__name__
+    return {(path, "present")} | (set() if value is None else {(path, kind)})
+
+
+def holds(today, released):
+    if not isinstance(released, dict):
+        return today == released
+    return all(key in today and holds(today[key], value) for key, value in released.items())
+
+
+@pytest.mark.any_pypto
+def test_a_table_loses_nothing_when_it_is_written_again():
+    released = json.loads((HERE / "tilings.json").read_text())["entries"]
+    today = json.loads(table_text(read_table(HERE / "tilings.json")))["entries"]
+    assert len(today) == len(released)
+    assert [entry for entry in released if not any(holds(row, entry) for row in today)] == []
+
+
+@pytest.mark.any_pypto
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--op gate",
+        "--op select_experts",
+        "--op ffn_shared_expert_quant",
+        "--op moe_fusion",
+        "--op moe_fusion --soc 950",
+        "--op fused_experts",
+        "--op fused_experts --quant fp8-a16",
+        "--op grouped_matmul_finalize_routing --model k=2048,n=7168,e=8",
+        "--op grouped_matmul_finalize_routing --quant w4a8",
+    ],
+)
+def test_calls_find_their_entries(command, user_table, options):
+    shutil.copy(HERE / "tilings.json", user_table)
+    assert f"({user_table})" in command("tune", "--show", "--tokens", 16, *options.split()).out
+
+
+@pytest.mark.parametrize("name", ["bench", "verify"])
+def test_a_report_keeps_its_keys(command, tmp_path, name):
+    assert command(name, "--op", "select_experts", "--tokens", 4, "--report", tmp_path / "report.json").status == 0
+    today, released = (
+        json.loads(path.read_text()) for path in (tmp_path / "report.json", HERE / f"{name}_report.json")
+    )
+    assert outline(released) - outline(today) == set()
+    assert all(today[key] == released[key] for key in ("format", "command", "soc"))
+
+
+def save_checkpoint_of_ones(folder, config):
+    hidden, experts, width = (config[key] for key in ("hidden_size", "n_routed_experts", "moe_intermediate_size"))
+    shapes = {"gate.weight": (experts, hidden), "gate.e_score_correction_bias": (experts,)}
+    for expert in ("shared_experts", *(f"experts.{index}" for index in range(experts))):
+        shapes |= {f"{expert}.{name}_proj.weight": (width, hidden) for name in ("gate", "up")}
+        shapes[f"{expert}.down_proj.weight"] = hidden, width
+    tensors = {f"model.layers.0.mlp.{name}": torch.ones(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("quant", ["w8a8", None])
+def test_a_state_dict_gives_the_released_output(tmp_path, quant):
+    released = torch.load(HERE / f"layer_{quant or 'none'}.pt")
+    save_checkpoint_of_ones(tmp_path, released["config"])
+    layer = MoELayer.from_checkpoint(tmp_path, 0, quant)
+    layer.load_state_dict(released["state_dict"])
+    # Another CPU adds up in another order, which can move a result by one step of bf16.
+    step = float(released["output"].abs().max()) * 2**-7
+    torch.testing.assert_close(layer(released["input"]), released["output"], rtol=0, atol=step)
