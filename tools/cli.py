@@ -1,11 +1,21 @@
-"""The `pypto-moe` command."""
+"""The `pypto-moe` command.
 
+A command imports torch only once it runs, so `--help` is quick, and `doctor` starts even where torch cannot.
+"""
+
+import contextlib
 import os
+import signal
 import sys
 
+import psutil
 import typer
 
+from pypto_moe.tools.bench.command import bench
 from pypto_moe.tools.doctor.command import doctor
+from pypto_moe.tools.run.command import run
+from pypto_moe.tools.tune.command import tune
+from pypto_moe.tools.verify.command import verify
 
 
 def build_app() -> typer.Typer:
@@ -13,21 +23,24 @@ def build_app() -> typer.Typer:
         help="MoE kernels for Ascend NPUs.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
     )
     app.callback()(lambda: None)
-    if sys.argv[1:2] != ["doctor"]:  # doctor must start even if torch cannot
-        from pypto_moe.tools.bench import command as bench
-        from pypto_moe.tools.run import command as run
-        from pypto_moe.tools.tune import command as tune
-        from pypto_moe.tools.verify import command as verify
-
-        for command in (run.run, verify.verify, bench.bench, tune.tune):
-            app.command()(command)
-    app.command()(doctor)
+    for command in (run, verify, bench, tune, doctor):
+        app.command()(command)
     return app
+
+
+def _end_with_descendants(number: int, _: object) -> None:
+    """SIGTERM reaches one process, and the compilers and trials that it started would go on."""
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.terminate()
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
 
 
 def main() -> None:
     # Otherwise `import torch` fails where torch_npu is installed without CANN. We import torch_npu when we need it.
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    previous = signal.signal(signal.SIGTERM, _end_with_descendants)
     try:
         build_app()()
     except (ValueError, OSError, RuntimeError) as error:
@@ -35,6 +48,8 @@ def main() -> None:
             raise
         print(f"pypto-moe: {error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, RuntimeError) else 2)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 if __name__ == "__main__":

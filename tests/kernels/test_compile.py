@@ -9,10 +9,10 @@ import torch
 from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.kernels.tiling.space import build_tiling
+from pypto_moe.tools.common.presets import PRESETS, TP_SIZES
 from pypto_moe.tools.verify import verification
-from pypto_moe.tools.verify.command import variants
+from pypto_moe.tools.verify.variants import variants
 from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, GroupedMatmul, MoeFusion
-from pypto_moe.tools.workloads.presets import PRESETS, TP_SIZES
 from support.cases import SMALL, assert_matches_reference
 
 FEW = MoEConfig(256, 4, 2, 128)

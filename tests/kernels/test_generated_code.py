@@ -9,9 +9,9 @@ import torch
 from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.kernels.tiling.problem import BUCKETS
+from pypto_moe.tools.common.presets import GROUPED_MATMUL, PRESETS, find_model
 from pypto_moe.tools.verify import code_rules
 from pypto_moe.tools.workloads import FusedExperts, Gate, GroupedMatmul, MoeFusion, SharedExpert
-from pypto_moe.tools.workloads.presets import GROUPED_MATMUL, PRESETS, find_model
 from support.cases import DECODE, SMALL, assert_accurate
 from support.shipped import TABLE, workloads_for
 

@@ -5,8 +5,8 @@ import itertools
 import torch
 
 from pypto_moe.kernels.tiling.table import SHIPPED, read_table
+from pypto_moe.tools.common.presets import PRESETS, TP_SIZES
 from pypto_moe.tools.workloads import WORKLOADS
-from pypto_moe.tools.workloads.presets import PRESETS, TP_SIZES
 
 TABLE = {key: entry for path in sorted(SHIPPED.glob("*.json")) for key, entry in read_table(path).items()}
 

@@ -1,7 +1,7 @@
 """Modelled cycles of PyPTO's own GLM-4.5 example kernels. docs/performance.md gives the method."""
 
+from pypto_moe.tools.common.presets import PRESETS
 from pypto_moe.tools.workloads.base import Workload
-from pypto_moe.tools.workloads.presets import PRESETS
 
 TOKENS = (1, 4, 7, 16, 24, 32, 64, 100, 128, 256, 512, 1024)
 CYCLES = {

@@ -1,11 +1,10 @@
-"""Options and output that the commands share."""
+"""What the shared flags select, and the output that the commands share."""
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -14,30 +13,12 @@ from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.files import write_atomically
 from pypto_moe.tools.common import environment
-from pypto_moe.tools.workloads import WORKLOADS, device
+from pypto_moe.tools.common.presets import GROUPED_MATMUL, find_model
+from pypto_moe.tools.workloads import WORKLOADS, Gate, SharedExpert, device
 from pypto_moe.tools.workloads.base import Workload
-from pypto_moe.tools.workloads.presets import GROUPED_MATMUL, PRESETS, find_model
-from pypto_moe.tools.workloads.routed import SCHEMES, FusedExperts, GroupedMatmul, Routed
+from pypto_moe.tools.workloads.routed import FusedExperts, GroupedMatmul, Routed
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-Op = Annotated[str, typer.Option(help=f"One of {', '.join(WORKLOADS)}.")]
-Model = Annotated[str | None, typer.Option(help=f"One of {', '.join(PRESETS)}, or a config.json. Default: glm-4.5.")]
-Tp = Annotated[
-    int | None, typer.Option(help="Tensor-parallel size, which divides I. Default: 8, and 1 for routed experts.")
-]
-Ep = Annotated[int | None, typer.Option(help="Expert-parallel size, which divides E. Default for fused_experts: 8.")]
-Quant = Annotated[
-    str, typer.Option(help=f"For fused_experts: {', '.join(SCHEMES)}. For the grouped matmul: w8a8, w4a8.")
-]
-Tokens = Annotated[str | None, typer.Option(help="Token counts, separated by commas.")]
-GateDtype = Annotated[str, typer.Option(help="Type of the gate weight: fp32 or bf16.")]
-InputDtype = Annotated[
-    str | None, typer.Option(help="Type of the hidden states. Default: bf16, and the weight's type for gate.")
-]
-Soc = Annotated[str | None, typer.Option(help="Model this chip, 910 or 950, on the CPU even if there is an NPU.")]
-Device = Annotated[int | None, typer.Option(help="Index of the NPU. Default: TILE_FWK_DEVICE_ID, or 0.")]
-Report = Annotated[Path | None, typer.Option(help="Write the results and all versions to this JSON file.")]
 
 out = Console(highlight=False, markup=False, width=None if Console().is_terminal else 160)
 
@@ -73,6 +54,11 @@ def workload(
     # On its own, the gate takes hidden states of its weight's type, as upstream's does.
     dtype = dtype or (gate_dtype if op == "gate" else "bf16")
     checks.one_of(f"--input-dtype for {op}", dtype, tuple(DTYPES) if op == "gate" else ("bf16", "fp16"))
+    if shape.top_k > shape.experts and kind not in (Gate, SharedExpert):
+        raise ValueError(
+            f"the model sends each token to {shape.top_k} experts, and there are only {shape.experts}. Give --experts "
+            f"{shape.top_k} or more, or a --model whose config.json has a smaller num_experts_per_tok."
+        )
     if issubclass(kind, Routed):
         ranks = ep if ep is not None else 8 if kind is FusedExperts and shape.experts % 8 == 0 else 1
         return kind(shape, tokens, 1 if tp is None else tp, DTYPES[dtype], ep=ranks, quant=quant)
@@ -94,13 +80,6 @@ def target(soc: str | None, index: int | None) -> tuple[torch.device | None, str
         return None, soc
     found = device.find(index)
     return found, npu.soc() if found else "910"
-
-
-def require_writable(*paths: Path | None) -> None:
-    """Fail before the work, not after it."""
-    for path in filter(None, paths):
-        if path.is_dir() or not next(parent for parent in path.absolute().parents if parent.exists()).is_dir():
-            raise ValueError(f"cannot write the file {path}: it is a folder, or lies under a file")
 
 
 def write_report(path: Path | None, command: str, soc: str, results: list[dict[str, Any]]) -> None:

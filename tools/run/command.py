@@ -1,112 +1,36 @@
 """`pypto-moe run`."""
 
-import time
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 
-from pypto_moe.interfaces import checks
-from pypto_moe.interfaces.layer.checkpoint import Checkpoint
-from pypto_moe.interfaces.runtime import dispatch
-from pypto_moe.kernels.tiling.problem import MAX_TOKENS
-from pypto_moe.tools.common import options
-from pypto_moe.tools.common.options import out
-from pypto_moe.tools.run.layer_check import check_layer
-from pypto_moe.tools.workloads import accuracy, measure
-from pypto_moe.tools.workloads.base import CYCLES_PER_US
-from pypto_moe.tools.workloads.device import replay_us
-from pypto_moe.tools.workloads.presets import find_model
-
-SHOWN_TOKENS = 4
-LOADS_PER_LINE = 16
-CPU_PLACES = {
-    "interpreter": "the CPU, in PyPTO's interpreter",
-    "emulator": "the CPU, in the emulator, as the code that PyPTO generates for an Ascend 910",
-}
-
-
-def _place(npu: torch.device | None, soc: str) -> str:
-    return f"{npu} (Ascend {soc})" if npu else CPU_PLACES[dispatch.cpu_runner()]
-
-
-def _require_match(errors: accuracy.Accuracy) -> None:
-    if failures := accuracy.failures(errors):
-        out.print(f"MISMATCH    {'; '.join(failures)}", style="red")
-        raise typer.Exit(1)
-
-
-def _run_layer(folder: Path, layer: int, quant: str, tokens: int, seed: int, device: int | None) -> None:
-    checks.one_of("--quant", quant, ("w8a8", "none"))
-    checks.integer("--tokens", tokens, 1, MAX_TOKENS)
-    npu, soc = options.target(None, device)
-    source = Checkpoint(folder.expanduser(), layer)
-    shape = source.config
-    sizes = f"H={shape.hidden}, E={shape.experts}, K={shape.top_k}, I={shape.intermediate}"
-    out.print(f"MoELayer    {source.where} ({sizes}), --quant {quant}, {tokens} random tokens", soft_wrap=True)
-    with options.progress() as progress:
-        outcome = check_layer(source, None if quant == "none" else quant, tokens, seed, npu, progress.track)
-    load = outcome.load
-    out.print(f"ran on      {_place(npu, soc)}")
-    out.print(f"error       {outcome.errors['layer'].value:.2%} in the worst row, against the unquantised maths")
-    out.print(f"routing     {outcome.agreeing_tokens} of {tokens} tokens agree on their experts")
-    out.print(f"load        {sum(map(bool, load))} of {len(load)} experts got tokens, at most {max(load)} each")
-    for first in range(0, len(load), LOADS_PER_LINE):
-        out.print(f"{first:10}: " + " ".join(f"{count:3}" for count in load[first : first + LOADS_PER_LINE]))
-    _require_match(outcome.errors)
-
-
-def _run_fusion(model: str | None, tp: int | None, tokens: int, gate_dtype: str, seed: int, device: int | None) -> None:
-    model = options.model_name("moe_fusion", model)
-    shape = find_model(model)
-    subject = options.workload("moe_fusion", shape, tokens, tp, gate_dtype)
-    npu, soc = options.target(None, device)
-    on_host = subject.arguments(seed)
-    arguments = subject.to_device(on_host, npu or "cpu")
-    sizes = f"H={shape.hidden}, E={shape.experts}, K={shape.top_k}, I={len(on_host['w2'])}"
-    out.print(f"moe_fusion  {model} {subject.parallelism} ({sizes}), {tokens} tokens")
-
-    started = time.perf_counter()
-    weights, ids, _ = result = [tensor.cpu() for tensor in subject.call(arguments)]
-    out.print(f"ran on      {_place(npu, soc)}; the first call took {time.perf_counter() - started:.1f} s")
-    for token in range(min(tokens, SHOWN_TOKENS)):
-        chosen = "  ".join(f"{i:3d}:{w:.2f}" for i, w in zip(ids[token].tolist(), weights[token].tolist(), strict=True))
-        out.print(f"{'' if token else 'experts':12}token {token}  {chosen}", soft_wrap=True)
-
-    errors = subject.check(on_host, result)
-    out.print(
-        f"error       {errors['ids'].value:.0f} rows with wrong ids; worst row: "
-        f"weights {errors['weights'].value:.1e}, FFN {errors['ffn'].value:.1e}"
-    )
-    _require_match(errors)
-    if npu:
-        out.print(f"time        {replay_us(lambda: subject.call(arguments)):.1f} us, measured under graph replay")
-    else:
-        cycles = measure.cycles(subject)
-        out.print(f"time        {cycles:,} cycles = {cycles / CYCLES_PER_US:.1f} us, modelled for an Ascend 910B1")
+from pypto_moe.tools.common import flags
 
 
 def run(
-    model: options.Model = None,
-    tp: options.Tp = None,
+    model: flags.Model = None,
+    tp: flags.Tp = None,
     tokens: Annotated[int, typer.Option(help="Number of tokens.")] = 16,
-    gate_dtype: options.GateDtype = "fp32",
+    gate_dtype: flags.GateDtype = "fp32",
     checkpoint: Annotated[Path | None, typer.Option(help="Run a whole layer of this Hugging Face folder.")] = None,
     layer: Annotated[int | None, typer.Option(help="That layer's number.")] = None,
     quant: Annotated[str, typer.Option(help="For that layer: w8a8, or none for 16-bit weights.")] = "w8a8",
     seed: int = 0,
-    device: options.Device = None,
+    device: flags.Device = None,
 ) -> None:
     """Run moe_fusion with seeded weights, or a checkpoint's layer, and compare. Uses the NPU if there is one."""
+    from pypto_moe.tools.common.options import out
+    from pypto_moe.tools.run.runs import run_fusion, run_layer
+
     if checkpoint is None:
         if layer is not None or quant != "w8a8":
             raise ValueError("--layer and --quant need --checkpoint")
-        _run_fusion(model, tp, tokens, gate_dtype, seed, device)
+        run_fusion(model, tp, tokens, gate_dtype, seed, device)
     elif layer is None:
         raise ValueError("--checkpoint needs --layer")
     elif (model, tp, gate_dtype) != (None, None, "fp32"):
         raise ValueError("--model, --tp and --gate-dtype describe seeded weights, so they cannot go with --checkpoint")
     else:
-        _run_layer(checkpoint, layer, quant, tokens, seed, device)
+        run_layer(checkpoint, layer, quant, tokens, seed, device)
     out.print("OK          matches the reference", style="green")

@@ -7,6 +7,7 @@ import torch
 
 from pypto_moe import pack_int4, reference
 from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Problem
+from pypto_moe.tools.common.presets import SCHEMES
 from pypto_moe.tools.workloads import accuracy, stock
 from pypto_moe.tools.workloads.accuracy import Accuracy
 from pypto_moe.tools.workloads.base import (
@@ -20,16 +21,6 @@ from pypto_moe.tools.workloads.base import (
 
 FP8 = torch.float8_e4m3fn
 MOST_INTERPRETED_WEIGHTS = 1 << 22  # of one projection, over all local experts
-# --quant: (type of the weights, or None for that of the activations; activations are quantised; smooth scales)
-SCHEMES = {
-    "w8a8": (torch.int8, True, False),
-    "w8a8-smooth": (torch.int8, True, True),
-    "w8a16": (torch.int8, False, False),
-    "fp8": (FP8, True, False),
-    "fp8-smooth": (FP8, True, True),
-    "fp8-a16": (FP8, False, False),
-    "none": (None, False, False),
-}
 
 
 def _fp8_as_interpreted(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -89,12 +80,12 @@ class FusedExperts(Routed):
         return (self.quant, self.activation) == ("w8a8", "swiglu")
 
     def _layer(self, name: str, draw: Draw, inputs: int, outputs: int) -> Arguments:
-        dtype, _, smooth = SCHEMES[self.quant]
+        weights, _, smooth = SCHEMES[self.quant]
         shape = self.local_experts, inputs, outputs
-        if dtype is None:
+        if weights is None:
             return {name: draw.normal(*shape, spread=inputs**-0.5, dtype=self.dtype)}
         weight, scale = draw.int8_weight(*shape, dtype=self.dtype)
-        if dtype == FP8:
+        if weights == "fp8":
             weight = weight.to(FP8) if draw.values else weight.view(FP8)
         layer = {name: weight, f"{name}_scale": scale}
         return layer | ({f"{name}_smooth_scale": draw.scale(self.local_experts, inputs, around=1)} if smooth else {})

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from pypto_moe.interfaces.layer.config import moe_config, read_config
-from pypto_moe.tools.workloads.presets import PRESETS
+from pypto_moe.tools.common.presets import PRESETS
 
 GLM = {
     "model_type": "glm4_moe",

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.kernels.tiling.problem import BUCKETS
+from pypto_moe.tools.common.presets import PRESETS, TP_SIZES
 from pypto_moe.tools.workloads import Gate, MoeFusion, SelectExperts, SharedExpert, accuracy
-from pypto_moe.tools.workloads.presets import PRESETS, TP_SIZES
 from support.cases import DECODE, SMALL, assert_matches_reference
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

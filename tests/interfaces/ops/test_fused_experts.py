@@ -8,8 +8,8 @@ from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.interfaces.ops import experts_on_cpu
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.cpu import host
+from pypto_moe.tools.common.presets import PRESETS
 from pypto_moe.tools.workloads import FusedExperts, accuracy
-from pypto_moe.tools.workloads.presets import PRESETS
 from support.cases import assert_accurate, assert_identical, assert_matches_reference
 
 MODEL = MoEConfig(hidden=160, experts=8, top_k=3, intermediate=48)

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from pypto_moe.tools.common.presets import GROUPED_MATMUL, PRESETS, find_model
 from pypto_moe.tools.workloads import FusedExperts, GroupedMatmul, MoeFusion, measure
-from pypto_moe.tools.workloads.presets import GROUPED_MATMUL, PRESETS, find_model
 from support.shipped import TABLE, workloads_for
 
 GLM = PRESETS["glm-4.5"]

@@ -6,8 +6,8 @@ import torch
 import pypto_moe
 from pypto_moe.interfaces import tilings
 from pypto_moe.kernels.tiling.table import read_table, table_text
+from pypto_moe.tools.common.presets import PRESETS
 from pypto_moe.tools.workloads import SelectExperts
-from pypto_moe.tools.workloads.presets import PRESETS
 
 pytestmark = pytest.mark.any_pypto
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from pypto_moe.tools.common.presets import GROUPED_MATMUL, PRESETS, find_model
 from pypto_moe.tools.verify import verification
 from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, GroupedMatmul, MoeFusion, device, measure, stock
-from pypto_moe.tools.workloads.presets import GROUPED_MATMUL, PRESETS, find_model
 from support import stand_in
 from support.cases import DECODE, SMALL, assert_accurate
 

@@ -1,0 +1,30 @@
+"""The flags that the commands share. Imports no torch, so that `--help` is quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pypto_moe.kernels.tiling.space import BUILDERS
+from pypto_moe.tools.common.presets import GROUPED_MATMUL, PRESETS, SCHEMES
+
+OPS = ", ".join(BUILDERS)
+MODELS = f"One of {', '.join(PRESETS)}, a config.json, or sizes such as {GROUPED_MATMUL}."
+
+Op = Annotated[str, typer.Option(help=f"One of {OPS}.")]
+Model = Annotated[str | None, typer.Option(help=f"{MODELS} Default: glm-4.5.")]
+Tp = Annotated[
+    int | None, typer.Option(help="Tensor-parallel size, which divides I. Default: 8, and 1 for routed experts.")
+]
+Ep = Annotated[int | None, typer.Option(help="Expert-parallel size, which divides E. Default for fused_experts: 8.")]
+Quant = Annotated[
+    str, typer.Option(help=f"For fused_experts: {', '.join(SCHEMES)}. For the grouped matmul: w8a8, w4a8.")
+]
+Tokens = Annotated[str | None, typer.Option(help="Token counts, separated by commas.")]
+GateDtype = Annotated[str, typer.Option(help="Type of the gate weight: fp32 or bf16.")]
+InputDtype = Annotated[
+    str | None, typer.Option(help="Type of the hidden states. Default: bf16, and the weight's type for gate.")
+]
+Soc = Annotated[str | None, typer.Option(help="Model this chip, 910 or 950, on the CPU even if there is an NPU.")]
+Device = Annotated[int | None, typer.Option(help="Index of the NPU. Default: TILE_FWK_DEVICE_ID, or 0.")]
+Report = Annotated[Path | None, typer.Option(help="Write the results and all versions to this JSON file.")]

@@ -1,0 +1,63 @@
+"""Runs the searches side by side, and stores each winner at once."""
+
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from pypto_moe.interfaces import tilings
+from pypto_moe.interfaces.runtime.cpu import pool, toolchain
+from pypto_moe.interfaces.runtime.files import cache_dir, write_atomically
+from pypto_moe.kernels.tiling.problem import Problem
+from pypto_moe.kernels.tiling.table import Entry, read_table, table_text
+from pypto_moe.tools.common import options
+from pypto_moe.tools.common.options import out
+from pypto_moe.tools.tune import search
+from pypto_moe.tools.workloads.base import Workload
+
+
+def _store(path: Path, soc: str, problem: Problem, entry: Entry) -> None:
+    with FileLock(cache_dir() / "table.lock"):
+        table = read_table(path) if path.exists() else {}
+        write_atomically(path, table_text(table | {(soc, problem): entry}).encode())
+    tilings.reload()
+
+
+def tune_all(
+    jobs: dict[Problem, Workload], npu: torch.device | None, chip: str, trials: int, budget: float, path: Path
+) -> bool:
+    """Whether every problem got a tiling."""
+    if path.exists():
+        read_table(path)
+    if not npu:
+        toolchain.require_supported_pypto()
+        toolchain.interpreter_library()
+    workers = 1 if npu else min(pool.MAX_WORKERS, len(jobs))
+    seconds, stop = budget / math.ceil(len(jobs) / workers), threading.Event()
+
+    with options.progress() as progress, ThreadPoolExecutor(workers) as threads:
+
+        def tune_one(problem: Problem) -> bool:
+            subject = jobs[problem]
+            judge = (
+                search.DeviceJudge(subject, problem, npu.index)
+                if npu
+                else search.CostModelJudge(subject, problem, chip)
+            )
+            bar = progress.add_task(str(problem), total=trials)
+            entry = search.search(problem, chip, judge, trials, seconds, stop, lambda: progress.advance(bar))
+            progress.remove_task(bar)
+            if entry:
+                _store(path, chip, problem, entry)
+                out.print(f"{problem}: {entry.cycles:,} {'measured' if npu else 'modelled'} cycles")
+            elif not stop.is_set():
+                out.print(f"{problem}: no candidate passed verification; `pypto-moe verify` shows why")
+            return entry is not None
+
+        try:
+            return all(list(threads.map(tune_one, jobs)))  # one failure must not stop the others
+        finally:
+            stop.set()

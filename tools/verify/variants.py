@@ -1,0 +1,75 @@
+"""The kernel variants that the flags select, and the check of one."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from pypto_moe.interfaces import checks
+from pypto_moe.interfaces.runtime.cpu import host
+from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.tools.common import options
+from pypto_moe.tools.verify import verification
+from pypto_moe.tools.verify.verification import Verdict
+from pypto_moe.tools.workloads import WORKLOADS
+from pypto_moe.tools.workloads import device as device_tools
+from pypto_moe.tools.workloads.base import Workload
+
+
+class Variant(NamedTuple):
+    label: str
+    workload: Workload
+    nz: bool
+
+
+def _identity(launch: Launch, nz: bool) -> tuple[Any, ...]:
+    tensors = tuple((tensor.dtype, tensor.shape) for tensor in launch.tensors)
+    return launch.kernel, launch.config, tensors, nz and any(host.fits_nz(launch.tensors[i]) for i in launch.weights)
+
+
+def variants(
+    ops: list[str],
+    models: list[str | None],
+    tps: list[int | None],
+    counts: list[int] | None,
+    every_type: bool,
+    soc: str,
+) -> Iterator[Variant]:
+    """One workload for each distinct compiled kernel."""
+    seen = set()
+    for op, model, tp in itertools.product(ops, models, tps):
+        checks.one_of("--op", op, tuple(WORKLOADS))
+        kind = WORKLOADS[op]
+        types = itertools.product(kind.quants, ("fp32", "bf16"), ("bf16", "fp16"), (True, False))
+        for (quant, gate_dtype, dtype, nz), count in itertools.product(
+            types if every_type else [next(types)], counts or kind.token_ranges
+        ):
+            subject = options.workload(op, model, count, tp, gate_dtype, quant=quant, dtype=dtype)
+            subject = dataclasses.replace(subject.for_verifying(), tokens=count) if counts else subject.for_verifying()
+            key = tuple(_identity(launch, nz) for launch in subject.launches(soc))
+            if key not in seen:
+                seen.add(key)
+                details = f" {dtype} gate={gate_dtype} {'NZ' if nz else 'ND'}" if every_type else ""
+                label = f"{op} {options.model_name(op, model)} {subject.parallelism} T={subject.tokens}{details}"
+                yield Variant(label, subject, nz)
+
+
+def _on_npu(variant: Variant, index: int, verdict: Verdict) -> Verdict:
+    target = device_tools.find(index)
+    assert target is not None
+    return verification.on_device(variant.workload, target, variant.nz, verdict)
+
+
+def check(variant: Variant, npu: torch.device | None, soc: str) -> dict[str, Any]:
+    label, subject, nz = variant
+    if npu is None:
+        verdict = verification.on_host(subject, soc, nz)
+    else:
+        verdict = verification.before_device(subject, soc, nz)
+        try:
+            verdict = verification.in_own_process(_on_npu, variant, npu.index, verdict)
+        except RuntimeError as error:
+            verdict.failures.append(f"the process that ran it on {npu} ended: {error}")
+    return {"variant": label, "ran_on": "device" if npu else "host", **dataclasses.asdict(verdict)}
