@@ -17,6 +17,8 @@ from pypto_moe.tools import cli
 from pypto_moe.tools.workloads import device as device_tools
 from support import stand_in
 
+collect_ignore = ["vllm"]  # these need an environment of their own: see .ci/vllm
+
 ON_NPU = pytest.mark.soc("910", "950")
 
 

@@ -1,18 +1,22 @@
 """The `vllm.general_plugins` entry point. vLLM calls it in every process, so it imports as little as it can."""
 
 import functools
-import logging
 import os
-import re
 from importlib import metadata
 from typing import Any
 
+from packaging.version import Version
+
 from pypto_moe.interfaces.vllm_plugin import switches
+from pypto_moe.interfaces.vllm_plugin.log import logger
 
 # Later releases move the scaling factor out of the routing, where a mismatch would go unnoticed.
 SUPPORTED_VERSION = "0.23.0"
 
-logger = logging.getLogger("vllm.pypto_moe")  # under "vllm", it gets vLLM's handler and level
+
+def _is_build_of(found: Version, release: Version) -> bool:
+    """Post-releases and local builds, such as `+empty`, keep their release's code."""
+    return (found.release, found.pre, found.dev) == (release.release, release.pre, release.dev)
 
 
 def _unknown_version() -> str | None:
@@ -21,7 +25,7 @@ def _unknown_version() -> str | None:
             version = metadata.version(package)
         except metadata.PackageNotFoundError:
             return f"{package} is not installed"
-        if re.sub(r"(\.post\d+)?(\+.*)?$", "", version) != SUPPORTED_VERSION:
+        if not _is_build_of(Version(version), Version(SUPPORTED_VERSION)):
             return f"it supports {package} {SUPPORTED_VERSION}, not {version}"
     return None
 

@@ -18,7 +18,7 @@ from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 KNOWN_FORWARDS = ("Glm4MoE.forward", "DeepseekV2MoE.forward", "Qwen3MoeSparseMoeBlock.forward")
 
 
-class Plan(NamedTuple):
+class Replacement(NamedTuple):
     ops: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -102,9 +102,9 @@ def _weight_obstacle(op: str, block: Any) -> str | None:
     return None
 
 
-def plan_block(block: Any, wanted: tuple[str, ...], config: Any, layout: Layout) -> Plan:
+def plan_block(block: Any, wanted: tuple[str, ...], config: Any, layout: Layout) -> Replacement:
     if reason := _server_obstacle(config, layout) or _block_obstacle(block):
-        return Plan(notes=(reason,))
+        return Replacement(notes=(reason,))
     ops: list[str] = []
     notes = []
     for op in wanted:
@@ -116,4 +116,4 @@ def plan_block(block: Any, wanted: tuple[str, ...], config: Any, layout: Layout)
         ops.append(op)
         if op in ("moe_fusion", "fused_experts") and len(layout.exchanges) > 1:
             notes.append(f"{op} only in batches that travel by all-gather")
-    return Plan(tuple(ops), tuple(notes))
+    return Replacement(tuple(ops), tuple(notes))

@@ -3,7 +3,7 @@
 import itertools
 import re
 
-from pypto_moe.interfaces.vllm_plugin.plan import Plan
+from pypto_moe.interfaces.vllm_plugin.plan import Replacement
 
 
 def _layers(names: list[str]) -> str:
@@ -17,7 +17,7 @@ def _layers(names: list[str]) -> str:
     return f"{'layers' if len(numbers) > 1 else 'layer'} {', '.join(spans)}"
 
 
-def summary(plans: dict[str, Plan]) -> str:
+def summary(plans: dict[str, Replacement]) -> str:
     replaced = sum(bool(plan.ops) for plan in plans.values())
     lines = [f"pypto-moe replaces {replaced} of {len(plans)} MoE layers"]
     for plan in dict.fromkeys(plans.values()):

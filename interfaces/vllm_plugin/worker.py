@@ -10,9 +10,9 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.fused_moe import FusedMoE
 
 import pypto_moe
-from pypto_moe.interfaces.vllm_plugin.entry import logger
 from pypto_moe.interfaces.vllm_plugin.layout import Layout
-from pypto_moe.interfaces.vllm_plugin.plan import Plan, plan_block
+from pypto_moe.interfaces.vllm_plugin.log import logger
+from pypto_moe.interfaces.vllm_plugin.plan import Replacement, plan_block
 from pypto_moe.interfaces.vllm_plugin.summary import summary
 from pypto_moe.interfaces.vllm_plugin.takeover import Takeover
 
@@ -27,7 +27,7 @@ def replace_layers(model: torch.nn.Module, wanted: tuple[str, ...], config: Any)
     plans = {
         name: plan_block(blocks[layer], wanted, config, layout)
         if layer in blocks
-        else Plan(notes=("it belongs to the draft model",))
+        else Replacement(notes=("it belongs to the draft model",))
         for name, layer in layers.items()
     }
     takeovers = {name: Takeover(blocks[layers[name]], plan.ops) for name, plan in plans.items() if plan.ops}

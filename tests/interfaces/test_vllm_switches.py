@@ -1,4 +1,4 @@
-"""The parts of the vLLM plugin that need no vLLM. The rest is tested in tests_vllm/."""
+"""The parts of the vLLM plugin that need no vLLM. The rest is tested in tests/vllm/."""
 
 import subprocess
 import sys
