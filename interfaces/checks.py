@@ -1,13 +1,16 @@
-"""Checks of types, shapes and options. They read no values and no addresses, so they also run while tracing."""
+"""Checks of types, shapes and options. But for the last, they read no values, so they also run while tracing."""
 
 import functools
 import math
+import numbers
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+import numpy
 import torch
 
+from pypto_moe.kernels import specs
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 
 MAX_WIDTH = 16384  # of the hidden and intermediate axes
@@ -16,8 +19,9 @@ MAX_EXPERTS = 1024
 FP32 = (torch.float32,)
 INT8 = (torch.int8,)
 INT32 = (torch.int32,)
-HALF = (torch.bfloat16, torch.float16)
-FLOAT = (*HALF, *FP32)
+INDEX = (torch.int32, torch.int64)
+FLOAT16 = (torch.bfloat16, torch.float16)
+FLOAT = (*FLOAT16, *FP32)
 FP32_OR_BF16 = (torch.float32, torch.bfloat16)
 
 # A size, or the name of an axis whose size is free.
@@ -108,7 +112,7 @@ def token_matrix(name: str, value: Any, dtypes: tuple[torch.dtype, ...], axis: s
 
 
 def integer(name: str, value: Any, least: int, most: int) -> int:
-    if isinstance(value, bool | torch.Tensor) or not hasattr(value, "__index__"):
+    if isinstance(value, bool | numpy.bool_ | torch.Tensor) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     number = operator.index(value)
     if not least <= number <= most:
@@ -124,7 +128,7 @@ def count(name: str, value: Any, most: int) -> int:
 
 
 def real(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, float | int | torch.SymFloat | torch.SymInt):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | torch.SymFloat | torch.SymInt):
         raise TypeError(f"{name} must be a float, got {type(value).__name__}")
     if not math.isfinite(number := float(value)):
         raise ValueError(f"{name} must be finite, got {number}")
@@ -132,11 +136,16 @@ def real(name: str, value: Any) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
+    if not isinstance(value, bool | numpy.bool_):
         raise TypeError(f"{name} must be a bool, got {type(value).__name__}")
-    return value
+    return bool(value)
 
 
-def one_of(name: str, value: Any, options: tuple[Any, ...]) -> None:
-    if value not in options:
-        raise ValueError(f"{name} must be {' or '.join(map(repr, options))}, got {value!r}")
+one_of = specs.require_member
+
+
+def values_within(name: str, values: torch.Tensor, least: int, most: int) -> None:
+    """Only where `dispatch.sees_values`."""
+    outside = values[(values < least) | (values > most)]
+    if len(outside):
+        raise ValueError(f"{name} must hold values from {least} to {most}, got {outside[0].item()}")

@@ -1,9 +1,15 @@
 """Registration of the `torch.ops.pypto_moe` operators."""
 
+import dataclasses
+import functools
+import inspect
+import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+
+from pypto_moe.interfaces import overlap
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -11,17 +17,41 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _library = torch.library.Library("pypto_moe", "DEF")
 
 
-def operator(*mutates: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Register `_name` as `torch.ops.pypto_moe.name`, which writes the named arguments and returns nothing."""
+def flatten(spec: Any) -> str:
+    """A torch schema cannot carry a dataclass, so an operator takes each spec as text."""
+    return json.dumps(dataclasses.asdict(spec))
+
+
+@functools.lru_cache(maxsize=256)
+def unflatten(kind: Callable[..., Any], text: str) -> Any:
+    return kind(**json.loads(text))
+
+
+def operator(*outputs: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Register `_name` as `torch.ops.pypto_moe.name`, which writes the named arguments and returns nothing.
+
+    The operator takes one more argument, last: whether an output is the caller's, and so could overlap another tensor.
+    """
 
     def register(function: Callable[..., None]) -> Callable[..., None]:
-        name = function.__name__.removeprefix("_")
+        name, parameters = function.__name__.removeprefix("_"), tuple(inspect.signature(function).parameters)
+
+        def run(*arguments: Any) -> None:
+            if arguments[-1]:
+                overlap.require_disjoint(dict(zip(parameters, arguments, strict=False)), outputs, is_real=True)
+            function(*arguments[:-1])
+
+        def trace(*arguments: Any) -> None:
+            # torch.compile may hand `run` a copy of an output, which overlaps nothing. So this looks too.
+            overlap.require_disjoint(dict(zip(parameters, arguments, strict=False)), outputs, is_real=False)
+
+        schema = torch.library.infer_schema(function, mutates_args=outputs)
         _library.define(
-            name + torch.library.infer_schema(function, mutates_args=mutates), tags=(torch.Tag.pt2_compliant_tag,)
+            name + schema.replace(") -> ()", ", bool has_given_output) -> ()"), tags=(torch.Tag.pt2_compliant_tag,)
         )
-        _library.impl(name, function, "CompositeExplicitAutograd")
+        _library.impl(name, run, "CompositeExplicitAutograd")
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # inference only
-        torch.library.register_fake(f"pypto_moe::{name}", lambda *args, **kwargs: None, lib=_library)
+        torch.library.register_fake(f"pypto_moe::{name}", trace, lib=_library)
         return getattr(torch.ops.pypto_moe, name).default
 
     return register

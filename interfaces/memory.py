@@ -1,13 +1,9 @@
-"""Checks of strides, layouts and overlap. PyPTO sees only a pointer and a shape, and would misread anything else."""
-
-import operator
+"""Checks of strides and layouts. PyPTO sees only a pointer and a shape, and would misread anything else."""
 
 import torch
 
 from pypto_moe.interfaces.runtime import npu
-from pypto_moe.interfaces.runtime.cpu.host import fits_nz
-
-_nbytes = operator.attrgetter("nbytes")
+from pypto_moe.interfaces.runtime.layout import fits_nz
 
 
 def _require_row_major(name: str, tensor: torch.Tensor) -> None:
@@ -35,8 +31,14 @@ def dense(name: str, tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def row(name: str, vector: torch.Tensor) -> torch.Tensor:
+def optional(name: str, tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else dense(name, tensor)
+
+
+def row(name: str, vector: torch.Tensor | None) -> torch.Tensor | None:
     """A 1-D parameter as [1, n]. A reshape inside the kernel would cost a scheduling stage."""
+    if vector is None:
+        return None
     _require_contiguous(name, vector)
     return vector[None]
 
@@ -75,15 +77,3 @@ def window(name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
             f"{name} must be contiguous or a column slice of a contiguous matrix, got strides {[pitch, step]}"
         )
     return tensor, 0
-
-
-def require_disjoint(names: tuple[str, ...], tensors: tuple[torch.Tensor, ...], num_outputs: int) -> None:
-    """The last `num_outputs` of these contiguous tensors must share no memory with any other."""
-    starts = list(map(torch.Tensor.data_ptr, tensors))
-    ends = list(map(operator.add, starts, map(_nbytes, tensors)))
-    if all(map(operator.le, sorted(ends), sorted(starts)[1:])):  # nothing overlaps anything
-        return
-    for index in range(len(tensors) - num_outputs, len(tensors)):
-        for other in range(index):
-            if starts[other] < ends[index] and starts[index] < ends[other]:
-                raise ValueError(f"{names[index]} must have memory of its own, but it overlaps {names[other]}")

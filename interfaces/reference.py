@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pypto_moe.interfaces.ops.moe_fusion import layer_weights
+from pypto_moe.kernels.specs import GROUP_SCORES, Activation, require_member
 
 
 def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
@@ -36,9 +37,19 @@ def _w8a8_linear(x: Tensor, w: Tensor, w_scale: Tensor) -> Tensor:
     return _exact_matmul(quantized, w) * scale * w_scale.float()
 
 
-def _swiglu(x: Tensor) -> Tensor:
+def _swiglu(x: Tensor, activation: Activation) -> Tensor:
     gate, up = x.chunk(2, dim=-1)
     return gate / (torch.exp(-gate) + 1) * up
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor, Activation], Tensor]] = {
+    "swiglu": _swiglu,
+    "gelu": lambda x, activation: torch.nn.functional.gelu(x),
+}
+SCORING_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "sigmoid": torch.sigmoid,
+    "softmax": lambda logits: logits.softmax(dim=-1),
+}
 
 
 def gate(hidden_states: Tensor, gate_weight: Tensor, router_logits_out: Tensor | None = None) -> Tensor:
@@ -54,8 +65,9 @@ def routing_choices(
     group_score: str | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The scores, the values that experts are ranked by, and those that groups are ranked by, if any."""
-    logits = router_logits.float()
-    scores = logits.sigmoid() if scoring_func == "sigmoid" else logits.softmax(dim=-1)
+    require_member("scoring_func", scoring_func, SCORING_FUNCTIONS)
+    require_member("group_score", group_score, (None, *GROUP_SCORES))
+    scores = SCORING_FUNCTIONS[scoring_func](router_logits.float())
     choice = scores if bias is None else scores + bias.float()
     if not (num_expert_group and topk_group and topk_group < num_expert_group):
         return scores, choice, None
@@ -93,7 +105,7 @@ def select_experts(
 def ffn_shared_expert_quant(
     hidden_states: Tensor, w13: Tensor, w13_scale: Tensor, w2: Tensor, w2_scale: Tensor, ffn_res: Tensor | None = None
 ) -> Tensor:
-    activation = _swiglu(_w8a8_linear(hidden_states.float(), w13, w13_scale))
+    activation = _swiglu(_w8a8_linear(hidden_states.float(), w13, w13_scale), Activation())
     return _deliver(_w8a8_linear(activation, w2, w2_scale).to(hidden_states.dtype), ffn_res)
 
 
@@ -162,7 +174,7 @@ def fused_experts_with(quantize_fp8: Callable[[Tensor], tuple[Tensor, Tensor]]) 
         activation: str = "swiglu",
         quantize_activations: bool = True,
     ) -> Tensor:
-        dtype = hidden_states.dtype
+        dtype, spec = hidden_states.dtype, Activation(name=activation)
 
         def linear(x: Tensor, w: Tensor, scale: Tensor | None, smooth: Tensor | None, expert: int) -> Tensor:
             if scale is None or not quantize_activations:
@@ -180,9 +192,10 @@ def fused_experts_with(quantize_fp8: Callable[[Tensor], tuple[Tensor, Tensor]]) 
         for expert in local[local >= 0].unique().tolist():
             token, slot = (local == expert).nonzero(as_tuple=True)
             inner = linear(hidden_states[token].float(), w13, w13_scale, w13_smooth_scale, expert)
-            inner = _swiglu(inner) if activation == "swiglu" else torch.nn.functional.gelu(inner)
-            result = linear(inner, w2, w2_scale, w2_smooth_scale, expert).to(dtype)
-            slots[token, slot] = result.float() * topk_weights[token, slot, None]
+            inner = ACTIVATIONS[spec.name](inner, spec)
+            result = linear(inner, w2, w2_scale, w2_smooth_scale, expert)
+            stored = result.to(dtype).float() if dtype == torch.bfloat16 else result  # fp16 could overflow here
+            slots[token, slot] = stored * topk_weights[token, slot, None].float()
         return functools.reduce(torch.add, slots.unbind(1)).to(dtype)
 
     return fused_experts
@@ -220,6 +233,7 @@ def grouped_matmul_finalize_routing(
             result += _exact_matmul(rows, offset[expert].repeat_interleave(depth, 0))
         return result if bias is None else result + bias[expert]
 
+    require_member("group_list_type", group_list_type, (0, 1))
     ends = (group_list.cumsum(0) if group_list_type == 1 else group_list).tolist()
     rows = torch.cat([product(x[begin:end], e) for e, (begin, end) in enumerate(itertools.pairwise([0, *ends]))])
     for factor in (logit, pertoken_scale):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pypto_moe.interfaces.runtime.files import user_table_path
+from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.space import default_tiling
 from pypto_moe.kernels.tiling.table import SHIPPED, Scheduling, Table, read_table
@@ -22,7 +23,7 @@ class Choice(NamedTuple):
         return ", ".join([str(self.tiling), *(f"{name}={value}" for name, value in self.scheduling.options().items())])
 
 
-_on_trial: dict[tuple[str, Problem], Choice] = {}
+_on_trial: dict[tuple[Chip, Problem], Choice] = {}
 
 
 @functools.cache
@@ -34,24 +35,24 @@ def tables() -> list[tuple[str, Table]]:
 
 
 @functools.cache
-def choose(soc: str, problem: Problem) -> Choice:
-    entries = ((table.get((soc, problem)), origin) for origin, table in tables())
+def choose(chip: Chip, problem: Problem) -> Choice:
+    entries = ((table.get((chip, problem)), origin) for origin, table in tables())
     found = (Choice(entry.tiling, origin, entry.scheduling) for entry, origin in entries if entry)
-    choice = _on_trial.get((soc, problem)) or next(found, None) or Choice(default_tiling(problem), "default")
+    choice = _on_trial.get((chip, problem)) or next(found, None) or Choice(default_tiling(chip, problem), "default")
     if os.environ.get("PYPTO_MOE_SHOW_TILING"):
-        print(f"pypto-moe: {problem} on {soc} uses {choice.settings()} ({choice.origin})", file=sys.stderr)
+        print(f"pypto-moe: {problem} on {chip} uses {choice.settings()} ({choice.origin})", file=sys.stderr)
     return choice
 
 
 @contextlib.contextmanager
-def on_trial(soc: str, problem: Problem, tiling: Any, scheduling: Scheduling) -> Iterator[None]:
+def on_trial(chip: Chip, problem: Problem, tiling: Any, scheduling: Scheduling) -> Iterator[None]:
     """Calls get this candidate as if it were in the first table."""
-    _on_trial[soc, problem] = Choice(tiling, "on trial", scheduling)
+    _on_trial[chip, problem] = Choice(tiling, "on trial", scheduling)
     choose.cache_clear()
     try:
         yield
     finally:
-        del _on_trial[soc, problem]
+        del _on_trial[chip, problem]
         choose.cache_clear()
 
 

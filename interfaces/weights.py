@@ -5,7 +5,7 @@ from torch import Tensor
 
 from pypto_moe.interfaces import checks
 from pypto_moe.interfaces.runtime import npu, over_reads
-from pypto_moe.interfaces.runtime.cpu.host import fits_nz
+from pypto_moe.interfaces.runtime.layout import fits_nz
 
 
 def _check_matrices(weight: Tensor) -> None:

@@ -2,19 +2,29 @@
 
 import pypto
 
-from pypto_moe.kernels.blocks.experts import add_in_order, await_input, stacks
+from pypto_moe.kernels.blocks.experts import add_in_order, await_input
 from pypto_moe.kernels.blocks.ffn import ffn
+from pypto_moe.kernels.blocks.linear import Stack
 from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, clamp, row_of, tile_rows, to_fp32
-from pypto_moe.kernels.config import Experts, FfnTiling, Plan
-from pypto_moe.kernels.jit import fixed, jit_options, per_token, weight
+from pypto_moe.kernels.jit import fixed, given, jit_options, per_token, weight
+from pypto_moe.kernels.specs import Activation, Format
+from pypto_moe.kernels.tiling.classes import (
+    FfnTiling,
+)
 
 
-def _local_expert(expert_id: pypto.SymbolicScalar, expert_map: pypto.Tensor, plan: Plan) -> tuple[Index, Index]:
+def _local_expert(expert_id: pypto.SymbolicScalar, expert_map: pypto.Tensor, experts: int) -> tuple[Index, Index]:
     """An index that is always in range, and how far the id or its map entry was from being in range."""
-    known = clamp(expert_id, 0, (expert_map.shape[1] if plan.has_map else plan.experts) - 1)
-    mapped = expert_map[0, known] if plan.has_map else known
-    local = clamp(mapped, 0, plan.experts - 1)
+    has_map = given(expert_map) is not None
+    known = clamp(expert_id, 0, (expert_map.shape[1] if has_map else experts) - 1)
+    mapped = expert_map[0, known] if has_map else known
+    local = clamp(mapped, 0, experts - 1)
     return local, (known != expert_id) + (local != mapped)
+
+
+def _as_stored(result: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
+    """Rounded as the sorted path stores it, so that a row is the same in any batch. fp16 could overflow there."""
+    return to_fp32(pypto.cast(result, dtype)) if dtype == pypto.DT_BF16 else result
 
 
 def _slots(slot_results: pypto.Tensor, first: Index, top_k: int) -> list[pypto.Tensor]:
@@ -26,35 +36,35 @@ def experts_decode(
     hidden_states: per_token(),
     w13: weight(3),
     w13_scale: fixed(),
-    w13_smooth: fixed(),
     w2: weight(3),
     w2_scale: fixed(),
+    w13_smooth: fixed(),
     w2_smooth: fixed(),
     topk_weights: per_token(),
     topk_ids: per_token(),
     expert_map: fixed(),
     slot_results: per_token(),  # fp32 scratch: a row for each slot, and a spare one
     out: per_token(),
-    plan: Plan,
-    experts: Experts,
+    format: Format,
+    activation: Activation,
     tiling: FfnTiling,
 ):
     pypto.experimental.set_operation_options(combine_axis=True)
     num_tokens = hidden_states.shape[0]
     hidden = hidden_states.shape[1]
     top_k = topk_ids.shape[1]
-    up, down = stacks(w13, w13_scale, w13_smooth, w2, w2_scale, w2_smooth, experts)
+    up, down = Stack.of(format, w13, w13_scale, w13_smooth), Stack.of(format, w2, w2_scale, w2_smooth)
     for _ in pypto.loop(1):
         await_input(topk_ids[0, 0], slot_results, num_tokens * top_k)
 
     for slot in pypto.loop(num_tokens * top_k):
         token = slot // top_k
-        expert, misses = _local_expert(topk_ids[token, slot % top_k], expert_map, plan)
+        expert, misses = _local_expert(topk_ids[token, slot % top_k], expert_map, w13.shape[0])
         tile_rows(1, hidden)
         if misses == 0:
             x = to_fp32(row_of(hidden_states, token))
-            result = ffn(ONE_ROW, x, up.expert(expert), down.expert(expert), tiling, experts, out.dtype)
-            rounded = to_fp32(pypto.cast(result, out.dtype))
+            result = ffn(ONE_ROW, x, up.expert(expert), activation, down.expert(expert), tiling, out.dtype)
+            rounded = _as_stored(result, out.dtype)
             slot_weight = pypto.view(topk_weights, [1, 1], [token, slot % top_k])
             pypto.assemble(pypto.mul(rounded, slot_weight), [slot, 0], slot_results)
         else:

@@ -14,8 +14,11 @@ Row 0 and column 0 stand for "none". The tables have a fixed length, and tokens 
 import pypto
 
 from pypto_moe.kernels.blocks.rows import Rows, running_sum, to_fp32
-from pypto_moe.kernels.config import MAX_REDUCTION_ROWS, Plan, round_up
-from pypto_moe.kernels.jit import fixed, jit_options, loop_end, per_token
+from pypto_moe.kernels.jit import fixed, given, jit_options, loop_end, per_token
+from pypto_moe.kernels.sizes import (
+    MAX_REDUCTION_ROWS,
+    round_up,
+)
 
 PADDING_BLOCK = 1024
 
@@ -33,12 +36,12 @@ def _one_based(index: pypto.Tensor, count: int) -> pypto.Tensor:
     return pypto.where(pypto.ge(index, float(count)), 0.0, pypto.maximum(pypto.add(index, 1.0), 0.0))
 
 
-def _expert_columns(rows: Rows, ids: pypto.Tensor, expert_map: pypto.Tensor, plan: Plan) -> pypto.Tensor:
-    if not plan.has_map:
-        return _one_based(to_fp32(ids), plan.experts)
+def _expert_columns(rows: Rows, ids: pypto.Tensor, expert_map: pypto.Tensor, experts: int) -> pypto.Tensor:
+    if given(expert_map) is None:
+        return _one_based(to_fp32(ids), experts)
     known = _one_based(to_fp32(ids), expert_map.shape[1])
     index = pypto.cast(pypto.maximum(pypto.sub(known, 1.0), 0.0), pypto.DT_INT32)
-    mapped = _one_based(pypto.gather(rows.repeat(expert_map), 1, index), plan.experts)
+    mapped = _one_based(pypto.gather(rows.repeat(expert_map), 1, index), experts)
     return pypto.mul(mapped, pypto.minimum(known, 1.0))
 
 
@@ -57,18 +60,19 @@ def experts_plan(
     slot_rows: fixed(),
     ends: fixed(),
     slot_weights: per_token(),
-    plan: Plan,
+    block: int,  # each expert gets a multiple of this many rows
 ):
     pypto.experimental.set_operation_options(combine_axis=False)
     num_tokens = topk_ids.shape[0]
     capacity = slot_rows.shape[0]
     top_k = slot_rows.shape[1]
+    experts = ends.shape[1] - 1
     columns = pypto.tensor([capacity, top_k], pypto.DT_INT32, "columns")
     # PyPTO 0.2.0 gives equal tiles of a `full` one buffer, and the chip scatters in place. So the zeros to scatter
     # into come from memory, where each tile loads its own.
-    zeros = pypto.tensor([capacity, plan.experts + 1], pypto.DT_FP32, "zeros")
+    zeros = pypto.tensor([capacity, experts + 1], pypto.DT_FP32, "zeros")
     for _ in pypto.loop(1):
-        pypto.set_vec_tile_shapes(32 * 1024 // round_up(plan.experts + 1, 8), round_up(plan.experts + 1, 8))
+        pypto.set_vec_tile_shapes(32 * 1024 // round_up(experts + 1, 8), round_up(experts + 1, 8))
         pypto.assemble(pypto.full(zeros.shape, 0.0, pypto.DT_FP32), [0, 0], zeros)
 
     # Each trip of these two loops is one tile, so that no task gets an empty one.
@@ -76,7 +80,7 @@ def experts_plan(
     for start in pypto.loop(0, loop_end(num_tokens, topk_ids), _tile_rows(widest)):
         rows = Rows.at(start, _tile_rows(widest), num_tokens)
         _tile(widest)
-        column = _expert_columns(rows, rows.load(topk_ids), expert_map, plan)
+        column = _expert_columns(rows, rows.load(topk_ids), expert_map, experts)
         rows.store(pypto.cast(column, pypto.DT_INT32), columns)
         rows.store(pypto.where(pypto.ge(column, 1.0), rows.load(topk_weights), 0.0), slot_weights)
     for start in pypto.loop(num_tokens, capacity, PADDING_BLOCK):
@@ -86,17 +90,17 @@ def experts_plan(
 
     # The running sum makes one task of all its tiles. With eight scatters in a task, PyPTO 0.2.0 hands out a flag that
     # the scatter uses itself. So they have a loop of their own.
-    uses = pypto.tensor([capacity, plan.experts + 1], pypto.DT_FP32, "uses")
+    uses = pypto.tensor([capacity, experts + 1], pypto.DT_FP32, "uses")
     for _ in pypto.loop(1):
-        _tile(max(plan.experts + 1, top_k))
+        _tile(max(experts + 1, top_k))
         pypto.assemble(_uses(columns, zeros), [0, 0], uses)
 
     for _ in pypto.loop(1):
-        _tile(max(plan.experts + 1, top_k))
+        _tile(max(experts + 1, top_k))
         rank = pypto.cumsum(uses, 0)
         totals = Rows(capacity - 1, 1, 1).load(rank)
-        blocks = pypto.cast(pypto.div(totals, float(plan.block)), pypto.DT_INT32, pypto.CastMode.CAST_CEIL)
-        counts = pypto.mul(to_fp32(blocks), float(plan.block))
+        blocks = pypto.cast(pypto.div(totals, float(block)), pypto.DT_INT32, pypto.CastMode.CAST_CEIL)
+        counts = pypto.mul(to_fp32(blocks), float(block))
         last = running_sum(counts, 1)
         row = pypto.add(rank, pypto.sub(last, counts))
         pypto.assemble(rank, [0, 0], ranks)

@@ -2,10 +2,14 @@
 
 import pypto
 
-from pypto_moe.kernels.blocks.ffn import Linear, ffn
+from pypto_moe.kernels.blocks.ffn import ffn
+from pypto_moe.kernels.blocks.linear import Linear
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
-from pypto_moe.kernels.config import FfnTiling
 from pypto_moe.kernels.jit import fixed, jit_options, loop_end, per_token, weight
+from pypto_moe.kernels.specs import W8A8, Activation
+from pypto_moe.kernels.tiling.classes import (
+    FfnTiling,
+)
 
 
 @pypto.frontend.jit(**jit_options(blocks_in_flight=16, l2_affinity=True))
@@ -21,9 +25,10 @@ def ffn_shared_expert_quant(
 ):
     pypto.experimental.set_operation_options(combine_axis=True)
     num_tokens = hidden_states.shape[0]
+    up, down = Linear(W8A8, w13, w13_scale), Linear(W8A8, w2, w2_scale)
     for start in pypto.loop(0, loop_end(num_tokens, steering), tiling.block):
         rows = Rows.at(start, tiling.block, num_tokens)
         tile_rows(tiling.quant_rows, hidden_states.shape[1])
         x = to_fp32(rows.load(hidden_states))
-        result = ffn(rows, x, Linear(w13, w13_scale), Linear(w2, w2_scale), tiling)
+        result = ffn(rows, x, up, Activation(), down, tiling, ffn_res.dtype)
         rows.store(pypto.cast(result, ffn_res.dtype), ffn_res)

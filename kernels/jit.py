@@ -48,6 +48,11 @@ def loop_end(num_tokens: pypto.SymbolicScalar, steering: pypto.Tensor) -> pypto.
     return pypto.min(num_tokens, pypto.max(steering[0, 0], MAX_TOKENS))
 
 
+def given(tensor: pypto.Tensor) -> pypto.Tensor | None:
+    """A kernel takes no None, so a launch passes an int16 tensor for one that is absent."""
+    return None if tensor.dtype == pypto.DT_INT16 else tensor
+
+
 def across_inputs(tiles: int) -> dict[int, int]:
     """A `vec_nbuffer_setting` that puts `tiles` like tiles in a task, even if different tasks make their inputs."""
     return {-2: 1, -1: tiles} if tiles > 1 else {-1: 1}

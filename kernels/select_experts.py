@@ -4,8 +4,11 @@ import pypto
 
 from pypto_moe.kernels.blocks.router import store_routes
 from pypto_moe.kernels.blocks.rows import Rows
-from pypto_moe.kernels.config import RouterTiling, Routing
 from pypto_moe.kernels.jit import fixed, jit_options, loop_end, per_token
+from pypto_moe.kernels.specs import Routing
+from pypto_moe.kernels.tiling.classes import (
+    RouterTiling,
+)
 
 
 @pypto.frontend.jit(**jit_options(blocks_in_flight=128))
@@ -16,10 +19,11 @@ def select_experts(
     topk_ids: per_token(),
     steering: fixed(),
     routing: Routing,
+    columns: tuple[int, int],
     tiling: RouterTiling,
 ):
     pypto.experimental.set_operation_options(combine_axis=True)
     num_tokens = router_logits.shape[0]
     for start in pypto.loop(0, loop_end(num_tokens, steering), tiling.block):
         rows = Rows.at(start, tiling.block, num_tokens)
-        store_routes(rows, [rows.load(router_logits)], bias, topk_weights, topk_ids, routing, tiling.block)
+        store_routes(rows, [rows.load(router_logits)], bias, topk_weights, topk_ids, routing, columns, tiling.block)

@@ -31,7 +31,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("emulator") and (reason := requirements.missing()):
         (pytest.fail if item.config.getoption("--require-emulator") else pytest.skip)(reason)
     if marker := item.get_closest_marker("soc"):
-        found = npu.soc() if device_tools.find(item.config.getoption("--device")) else None
+        found = npu.chip().name if device_tools.find(item.config.getoption("--device")) else None
         if found not in marker.args:
             pytest.skip(f"needs an Ascend {' or '.join(marker.args)}; this machine has {found or 'no NPU'}")
     elif not item.get_closest_marker("any_pypto") and not toolchain.release():
@@ -58,9 +58,9 @@ def torch_npu(monkeypatch):
     """A stand-in for torch_npu."""
     module = stand_in.TorchNpu()
     monkeypatch.setattr(npu, "backend", lambda: module)
-    npu.soc.cache_clear()
+    npu.chip.cache_clear()
     yield module
-    npu.soc.cache_clear()
+    npu.chip.cache_clear()
 
 
 @pytest.fixture(params=["stand-in", pytest.param("npu", marks=ON_NPU)])

@@ -59,12 +59,12 @@ class MoELayer(torch.nn.Module):
     ) -> None:
         super().__init__()
         checks.one_of("quant", quant, ("w8a8", None))
-        checks.one_of("dtype", dtype, (*checks.HALF, None))
+        checks.one_of("dtype", dtype, (*checks.FLOAT16, None))
         self.config, self.quant, self.shard, self.group = source.config, quant, shard, group
         gate_weight, bias = source.router()
         local = shard.experts(self.config.experts)
         stored = source.projection(local[0], "up_proj", slice(0, 1)).weight.dtype
-        self.dtype = dtype or (stored if stored in checks.HALF else torch.bfloat16)
+        self.dtype = dtype or (stored if stored in checks.FLOAT16 else torch.bfloat16)
         device = torch.device(gate_weight.device if device is None else device)
 
         weight_dtype = torch.int8 if quant else self.dtype
@@ -112,7 +112,7 @@ class MoELayer(torch.nn.Module):
         return cls(Checkpoint(Path(path).expanduser(), layer), quant, _shard(group, parallel), group, dtype, device)
 
     def _in_16_bits(self, x: Tensor) -> Tensor:
-        return x if self.quant and x.dtype in checks.HALF else x.to(self.dtype)
+        return x if self.quant and x.dtype in checks.FLOAT16 else x.to(self.dtype)
 
     def _shared_expert(self, x: Tensor) -> Tensor:
         if self.quant:
@@ -126,7 +126,7 @@ class MoELayer(torch.nn.Module):
     def route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """For tokens [T, H]: their experts' weights and ids, and this rank's result of the shared expert."""
         has_shared, routing = self.config.shared_experts > 0, self.config.routing
-        if has_shared and self.quant and x.dtype in checks.HALF:
+        if has_shared and self.quant and x.dtype in checks.FLOAT16:
             return moe_fusion(self.gate_weight, x, e_score_bias=self.bias, **routing, **self._shared_weights())
         weights, ids = select_experts(gate(x, self.gate_weight), e_score_correction_bias=self.bias, **routing)
         return weights, ids, self._shared_expert(self._in_16_bits(x)) if has_shared else None

@@ -1,40 +1,98 @@
 """`fused_experts`: dispatch, both matmuls, activation and weighted combine of the routed experts."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pypto_moe.interfaces import checks, memory, tilings
-from pypto_moe.interfaces.library import allow_in_graph, operator
-from pypto_moe.interfaces.ops import common, experts_on_cpu
+from pypto_moe.interfaces.library import allow_in_graph, flatten, operator, unflatten
+from pypto_moe.interfaces.ops import launches
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
-from pypto_moe.kernels.config import Experts, Plan
-from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Problem, bucket
+from pypto_moe.kernels import specs
+from pypto_moe.kernels.catalog import EXPERTS_DECODE, EXPERTS_PLAN, EXPERTS_SORTED
+from pypto_moe.kernels.chips import Chip
+from pypto_moe.kernels.specs import Activation, Format, Number
+from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Operands, Problem, bucket
+from pypto_moe.kernels.tiling.space import EXPERT_BLOCKS
 
-FP8 = torch.float8_e4m3fn
 MAX_SLOTS = 32
 MAX_GLOBAL_EXPERTS = 2048
-WEIGHTS = (1, 4)  # their places among both kernels' tensors
+MAX_GATHERED = 2**31  # PyPTO's limit on the elements of a gather's source
 
-_cached_experts = functools.lru_cache(maxsize=64)(Experts)
-_cached_plan = functools.lru_cache(maxsize=64)(Plan)
-
-
-def _weight_kind(dtype: torch.dtype, quantize: bool, soc: str) -> str:
-    if dtype == FP8:
-        return "fp8" if quantize and soc == "950" else "fp8_bytes"
-    return "int8" if dtype == torch.int8 else "half"
+# For each type of weight, its format with quantised activations and without.
+FORMATS = {
+    torch.int8: (specs.W8A8, specs.W8A16),
+    torch.float8_e4m3fn: (specs.FP8, specs.FP8_A16),
+    **dict.fromkeys(checks.FLOAT16, (specs.UNQUANTIZED, specs.UNQUANTIZED)),
+}
 
 
-def _layer(name: str, w: Tensor, scale: Tensor | None, smooth: Tensor | None, experts: Experts) -> tuple[Tensor, ...]:
-    weight = memory.dense(name, w) if experts.is_widened else memory.weight(name, w)  # only the cube reads NZ
-    return (
-        weight.view(torch.int8) if experts.weights == "fp8_bytes" else weight,
-        common.optional_matrix(f"{name}_scale", scale, w),
-        common.optional_matrix(f"{name}_smooth_scale", smooth, w),
+@functools.lru_cache(maxsize=256)
+def _variant(
+    chip: Chip, dtype: torch.dtype, quantize: bool, activation: str, w2_shape: torch.Size, top_k: int, capacity: int
+) -> tuple[Problem, dict[str, Any]]:
+    """The problem and the kernel's options. The largest layers take their tokens in shorter pieces."""
+    format = FORMATS[dtype][not quantize]
+    format = specs.SOFT_FP8 if format is specs.FP8 and not chip.has_fp8 else format
+    spec, (experts, intermediate, hidden) = unflatten(Activation, activation), w2_shape
+    fitting = [
+        size for size, block in EXPERT_BLOCKS.items() if (1 + size * top_k + experts * block) * hidden < MAX_GATHERED
+    ]
+    operands = Operands("", format, spec.name).key
+    problem = Problem("fused_experts", min(capacity, fitting[-1]), hidden, 0, intermediate, operands)
+    return problem, {"format": format, "activation": spec}
+
+
+def _weight(name: str, weight: Tensor, format: Format) -> Tensor:
+    checked = memory.weight(name, weight) if format.allows_nz else memory.dense(name, weight)
+    return checked.view(torch.int8) if format.weight is Number.SOFT_FP8 else checked
+
+
+def _check_values(ids: Tensor, expert_map: Tensor | None, expert_mask: Tensor | None, num_experts: int) -> None:
+    known = num_experts
+    if expert_mask is not None:
+        checks.values_within("expert_mask", expert_mask, 0, 1)
+        if (marked := int(expert_mask.sum())) > num_experts:
+            raise ValueError(f"expert_mask must mark at most the {num_experts} local experts, got {marked}")
+        known = len(expert_mask)
+    elif expert_map is not None:
+        checks.values_within("expert_map", expert_map, -1, num_experts - 1)
+        known = len(expert_map)
+    checks.values_within("topk_ids", ids, -1, known - 1)
+
+
+def _run_sorted(launch: Launch, capacity: int, routes: dict[str, Any], out: Tensor) -> None:
+    """Plan and run at most `capacity` tokens. `launch` has their hidden states and the experts' layers."""
+    x, ids, weights = launch.first, routes["topk_ids"], routes["topk_weights"]
+    (num_tokens, top_k), num_experts, block = ids.shape, launch.tensors["w2"].shape[0], launch.tiling.block
+    plan = {
+        "ranks": weights.new_empty(capacity, num_experts + 1),
+        "slot_rows": ids.new_empty(capacity, top_k),
+        "ends": ids.new_empty(1, num_experts + 1),
+        "slot_weights": torch.empty_like(weights),
+    }
+    dispatch.run(Launch(EXPERTS_PLAN, routes | plan, {"block": block}))
+
+    pairs = num_tokens * min(top_k, num_experts)
+    rows = 1 + pairs + min(num_experts, pairs) * (block - 1)
+    # An expert's result can be too large for fp16 until it is weighted.
+    row_dtype = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
+    tensors = (
+        launch.tensors
+        | plan
+        | {
+            "counting": dispatch.counting(x.device),
+            "slot_rows": plan["slot_rows"][:num_tokens],
+            "slot_weights": plan["slot_weights"][..., None],
+            "results": x.new_empty(rows, x.shape[1], dtype=row_dtype),
+            "out": out[:, None],
+        }
     )
+    most_rows = 1 + capacity * min(top_k, num_experts) + num_experts * (block - 1)
+    dispatch.run(launch._replace(tensors=tensors, most_rows=most_rows))
 
 
 @operator("out")
@@ -54,87 +112,42 @@ def _fused_experts(
     activation: str,
     quantize: bool,
 ) -> None:
-    (num_tokens, top_k), (num_experts, intermediate, hidden) = topk_ids.shape, w2.shape
+    num_tokens, top_k = topk_ids.shape
     if num_tokens == 0:
         return
-    soc = dispatch.target_soc(hidden_states)
-    kind = _weight_kind(w13.dtype, quantize, soc)
-    experts = _cached_experts(activation, kind, quantize, w13_smooth_scale is not None, w2_smooth_scale is not None)
-    operands = f"{kind}{'+half' if experts.is_widened else ''} {activation}"
-    problem = Problem("fused_experts", bucket(num_tokens, EXPERT_BUCKETS), hidden, 0, intermediate, operands)
-    tiling = tilings.choose(soc, problem).tiling
-    plan = _cached_plan(num_experts, expert_map is not None or expert_mask is not None, tiling.block)
-
-    x, ids = memory.activation("hidden_states", hidden_states), memory.activation("topk_ids", topk_ids)
-    weights = memory.activation("topk_weights", topk_weights)
-    layers = _layer("w13", w13, w13_scale, w13_smooth_scale, experts) + _layer(
-        "w2", w2, w2_scale, w2_smooth_scale, experts
+    chip, capacity = dispatch.target_chip(hidden_states), bucket(num_tokens, EXPERT_BUCKETS)
+    problem, options = _variant(chip, w2.dtype, quantize, activation, w2.shape, top_k, capacity)
+    tiling, capacity = tilings.choose(chip, problem).tiling, problem.max_tokens
+    x = memory.activation("hidden_states", hidden_states)
+    tensors = {
+        "hidden_states": x,
+        "w13": _weight("w13", w13, options["format"]),
+        "w13_scale": memory.optional("w13_scale", w13_scale),
+        "w13_smooth": memory.optional("w13_smooth_scale", w13_smooth_scale),
+        "w2": _weight("w2", w2, options["format"]),
+        "w2_scale": memory.optional("w2_scale", w2_scale),
+        "w2_smooth": memory.optional("w2_smooth_scale", w2_smooth_scale),
+    }
+    if dispatch.sees_values(x):
+        _check_values(topk_ids, expert_map, expert_mask, w2.shape[0])
+    ids, weights = (
+        memory.activation("topk_ids", topk_ids).int(),
+        memory.activation("topk_weights", topk_weights).float(),
     )
-    may_be_nz = () if experts.is_widened else WEIGHTS
-    if dispatch.runs_on_cpu(x):
-        local = experts_on_cpu.local_ids(ids, expert_map, expert_mask, num_experts)
-    if interpreted := dispatch.interprets(x):
-        experts_on_cpu.require_memory(local, w13, w2, experts, tiling.block, problem.max_tokens)
-    if expert_mask is not None:
-        expert_map = common.running_totals(memory.row("expert_mask", expert_mask).view(-1, 1), mask_to_map=True).view(
-            -1
-        )
-    map_row = common.optional_row("expert_map", expert_map, x)
+    table = memory.row("expert_map", expert_map)
+    if (mask := memory.row("expert_mask", expert_mask)) is not None:
+        table = launches.running_totals(mask.view(-1, 1), mask_to_map=True).view(1, -1)
+    routes = {"topk_ids": ids, "topk_weights": weights, "expert_map": table}
 
-    capacity = problem.max_tokens
     if capacity == EXPERT_BUCKETS[0]:
-        slot_results = weights.new_empty(num_tokens * top_k + 1, hidden)
-        tensors = x, *layers, weights, ids, map_row, slot_results, out
-        launch = Launch("experts_decode", tensors, (11,), (plan, experts, tiling), problem, may_be_nz, scratch=(10,))
-        return experts_on_cpu.run_decode(launch, local) if interpreted else dispatch.run(launch)
-
-    tables = (
-        weights.new_empty(capacity, num_experts + 1),
-        ids.new_empty(capacity, top_k),
-        ids.new_empty(1, num_experts + 1),
-    )
-    if (1 + capacity * top_k + num_experts * tiling.block) * hidden >= 2**31:  # PyPTO's limit for a gather's source
-        raise ValueError(f"w13 must have fewer than {num_experts} experts at H = {hidden} with {top_k} slots a token")
-    most_rows = 1 + capacity * min(top_k, num_experts) + num_experts * (tiling.block - 1)
-    pairs = min(num_tokens, capacity) * min(top_k, num_experts)
-    results = x.new_empty(1 + pairs + min(num_experts, pairs) * (tiling.block - 1), hidden)
-    run = experts_on_cpu.run_sorted if interpreted else dispatch.run
-    whole = x, weights, ids, out
-    pieces = [whole] if num_tokens <= capacity else zip(*(tensor.split(capacity) for tensor in whole), strict=True)
-    for some_x, some_weights, some_ids, some_out in pieces:
-        slot_weights = torch.empty_like(some_weights)
-        dispatch.run(
-            Launch(
-                "experts_plan",
-                (some_ids, some_weights, map_row, *tables, slot_weights),
-                (3, 4, 5, 6),
-                (plan,),
-                plans=True,
-            )
-        )
-        tensors = (
-            some_x,
-            *layers,
-            dispatch.counting(x.device),
-            tables[0],
-            tables[1][: some_x.shape[0]],
-            tables[2],
-            slot_weights[..., None],
-            results,
-            some_out[:, None],
-        )
-        run(
-            Launch(
-                "experts_sorted",
-                tensors,
-                (13,),
-                (experts, tiling),
-                problem,
-                may_be_nz,
-                scratch=(12,),
-                most_rows=most_rows,
-            )
-        )
+        tensors |= routes | {"slot_results": weights.new_empty(num_tokens * top_k + 1, x.shape[1]), "out": out}
+        return dispatch.run(Launch(EXPERTS_DECODE, tensors, options, tiling, problem))
+    launch = Launch(EXPERTS_SORTED, tensors, options, tiling, problem)
+    if num_tokens <= capacity:
+        return _run_sorted(launch, capacity, routes, out)
+    for piece in (slice(start, start + capacity) for start in range(0, num_tokens, capacity)):
+        some = routes | {"topk_ids": ids[piece], "topk_weights": weights[piece]}
+        _run_sorted(launch.with_tensors(hidden_states=x[piece]), capacity, some, out[piece])
 
 
 def _check_scale(name: str, scale: Tensor | None, shape: tuple[int, int], w: Tensor) -> None:
@@ -159,17 +172,17 @@ def _check_inputs(
     expert_mask: Tensor | None,
     activation: str,
     quantize_activations: bool,
-) -> bool:
-    """Returns whether activations are quantised."""
-    num_tokens, hidden = checks.token_matrix("hidden_states", hidden_states, checks.HALF, "H", checks.MAX_WIDTH)
+) -> tuple[str, bool]:
+    """Returns the activation, and whether activations are quantised."""
+    num_tokens, hidden = checks.token_matrix("hidden_states", hidden_states, checks.FLOAT16, "H", checks.MAX_WIDTH)
     device = hidden_states.device
-    checks.one_of("activation", activation, ("swiglu", "gelu"))
+    spec = Activation(name=activation)
     num_experts, intermediate, _ = checks.tensor(
-        "w2", w2, (torch.int8, FP8, hidden_states.dtype), ("local E", "I", hidden), device
+        "w2", w2, (torch.int8, torch.float8_e4m3fn, hidden_states.dtype), ("local E", "I", hidden), device
     )
     checks.size("w2", "experts", num_experts, checks.MAX_EXPERTS)
     checks.size("w2", "rows", intermediate, checks.MAX_WIDTH)
-    up_width = intermediate * (2 if activation == "swiglu" else 1)
+    up_width = spec.up_width(intermediate)
     checks.tensor("w13", w13, (w2.dtype,), (num_experts, hidden, up_width), device)
     _check_scale("w13_scale", w13_scale, (num_experts, up_width), w13)
     _check_scale("w2_scale", w2_scale, (num_experts, hidden), w2)
@@ -184,9 +197,9 @@ def _check_inputs(
             if not quantize:
                 raise ValueError(f"{name} must be None when activations are not quantised, got a tensor")
 
-    _, top_k = checks.tensor("topk_ids", topk_ids, checks.INT32, (num_tokens, "K"), device)
+    _, top_k = checks.tensor("topk_ids", topk_ids, checks.INDEX, (num_tokens, "K"), device)
     checks.size("topk_ids", "columns", top_k, MAX_SLOTS)
-    checks.tensor("topk_weights", topk_weights, checks.FP32, (num_tokens, top_k), device)
+    checks.tensor("topk_weights", topk_weights, checks.FLOAT, (num_tokens, top_k), device)
     if expert_map is not None and expert_mask is not None:
         raise ValueError("expert_mask must be None when expert_map is given, got both")
     for name, table in (("expert_map", expert_map), ("expert_mask", expert_mask)):
@@ -195,7 +208,7 @@ def _check_inputs(
                 name, "entries", checks.tensor(name, table, checks.INT32, ("E",), device)[0], MAX_GLOBAL_EXPERTS
             )
 
-    return quantize
+    return flatten(spec), quantize
 
 
 @allow_in_graph
@@ -217,13 +230,13 @@ def fused_experts(
 ) -> Tensor:
     """For each token, the weighted sum of its local experts' results. An id of -1 or a remote one adds nothing."""
     scales, tables = (w13_scale, w2_scale, w13_smooth_scale, w2_smooth_scale), (expert_map, expert_mask)
-    quantize = _check_inputs(
+    options = _check_inputs(
         hidden_states, w13, w2, topk_weights, topk_ids, *scales, *tables, activation, quantize_activations
     )
     out = hidden_states.new_empty(*hidden_states.shape)
     _fused_experts(
         hidden_states,
         *(w13, w13_scale, w13_smooth_scale, w2, w2_scale, w2_smooth_scale),
-        *(topk_weights, topk_ids, expert_map, expert_mask, out, activation, quantize),
+        *(topk_weights, topk_ids, expert_map, expert_mask, out, *options, False),
     )
     return out

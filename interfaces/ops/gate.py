@@ -5,7 +5,8 @@ from torch import Tensor
 
 from pypto_moe.interfaces import checks, memory
 from pypto_moe.interfaces.library import allow_in_graph, operator
-from pypto_moe.interfaces.ops import common
+from pypto_moe.interfaces.ops import launches, router
+from pypto_moe.kernels.catalog import GATE
 from pypto_moe.kernels.tiling.problem import Problem, bucket
 
 
@@ -17,10 +18,10 @@ def _gate(hidden_states: Tensor, gate_weight: Tensor, router_logits_out: Tensor)
     tensors = {
         "hidden_states": memory.activation("hidden_states", hidden_states),
         "gate_weight": memory.dense("gate_weight", gate_weight),
-        "router_logits_out": memory.dense("router_logits_out", router_logits_out),
+        "router_logits": memory.dense("router_logits_out", router_logits_out),
     }
-    operands = common.gate_operands(hidden_states, gate_weight)
-    common.launch_rowwise(Problem("gate", bucket(num_tokens), hidden, gate_weight.shape[0], 0, operands), tensors, 1)
+    operands = router.gate_operands(hidden_states, gate_weight)
+    launches.rowwise(GATE, Problem("gate", bucket(num_tokens), hidden, gate_weight.shape[0], 0, operands), tensors)
 
 
 @allow_in_graph
@@ -28,7 +29,7 @@ def gate(hidden_states: Tensor, gate_weight: Tensor, router_logits_out: Tensor |
     """fp32 logits [T, E] of `hidden_states` [T, H] and `gate_weight` [E, H]."""
     num_tokens, hidden = checks.token_matrix("hidden_states", hidden_states, checks.FLOAT, "H", checks.MAX_WIDTH)
     device = hidden_states.device
-    num_experts = common.check_gate_weight(gate_weight, hidden, device)
+    num_experts = router.check_gate_weight(gate_weight, hidden, device)
     logits = checks.output("router_logits_out", router_logits_out, torch.float32, (num_tokens, num_experts), device)
-    _gate(hidden_states, gate_weight, logits)
+    _gate(hidden_states, gate_weight, logits, router_logits_out is not None)
     return logits

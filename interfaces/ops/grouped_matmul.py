@@ -1,44 +1,27 @@
 """`grouped_matmul_finalize_routing`, with the meaning of the torch_npu op of that name."""
 
-import functools
-
 import torch
 from torch import Tensor
 
 from pypto_moe.interfaces import checks, memory, tilings
 from pypto_moe.interfaces.library import allow_in_graph, operator
-from pypto_moe.interfaces.ops import common
+from pypto_moe.interfaces.ops import launches
 from pypto_moe.interfaces.runtime import dispatch
-from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.interfaces.runtime.launch import Launch
-from pypto_moe.kernels.config import Grouped, GroupedTiling
-from pypto_moe.kernels.tiling.problem import MAX_TOKENS, Problem
+from pypto_moe.kernels.catalog import GROUPED_MATMUL
+from pypto_moe.kernels.tiling.problem import INT4_WEIGHTS, INT8_WEIGHTS, MAX_TOKENS, Problem
 
-OP = "grouped_matmul_finalize_routing"
 MAX_K_GROUPS = 64
 
-_cached_grouped = functools.lru_cache(maxsize=64)(Grouped)
 
-
-def _check_values(group_list: Tensor, are_counts: bool, row_index: Tensor, out_rows: int) -> Tensor:
-    """Returns the size of each group."""
-    common.require_values_within("group_list", group_list, 0, len(row_index))
+def _check_values(group_list: Tensor, are_counts: bool, row_index: Tensor, out_rows: int) -> None:
+    checks.values_within("group_list", group_list, 0, len(row_index))
     counts = group_list if are_counts else group_list.diff(prepend=group_list.new_zeros(1))
     if (counts < 0).any():
         raise ValueError(f"group_list must not decrease when it holds running totals, got {group_list.tolist()}")
     if (total := int(counts.sum())) > len(row_index):
         raise ValueError(f"group_list must add up to at most the {len(row_index)} rows of x, got {total}")
-    common.require_values_within("row_index", row_index[:total], 0, out_rows - 1)
-    return counts
-
-
-def _require_memory(counts: Tensor, w: Tensor, k_groups: int, rows: int, out: Tensor, tiling: GroupedTiling) -> None:
-    """For each loop trip, the interpreter keeps copies of every tensor that the trip touches."""
-    width, products = out.shape[1], 4 * rows * out.shape[1]
-    unpacking = k_groups and 80 * w[0].nbytes + 60 * k_groups * tiling.block * width
-    multiplying = (counts / tiling.block).ceil().sum().item() * (4.5 * w.nbytes + 4 * products + unpacking)
-    trips = (len(out) // tiling.tokens + 2) * (rows // tiling.chunk + 1)
-    host.require_memory(OP, multiplying + trips * (2 * products + 3 * out.nbytes + 24 * tiling.tokens * width))
+    checks.values_within("row_index", row_index[:total], 0, out_rows - 1)
 
 
 def _words(name: str, vector: Tensor) -> Tensor:
@@ -46,8 +29,8 @@ def _words(name: str, vector: Tensor) -> Tensor:
     return memory.activation(name, vector)[:, None].view(torch.int32)
 
 
-def _column(name: str, vector: Tensor | None, like: Tensor) -> Tensor:
-    return dispatch.placeholder(like.device) if vector is None else memory.activation(name, vector)[:, None]
+def _column(name: str, vector: Tensor | None) -> Tensor | None:
+    return None if vector is None else memory.activation(name, vector)[:, None]
 
 
 def _at_least_one_row(tensor: Tensor) -> Tensor:
@@ -76,12 +59,10 @@ def _grouped_matmul_finalize_routing(
         return
     if row_index is None:
         row_index = torch.arange(num_rows, dtype=torch.int32, device=x.device)
-    problem = Problem(OP, MAX_TOKENS, depth, 0, width, "int4" if int4 else "int8")
-    tiling = tilings.choose(dispatch.target_soc(x), problem).tiling
-    if dispatch.runs_on_cpu(x):
-        counts = _check_values(group_list, are_counts, row_index, out_rows)
-    if dispatch.interprets(x):
-        _require_memory(counts, w, scale.shape[1] if int4 and scale is not None else 0, num_rows, out, tiling)
+    problem = Problem(GROUPED_MATMUL.name, MAX_TOKENS, depth, 0, width, INT4_WEIGHTS if int4 else INT8_WEIGHTS)
+    tiling = tilings.choose(dispatch.target_chip(x), problem).tiling
+    if dispatch.sees_values(x):
+        _check_values(group_list, are_counts, row_index, out_rows)
     if num_rows == 0:  # PyPTO takes no empty tensor, and the output must still be written
         x, row_index, group_list, pertoken_scale, logit = (
             _at_least_one_row(x),
@@ -93,36 +74,26 @@ def _grouped_matmul_finalize_routing(
     if shared_input is None or shared_input.numel() == 0:
         shared_input, shared_offset = None, 0
 
-    absent = dispatch.placeholder(x.device)
-    channel_scale = common.optional_matrix("scale", scale, x)
-    tensors = (
-        memory.activation("x", x),
-        memory.dense("w", w).view(torch.int8) if int4 else memory.weight("w", w),
-        _words("group_list", group_list),
-        channel_scale.flatten(0, 1).view(torch.float32) if int4 else channel_scale,
-        common.optional_matrix("bias", bias, x),
-        absent if offset is None else memory.dense("offset", offset).flatten(0, 1),
-        _column("pertoken_scale", pertoken_scale, x),
-        _column("logit", logit, x),
-        _words("row_index", row_index),
-        absent if shared_input is None else memory.activation("shared_input", shared_input),
-        out[shared_offset:] if shared_offset else out,
-        dispatch.counting(x.device),
-        out.new_empty(x.shape[0] + 1, width),
-        out,
-    )
-    if are_counts:
-        tensors = *tensors[:2], common.running_totals(tensors[2], mask_to_map=False), *tensors[3:]
-    grouped = _cached_grouped(
-        int4,
-        has_scale=scale is not None,
-        has_bias=bias is not None,
-        has_offset=offset is not None,
-        has_token_scale=pertoken_scale is not None,
-        has_logit=logit is not None,
-        shared_weight=None if shared_input is None else shared_weight,
-    )
-    dispatch.run(Launch(OP, tensors, (13,), (grouped, tiling), problem, () if int4 else (1,), scratch=(12,)))
+    channel_scale = memory.optional("scale", scale)
+    ends = _words("group_list", group_list)
+    tensors = {
+        "x": memory.activation("x", x),
+        "w": memory.dense("w", w).view(torch.int8) if int4 else memory.weight("w", w),
+        "scale": channel_scale.flatten(0, 1).view(torch.float32) if int4 and channel_scale is not None else scale,
+        "bias": memory.optional("bias", bias),
+        "offset": None if offset is None else memory.dense("offset", offset).flatten(0, 1),
+        "token_scale": _column("pertoken_scale", pertoken_scale),
+        "logit": _column("logit", logit),
+        "row_index": _words("row_index", row_index),
+        "shared_input": None if shared_input is None else memory.activation("shared_input", shared_input),
+        "out_from_shared": out[shared_offset:] if shared_offset else out,
+        "counting": dispatch.counting(x.device),
+        "products": out.new_empty(x.shape[0] + 1, width),
+        "out": out,
+        "ends": launches.running_totals(ends, mask_to_map=False) if are_counts else ends,
+    }
+    options = {"int4": int4, "shared_weight": 0.0 if shared_input is None else shared_weight}
+    dispatch.run(Launch(GROUPED_MATMUL, tensors, options, tiling, problem))
 
 
 def _check_weights(
@@ -216,5 +187,5 @@ def grouped_matmul_finalize_routing(
     tensors = x, w, group_list, scale, bias, offset, pertoken_scale, shared_input, logit, row_index
     out_shape, options = _check_inputs(*tensors, shared_input_weight, shared_input_offset, output_bs, group_list_type)
     out = x.new_empty(*out_shape, dtype=torch.float32)
-    _grouped_matmul_finalize_routing(*tensors, out, *options)
+    _grouped_matmul_finalize_routing(*tensors, out, *options, False)
     return out

@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from pypto_moe.interfaces import checks, memory
-from pypto_moe.interfaces.library import allow_in_graph, operator
-from pypto_moe.interfaces.ops import common
-from pypto_moe.interfaces.routing import Options, cached_routing, check_options
+from pypto_moe.interfaces.library import allow_in_graph, flatten, operator, unflatten
+from pypto_moe.interfaces.ops import launches, router, shared_expert
+from pypto_moe.kernels.catalog import MOE_FUSION
+from pypto_moe.kernels.specs import Routing
 from pypto_moe.kernels.tiling.problem import Problem, bucket
 
 
@@ -15,7 +16,7 @@ from pypto_moe.kernels.tiling.problem import Problem, bucket
 def _moe_fusion(
     hidden_states: Tensor,
     gate_weight: Tensor,
-    bias: Tensor | None,
+    e_score_bias: Tensor | None,
     w13: Tensor,
     w13_scale: Tensor,
     w2: Tensor,
@@ -23,44 +24,23 @@ def _moe_fusion(
     topk_weights: Tensor,
     topk_ids: Tensor,
     ffn_res: Tensor,
-    has_given_output: bool,
-    top_k: int,
-    renormalize: bool,
-    scoring: str,
-    groups: int,
-    kept_groups: int,
-    group_score: str,
-    factor: float,
+    routing: str,
 ) -> None:
     num_tokens, hidden = hidden_states.shape
     if num_tokens == 0:
         return
-    weights, weights_column = memory.window("topk_weights", topk_weights)
-    ids, ids_column = memory.window("topk_ids", topk_ids)
+    routes, columns = router.windows(topk_weights, topk_ids)
     tensors = {
         "hidden_states": memory.activation("hidden_states", hidden_states),
         "gate_weight": memory.dense("gate_weight", gate_weight),
-        "e_score_bias": common.optional_row("e_score_bias", bias, hidden_states),
-        **common.ffn_tensors(w13, w13_scale, w2, w2_scale),
-        "topk_weights": weights,
-        "topk_ids": ids,
+        "bias": memory.row("e_score_bias", e_score_bias),
+        **shared_expert.tensors(w13, w13_scale, w2, w2_scale),
+        **routes,
         "ffn_res": memory.dense("ffn_res", ffn_res),
     }
-    routing = cached_routing(
-        top_k,
-        renormalize,
-        scoring,
-        groups,
-        kept_groups,
-        group_score,
-        factor,
-        bias is not None,
-        weights_column,
-        ids_column,
-    )
-    operands = common.gate_operands(hidden_states, gate_weight)
+    operands = router.gate_operands(hidden_states, gate_weight)
     problem = Problem("moe_fusion", bucket(num_tokens), hidden, gate_weight.shape[0], w2.shape[0], operands)
-    common.launch_rowwise(problem, tensors, 3, routing, weights=(3, 5), may_overlap=has_given_output)
+    launches.rowwise(MOE_FUSION, problem, tensors, routing=unflatten(Routing, routing), columns=columns)
 
 
 @checks.remembered
@@ -72,16 +52,16 @@ def _check_inputs(
     w13_scale: Tensor,
     w2: Tensor,
     w2_scale: Tensor,
-    *routing: Any,
-) -> tuple[int, int, Options]:
-    num_tokens, hidden = checks.token_matrix("hidden_states", hidden_states, checks.HALF, "H", checks.MAX_WIDTH)
+    *options: Any,
+) -> tuple[int, int, int, str]:
+    num_tokens, hidden = checks.token_matrix("hidden_states", hidden_states, checks.FLOAT16, "H", checks.MAX_WIDTH)
     device = hidden_states.device
-    num_experts = common.check_gate_weight(gate_weight, hidden, device)
+    num_experts = router.check_gate_weight(gate_weight, hidden, device)
     if bias is not None:
         checks.tensor("e_score_bias", bias, checks.FP32_OR_BF16, (num_experts,), device)
-    options = check_options(num_experts, bias, *routing)
-    common.check_ffn(w13, w13_scale, w2, w2_scale, hidden, device)
-    return num_tokens, hidden, options
+    routing = router.check_routing(num_experts, bias, *options)
+    shared_expert.check(w13, w13_scale, w2, w2_scale, hidden, device)
+    return num_tokens, hidden, routing.top_k, flatten(routing)
 
 
 @allow_in_graph
@@ -107,13 +87,13 @@ def moe_fusion(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`gate`, `select_experts` and `ffn_shared_expert_quant` as one kernel. Returns weights, ids and `ffn_res`."""
     bias, ffn = e_score_bias, (w13, w13_scale, w2, w2_scale)
-    routing = top_k, renormalize, topk_group, num_expert_group, scoring_func, group_score, routed_scaling_factor
-    num_tokens, hidden, options = _check_inputs(hidden_states, gate_weight, bias, *ffn, *routing)
+    options = top_k, renormalize, topk_group, num_expert_group, scoring_func, group_score, routed_scaling_factor
+    num_tokens, hidden, slots, routing = _check_inputs(hidden_states, gate_weight, bias, *ffn, *options)
     device = hidden_states.device
-    weights, ids = common.topk_outputs(topk_weights, topk_ids, (num_tokens, options.top_k), device)
+    weights, ids = router.outputs(topk_weights, topk_ids, (num_tokens, slots), device)
     result = checks.output("ffn_res", ffn_res, hidden_states.dtype, (num_tokens, hidden), device)
     has_given_output = not (topk_weights is topk_ids is ffn_res is None)
-    _moe_fusion(hidden_states, gate_weight, bias, *ffn, weights, ids, result, has_given_output, *options)
+    _moe_fusion(hidden_states, gate_weight, bias, *ffn, weights, ids, result, routing, has_given_output)
     return weights, ids, result
 
 

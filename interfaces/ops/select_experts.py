@@ -1,52 +1,42 @@
 """`select_experts`: top-k routing."""
 
+from typing import Any
+
 from torch import Tensor
 
 from pypto_moe.interfaces import checks, memory
-from pypto_moe.interfaces.library import allow_in_graph, operator
-from pypto_moe.interfaces.ops import common
-from pypto_moe.interfaces.routing import cached_routing, check_options
+from pypto_moe.interfaces.library import allow_in_graph, flatten, operator, unflatten
+from pypto_moe.interfaces.ops import launches, router
+from pypto_moe.kernels.catalog import SELECT_EXPERTS
+from pypto_moe.kernels.specs import Routing
 from pypto_moe.kernels.tiling.problem import Problem, bucket
 
 
 @operator("topk_weights", "topk_ids")
 def _select_experts(
-    router_logits: Tensor,
-    bias: Tensor | None,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    top_k: int,
-    renormalize: bool,
-    scoring: str,
-    groups: int,
-    kept_groups: int,
-    group_score: str,
-    factor: float,
+    router_logits: Tensor, e_score_correction_bias: Tensor | None, topk_weights: Tensor, topk_ids: Tensor, routing: str
 ) -> None:
     num_tokens, num_experts = router_logits.shape
     if num_tokens == 0:
         return
-    weights, weights_column = memory.window("topk_weights", topk_weights)
-    ids, ids_column = memory.window("topk_ids", topk_ids)
+    routes, columns = router.windows(topk_weights, topk_ids)
     tensors = {
         "router_logits": memory.activation("router_logits", router_logits),
-        "e_score_correction_bias": common.optional_row("e_score_correction_bias", bias, router_logits),
-        "topk_weights": weights,
-        "topk_ids": ids,
+        "bias": memory.row("e_score_correction_bias", e_score_correction_bias),
+        **routes,
     }
-    routing = cached_routing(
-        top_k,
-        renormalize,
-        scoring,
-        groups,
-        kept_groups,
-        group_score,
-        factor,
-        bias is not None,
-        weights_column,
-        ids_column,
-    )
-    common.launch_rowwise(Problem("select_experts", bucket(num_tokens), 0, num_experts), tensors, 2, routing)
+    problem = Problem("select_experts", bucket(num_tokens), 0, num_experts)
+    launches.rowwise(SELECT_EXPERTS, problem, tensors, routing=unflatten(Routing, routing), columns=columns)
+
+
+@checks.remembered
+def _check_inputs(router_logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[tuple[int, int], str]:
+    """Returns the outputs' shape, and the routing."""
+    num_tokens, num_experts = checks.token_matrix("router_logits", router_logits, checks.FLOAT, "E", checks.MAX_EXPERTS)
+    if bias is not None:
+        checks.tensor("e_score_correction_bias", bias, checks.FP32_OR_BF16, (num_experts,), router_logits.device)
+    routing = router.check_routing(num_experts, bias, *options)
+    return (num_tokens, routing.top_k), flatten(routing)
 
 
 @allow_in_graph
@@ -68,21 +58,10 @@ def select_experts(
 
     The outputs may be column slices of wider buffers.
     """
-    num_tokens, num_experts = checks.token_matrix("router_logits", router_logits, checks.FLOAT, "E", checks.MAX_EXPERTS)
-    device, bias = router_logits.device, e_score_correction_bias
-    if bias is not None:
-        checks.tensor("e_score_correction_bias", bias, checks.FP32_OR_BF16, (num_experts,), device)
-    options = check_options(
-        num_experts,
-        bias,
-        top_k,
-        renormalize,
-        topk_group,
-        num_expert_group,
-        scoring_func,
-        group_score,
-        routed_scaling_factor,
+    options = top_k, renormalize, topk_group, num_expert_group, scoring_func, group_score, routed_scaling_factor
+    shape, routing = _check_inputs(router_logits, e_score_correction_bias, *options)
+    weights, ids = router.outputs(topk_weights, topk_ids, shape, router_logits.device)
+    _select_experts(
+        router_logits, e_score_correction_bias, weights, ids, routing, not (topk_weights is topk_ids is None)
     )
-    weights, ids = common.topk_outputs(topk_weights, topk_ids, (num_tokens, options.top_k), device)
-    _select_experts(router_logits, bias, weights, ids, *options)
     return weights, ids

@@ -11,28 +11,29 @@ import torch
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.kernels.chips import ASCEND_910, Chip
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 
 CPU_RUNNERS = ("interpreter", "emulator")
 
-_interceptor: ContextVar[tuple[Callable[[Launch], object], str] | None] = ContextVar("interceptor", default=None)
+_interceptor: ContextVar[tuple[Callable[[Launch], object], Chip] | None] = ContextVar("interceptor", default=None)
 
 
 @contextlib.contextmanager
-def intercept(handler: Callable[[Launch], object], soc: str = "910") -> Iterator[None]:
-    """Hand this thread's launches to `handler`, tiled for `soc`. Tools thus see exactly what a public call does."""
-    token = _interceptor.set((handler, soc))
+def intercept(handler: Callable[[Launch], object], chip: Chip = ASCEND_910) -> Iterator[None]:
+    """Hand this thread's launches to `handler`, tiled for `chip`. Tools thus see exactly what a public call does."""
+    token = _interceptor.set((handler, chip))
     try:
         yield
     finally:
         _interceptor.reset(token)
 
 
-def target_soc(tensor: torch.Tensor) -> str:
+def target_chip(tensor: torch.Tensor) -> Chip:
     """The chip to choose tilings for. The interpreter and the emulator follow the 910."""
     if interceptor := _interceptor.get():
         return interceptor[1]
-    return npu.soc() if npu.holds(tensor) else "910"
+    return npu.chip() if npu.holds(tensor) else ASCEND_910
 
 
 def cpu_runner() -> str:
@@ -43,14 +44,9 @@ def cpu_runner() -> str:
     return runner
 
 
-def runs_on_cpu(tensor: torch.Tensor) -> bool:
-    """Whether a launch runs on the CPU, where values are at hand and may be checked."""
+def sees_values(tensor: torch.Tensor) -> bool:
+    """Whether a launch runs on the CPU, where an op may check its tensors' values."""
     return not npu.holds(tensor) and _interceptor.get() is None
-
-
-def interprets(tensor: torch.Tensor) -> bool:
-    """Whether a launch goes to the interpreter, which needs far more memory than its tensors."""
-    return runs_on_cpu(tensor) and cpu_runner() == "interpreter"
 
 
 def run_on_cpu(launch: Launch) -> None:
@@ -63,30 +59,25 @@ def run_on_cpu(launch: Launch) -> None:
 def run(launch: Launch) -> None:
     if interceptor := _interceptor.get():
         interceptor[0](launch)
-    elif npu.holds(launch.tensors[0]):
+    elif npu.holds(launch.first):
         npu.run(launch)
     else:
         run_on_cpu(launch)
 
 
 @functools.cache
-def placeholder(device: torch.device) -> torch.Tensor:
-    """Stands in for an absent optional tensor. No kernel reads it."""
-    return torch.empty(1, 8, dtype=torch.float32, device=device)
-
-
-@functools.cache
 def steering(device: torch.device) -> torch.Tensor:
-    """The last tensor of a launch with a row for each token, for `kernels.jit.loop_end`. Its values do not matter."""
+    """For `kernels.jit.loop_end`. Its values do not matter."""
     return torch.empty(1, 8, dtype=torch.int32, device=device)
 
 
 @functools.cache
 def counting(device: torch.device) -> torch.Tensor:
-    """0, 1, 2 and so on in fp32, as a row. A view into it turns a loop index into data.
+    """0, 1, 2 and so on in fp32, as a row.
 
-    `pypto.full` takes a loop index too, but the interpreter then fills with 0.
+    The interpreter fills `pypto.full(index)` with 0, so a kernel that needs a loop index as data reads it from here.
+    The row ends in -0.5, which the grouped matmul reads where it needs numbers that equal no index.
     """
     numbers = torch.arange(MAX_TOKENS + 512, dtype=torch.float32, device=device)
-    numbers[-256:] = -0.5  # equal to no index
+    numbers[-256:] = -0.5
     return numbers[None]

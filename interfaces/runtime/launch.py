@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pypto_moe.kernels.catalog import Kernel, Role
+from pypto_moe.kernels.specs import W8A8
 from pypto_moe.kernels.tiling.problem import Problem
 
 
@@ -13,24 +15,57 @@ class KernelError(RuntimeError):
     """PyPTO could not compile or run a kernel."""
 
 
+@functools.cache
+def _absent(device: torch.device) -> torch.Tensor:
+    """See `kernels.jit.given`. No kernel reads it."""
+    return torch.empty(1, 8, dtype=torch.int16, device=device)
+
+
 class Launch(NamedTuple):
-    kernel: str  # a name in pypto_moe.kernels, or "module:function"
-    tensors: tuple[torch.Tensor, ...]
-    outputs: tuple[int, ...]  # indices of the tensors that the kernel writes
-    config: tuple[Any, ...] = ()  # compile-time arguments, the tiling last
+    kernel: Kernel
+    tensors: dict[str, Any]  # by the kernel's names. An optional tensor is None or left out
+    options: dict[str, Any]  # compile-time arguments, by the kernel's names
+    tiling: Any = None
     problem: Problem | None = None  # what the tiling was chosen for
-    weights: tuple[int, ...] = ()  # indices of the tensors that may be NZ
-    per_token: tuple[int, ...] = ()  # indices of the tensors along whose rows the launch may be cut
-    scratch: tuple[int, ...] = ()  # indices of the tensors that only pass values within the launch
-    plans: bool = False  # its outputs steer the loops of the next launch
     most_rows: int = 0  # of any tensor that this variant writes, where that is less than the op's limits allow
 
+    @property
+    def first(self) -> torch.Tensor:
+        """The kernel's first tensor, which every launch has."""
+        return self.tensors[next(iter(self.kernel.tensors))]
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return self.options if self.tiling is None else {**self.options, "tiling": self.tiling}
+
+    def arguments(self) -> list[torch.Tensor]:
+        """The tensors as PyPTO takes them: in order, with a placeholder for each absent one."""
+        absent = _absent(self.first.device)
+        return [absent if (tensor := self.tensors.get(name)) is None else tensor for name in self.kernel.tensors]
+
+    def having(self, *roles: Role) -> dict[str, torch.Tensor]:
+        """The tensors that are present and have one of these roles, or any role if none is named."""
+        names = (name for name, role in self.kernel.tensors.items() if role in roles or not roles)
+        return {name: tensor for name in names if (tensor := self.tensors.get(name)) is not None}
+
+    def cube_weights(self) -> dict[str, torch.Tensor]:
+        """The weights that the cube loads as they are stored, and which may therefore be NZ."""
+        is_unpacked = self.options.get("int4") or not self.options.get("format", W8A8).allows_nz
+        return {} if is_unpacked else self.having(Role.WEIGHT)
+
+    def place(self, name: str) -> int:
+        """Among `arguments`."""
+        return list(self.kernel.tensors).index(name)
+
+    def with_tensors(self, **tensors: torch.Tensor | None) -> "Launch":
+        return self._replace(tensors=self.tensors | tensors)
+
     def with_tiling(self, tiling: Any) -> "Launch":
-        return self._replace(config=(*self.config[:-1], tiling))
+        return self._replace(tiling=tiling)
 
 
 @functools.cache
-def load_kernel(kernel: str) -> Any:
+def load_kernel(kernel: Kernel) -> Any:
     """The jit function that a launch names. This imports PyPTO."""
     import pypto
 
@@ -38,5 +73,5 @@ def load_kernel(kernel: str) -> Any:
 
     if not IS_CANN_9:  # this pass only reorders code for a 950, and before CANN 9.1 it fails on a gather
         pypto.pypto_impl.SetPassConfig("PVC2_OOO", "TuneSyncForVF", "disable_pass", True)
-    module, _, name = kernel.rpartition(":")
+    module, _, name = kernel.name.rpartition(":")
     return getattr(importlib.import_module(module or f"pypto_moe.kernels.{name}"), name)

@@ -15,6 +15,8 @@ from pypto_moe.interfaces import tilings
 from pypto_moe.interfaces.runtime import over_reads, reservations, schedules, variants
 from pypto_moe.interfaces.runtime.files import cache_dir
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
+from pypto_moe.kernels.catalog import SCRATCH
+from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950, Chip
 from pypto_moe.kernels.tiling.table import Scheduling
 
 FORMAT_ND = 2
@@ -44,12 +46,12 @@ def available() -> bool:
 
 
 @functools.cache
-def soc() -> str:
+def chip() -> Chip:
     version = backend().npu.get_soc_version()
     if version == 260:
-        return "950"
+        return ASCEND_950
     if 220 <= version < 240 or 250 <= version < 260:  # Atlas A2 and A3
-        return "910"
+        return ASCEND_910
     raise KernelError(f"PyPTO needs an Ascend 910B, 910C or 950, but torch_npu reports SoC version {version}.")
 
 
@@ -82,22 +84,21 @@ def _redirect_output() -> None:
 
 
 def _queue(launch: Launch) -> None:
-    scheduling = tilings.choose(soc(), launch.problem).scheduling if launch.problem else Scheduling()
+    scheduling = tilings.choose(chip(), launch.problem).scheduling if launch.problem else Scheduling()
     is_kept = schedules.is_kept(launch)
     kernel = variants.scheduled(launch.kernel, scheduling, is_kept)
-    layouts = tuple(storage_format(launch.tensors[index]) for index in launch.weights)
+    layouts = {name: storage_format(weight) for name, weight in launch.cube_weights().items()}
     if not variants.is_cann_9():
-        nz = [index for index, layout in zip(launch.weights, layouts, strict=True) if layout == FORMAT_NZ]
-        launch = over_reads.padded(launch, nz)
-    elif launch.scratch:  # only loops that pass rows to one another need a table
-        kernel = reservations.with_room(kernel, launch, layouts)
-    kernel(*(schedules.without_steering(launch.tensors) if is_kept else launch.tensors), *launch.config)
+        launch = over_reads.padded(launch, [name for name, layout in layouts.items() if layout == FORMAT_NZ])
+    elif SCRATCH in launch.kernel.tensors.values():  # only loops that pass rows to one another need a table
+        kernel = reservations.with_room(kernel, launch, tuple(layouts.values()))
+    kernel(*(schedules.without_steering(launch) if is_kept else launch).arguments(), **launch.keywords)
 
 
 def run(launch: Launch) -> None:
     """Queue the kernel on the current stream of its tensors' device."""
     global _device_in_use
-    device = launch.tensors[0].device
+    device = launch.first.device
     with _lock:
         # PyPTO registers a compiled kernel on one device and does not key its cache by device.
         if _device_in_use is None:

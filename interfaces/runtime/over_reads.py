@@ -12,7 +12,12 @@ from torch import Tensor
 
 from pypto_moe.interfaces.runtime.cpu import toolchain
 from pypto_moe.interfaces.runtime.launch import Launch
-from pypto_moe.kernels.config import ALIGNMENT, ceil_div, round_up
+from pypto_moe.kernels.catalog import GROUPED_MATMUL, SCRATCH
+from pypto_moe.kernels.sizes import (
+    ALIGNMENT,
+    ceil_div,
+    round_up,
+)
 
 
 @functools.cache
@@ -34,22 +39,20 @@ def _for_weight(weight: Tensor) -> int:
     return -weight.shape[-2] % _unit(weight) + _for_columns(weight)
 
 
-def spare_rows(launch: Launch, nz: Collection[int]) -> dict[int, int]:
+def spare_rows(launch: Launch, nz: Collection[str]) -> dict[str, int]:
     """For each tensor that the cube loads row-major, the rows that must exist after it. `nz` names the NZ weights."""
-    tensors = launch.tensors
-    spare = {index: _for_weight(tensors[index]) for index in launch.weights if index not in nz}
-    if launch.kernel in ("gate", "moe_fusion"):
-        (x, gate_weight, *_), block = tensors, launch.config[-1].block
+    tensors, tiling, x = launch.tensors, launch.tiling, launch.first
+    spare = {name: _for_weight(weight) for name, weight in launch.cube_weights().items() if name not in nz}
+    if (gate_weight := tensors.get("gate_weight")) is not None:
         cube_dtype = x.dtype if x.dtype == gate_weight.dtype else torch.float32  # any other is widened first
         if x.dtype == cube_dtype:
-            last_block = (len(x) - 1) // block * block
-            spare[0] = last_block + round_up(block, _unit(x)) - len(x) + _for_columns(x)
+            last_block = (len(x) - 1) // tiling.block * tiling.block
+            spare["hidden_states"] = last_block + round_up(tiling.block, _unit(x)) - len(x) + _for_columns(x)
         if gate_weight.dtype == cube_dtype:
-            spare[1] = _for_weight(gate_weight)
-    elif launch.kernel == "grouped_matmul_finalize_routing":
-        tiling, (products,) = launch.config[-1], launch.scratch
-        spare[0] = round_up(tiling.block, ALIGNMENT) + _for_columns(tensors[0])  # a group can start at any row
-        spare[products] = tiling.chunk + _for_columns(tensors[products])
+            spare["gate_weight"] = _for_weight(gate_weight)
+    elif launch.kernel == GROUPED_MATMUL:
+        spare["x"] = round_up(tiling.block, ALIGNMENT) + _for_columns(x)  # a group can start at any row
+        spare["products"] = tiling.chunk + _for_columns(tensors["products"])
     return spare
 
 
@@ -67,10 +70,11 @@ def roomy_weight(weight: Tensor) -> Tensor:
     return with_room(weight, _for_weight(weight)) if occur() else weight
 
 
-def padded(launch: Launch, nz: Collection[int]) -> Launch:
+def padded(launch: Launch, nz: Collection[str]) -> Launch:
     if not occur():
         return launch
-    tensors = list(launch.tensors)
-    for index, rows in spare_rows(launch, nz).items():
-        tensors[index] = with_room(tensors[index], rows, keep_values=index not in launch.scratch)
-    return launch._replace(tensors=tuple(tensors))
+    roomy = {
+        name: with_room(launch.tensors[name], rows, keep_values=launch.kernel.tensors[name] is not SCRATCH)
+        for name, rows in spare_rows(launch, nz).items()
+    }
+    return launch.with_tensors(**roomy)

@@ -7,7 +7,7 @@ kernel. PyPTO holds every compiled kernel, and so its table, until the process e
 """
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import torch
 
 from pypto_moe.interfaces.runtime import variants
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.kernels.catalog import OUTPUT, SCRATCH
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 
 # Where a launch does not name its most rows. A table for MAX_ROWS can take hundreds of megabytes.
@@ -52,7 +53,7 @@ def expecting(growth: float) -> Iterator[None]:
         _growth.reset(token)
 
 
-def _rehearse(kernel: Any, tensors: Sequence[torch.Tensor], config: tuple[Any, ...]) -> bool:
+def _rehearse(kernel: Any, launch: Launch) -> bool:
     """Have PyPTO compile the kernel and size its table, and stop it at its next step: asking for a workspace.
 
     Returns False if it did not ask.
@@ -63,7 +64,7 @@ def _rehearse(kernel: Any, tensors: Sequence[torch.Tensor], config: tuple[Any, .
 
     kernel.alloc = stop
     try:
-        kernel(*tensors, *config)
+        kernel(*launch.arguments(), **launch.keywords)
     except _Stopped:
         return True
     finally:
@@ -77,15 +78,15 @@ def _lengthened(tensor: torch.Tensor, rows: int) -> torch.Tensor:
     return longer
 
 
-def _reserve(kernel: Any, launch: Launch, written: list[int], needed: int, wanted: int) -> Reservation:
+def _reserve(kernel: Any, launch: Launch, written: dict[str, torch.Tensor], needed: int, wanted: int) -> Reservation:
     # True shapes first: they compile the kernel, and show that PyPTO stops where we expect it to.
-    if not _rehearse(kernel, launch.tensors, launch.config):
+    if not _rehearse(kernel, launch):
         raise RuntimeError("this PyPTO launches without asking for a workspace, so its table cannot be reserved")
     rows = wanted
     while True:
-        tensors = [_lengthened(t, rows) if index in written else t for index, t in enumerate(launch.tensors)]
+        longer = launch.with_tensors(**{name: _lengthened(tensor, rows) for name, tensor in written.items()})
         try:
-            _rehearse(kernel, tensors, launch.config)
+            _rehearse(kernel, longer)
             return Reservation(kernel, rows)
         except Exception:  # PyPTO allows a table 20 million cells, and the device may be short of memory
             if rows == needed:
@@ -96,10 +97,10 @@ def _reserve(kernel: Any, launch: Launch, written: list[int], needed: int, wante
 def with_room(kernel: Any, launch: Launch, layouts: tuple[int, ...]) -> Any:
     """A copy of `kernel` whose table is large enough for the launch. `layouts` are the NPU formats of its weights."""
     dynamic = variants.dynamic_rows(launch.kernel)
-    signature = [(t.dtype, t.shape[1:] if index in dynamic else t.shape) for index, t in enumerate(launch.tensors)]
-    variant = kernel, launch.config, layouts, *signature
-    written = [index for index in (*launch.scratch, *launch.outputs) if index in dynamic]
-    needed = max(launch.tensors[index].shape[0] for index in written)
+    signature = [(name, t.dtype, t.shape[1:] if name in dynamic else t.shape) for name, t in launch.having().items()]
+    variant = kernel, *launch.keywords.values(), layouts, *signature
+    written = {name: tensor for name, tensor in launch.having(SCRATCH, OUTPUT).items() if name in dynamic}
+    needed = max(tensor.shape[0] for tensor in written.values())
     expected = max(needed, launch.most_rows or min(int(needed * _growth.get()), MAX_ROWS))
     reservation = _reservations.get(variant)
     if reservation is None or reservation.rows < (needed if launch.most_rows else expected):

@@ -31,16 +31,16 @@ def keeping(wanted: bool = True) -> Iterator[None]:
 
 
 def is_kept(launch: Launch) -> bool:
-    num_tokens, wanted = launch.tensors[0].shape[0], _keeping.get()
-    if not launch.per_token or launch.problem is None or num_tokens > MAX_KEPT_TOKENS or wanted is False:
+    num_tokens, wanted = launch.first.shape[0], _keeping.get()
+    if "steering" not in launch.tensors or launch.problem is None or num_tokens > MAX_KEPT_TOKENS or wanted is False:
         return False
-    layer = launch.kernel, launch.problem[2:], launch.config[:-1], *[tensor.dtype for tensor in launch.tensors]
+    layer = launch.kernel, launch.problem[2:], *launch.options.values(), *[t.dtype for t in launch.arguments()]
     counts = _kept.setdefault(layer, set())
     if wanted and len(counts) < MAX_KEPT:
         counts.add(num_tokens)
     return num_tokens in counts
 
 
-def without_steering(tensors: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-    """The tensors with which the kernel reads no value, so that PyPTO keeps its schedule. See `loop_end`."""
-    return *tensors[:-1], tensors[-1].view(torch.float32)
+def without_steering(launch: Launch) -> Launch:
+    """The launch with which the kernel reads no value, so that PyPTO keeps its schedule. See `loop_end`."""
+    return launch.with_tensors(steering=launch.tensors["steering"].view(torch.float32))

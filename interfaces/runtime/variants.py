@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from pypto_moe.interfaces.runtime.launch import load_kernel
+from pypto_moe.kernels.catalog import Kernel
 from pypto_moe.kernels.tiling.table import Scheduling
 
 SCHEDULE_ROOM = 7_700_000  # bytes, as for PyPTO's own moe_fusion. Only the used part reaches the device
@@ -30,18 +31,18 @@ def copy_of(kernel: Any, **runtime_options: int) -> Any:
 
 
 @functools.cache
-def scheduled(name: str, scheduling: Scheduling, keeps_schedule: bool) -> Any:
-    """The named kernel with these options."""
-    kernel, options = load_kernel(name), scheduling.options()
+def scheduled(description: Kernel, scheduling: Scheduling, keeps_schedule: bool) -> Any:
+    """The jit function with these options."""
+    kernel, options = load_kernel(description), scheduling.options()
     if keeps_schedule and not is_cann_9():  # 0.2.0 keeps none unless it is given room, and later versions always have
         options["stitch_cfgcache_size"] = SCHEDULE_ROOM
     return copy_of(kernel, **options) if options else kernel
 
 
 @functools.cache
-def dynamic_rows(name: str) -> frozenset[int]:
-    """The indices of the kernel's tensors whose number of rows may change without a new compile."""
+def dynamic_rows(kernel: Kernel) -> frozenset[str]:
+    """The kernel's tensors whose number of rows may change without a new compile."""
     import pypto
 
-    definitions, _ = load_kernel(name)._cached_signature
-    return frozenset(index for index, definition in enumerate(definitions) if definition.shape[0] is pypto.DYNAMIC)
+    definitions, _ = load_kernel(kernel)._cached_signature
+    return frozenset(name for name, d in zip(kernel.tensors, definitions, strict=True) if d.shape[0] is pypto.DYNAMIC)

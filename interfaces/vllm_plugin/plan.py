@@ -95,7 +95,7 @@ def _weight_obstacle(op: str, block: Any) -> str | None:
     bound = BoundOps(block)
     x = bound.example()
     try:
-        with dispatch.intercept(lambda launch: None, dispatch.target_soc(x)):
+        with dispatch.intercept(lambda launch: None, dispatch.target_chip(x)):
             bound.rehearse(op, x)
     except (ValueError, TypeError, KernelError) as error:
         return str(error)

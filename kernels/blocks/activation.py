@@ -2,7 +2,8 @@
 
 import pypto
 
-from pypto_moe.kernels.blocks.rows import Rows, unshared
+from pypto_moe.kernels.blocks.rows import Rows
+from pypto_moe.kernels.specs import Activation
 
 # erfc(z) = t * polynomial(t) * exp(-z * z) with t = 1 / (1 + ERFC_P * z), to within 1.5e-7
 # (Abramowitz and Stegun, 7.1.26). Highest power first.
@@ -10,28 +11,19 @@ ERFC_P = 0.3275911
 ERFC_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
-def _times_sigmoid(value: pypto.Tensor, x: pypto.Tensor) -> pypto.Tensor:
-    # pypto.sigmoid loses the valid shape of a padded block.
+def times_sigmoid(value: pypto.Tensor, x: pypto.Tensor) -> pypto.Tensor:
+    """`pypto.sigmoid` loses the valid shape of a padded block, so this is made of `exp`."""
     return pypto.div(value, pypto.add(pypto.exp(pypto.mul(x, -1.0)), 1.0))
 
 
-def sigmoid(rows: Rows, x: pypto.Tensor) -> pypto.Tensor:
-    return _times_sigmoid(rows.full(x.shape[1], 1.0), x)
+def swiglu(rows: Rows, x: pypto.Tensor, activation: Activation) -> pypto.Tensor:
+    """silu(gate) * up, where x has the gate's columns and then the others."""
+    width = x.shape[1] // 2
+    gate, up = rows.columns(x, 0, width), rows.columns(x, width, width)
+    return pypto.mul(times_sigmoid(gate, gate), up)
 
 
-def softmax(x: pypto.Tensor) -> pypto.Tensor:
-    powers = pypto.exp(pypto.sub(unshared(x), pypto.amax(x, -1, True)))
-    return pypto.div(unshared(powers), pypto.sum(powers, -1, True))
-
-
-def swiglu(rows: Rows, x: pypto.Tensor) -> pypto.Tensor:
-    """silu(first half) * second half."""
-    half = x.shape[1] // 2
-    gate, up = rows.columns(x, 0, half), rows.columns(x, half, half)
-    return pypto.mul(_times_sigmoid(gate, gate), up)
-
-
-def gelu(rows: Rows, x: pypto.Tensor) -> pypto.Tensor:
+def gelu(rows: Rows, x: pypto.Tensor, activation: Activation) -> pypto.Tensor:
     """max(x, 0) - |x| * erfc(|x| / sqrt(2)) / 2. PyPTO has neither erf nor tanh."""
     size = pypto.abs(x)
     t = pypto.div(rows.full(x.shape[1], 1.0), pypto.add(pypto.mul(size, ERFC_P * 0.5**0.5), 1.0))
@@ -40,3 +32,6 @@ def gelu(rows: Rows, x: pypto.Tensor) -> pypto.Tensor:
         series = pypto.mul(pypto.add(series, coefficient / 2), t)
     tail = pypto.mul(series, pypto.exp(pypto.mul(pypto.mul(x, x), -0.5)))
     return pypto.sub(pypto.maximum(x, 0.0), pypto.mul(size, tail))
+
+
+ACTIVATIONS = {"swiglu": swiglu, "gelu": gelu}

@@ -3,23 +3,22 @@
 import pypto
 
 from pypto_moe.kernels.blocks.experts import add_in_order
-from pypto_moe.kernels.blocks.ffn import Linear
+from pypto_moe.kernels.blocks.linear import Linear, Operand
 from pypto_moe.kernels.blocks.matmul import partial_products, total
 from pypto_moe.kernels.blocks.quant import to_int8
 from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, Rows, row_of, tile_rows, to_fp32
 from pypto_moe.kernels.blocks.unpack import INT4_EXCESS, unpack_int4
-from pypto_moe.kernels.config import Grouped, GroupedTiling
-from pypto_moe.kernels.jit import across_inputs
+from pypto_moe.kernels.jit import across_inputs, given
+from pypto_moe.kernels.tiling.classes import (
+    GroupedTiling,
+)
 
 
 def int8_product(rows: Rows, x: pypto.Tensor, layer: Linear, tiling: GroupedTiling) -> pypto.Tensor:
     pypto.set_pass_options(
-        cube_l1_reuse_setting={-1: tiling.merge}, vec_nbuffer_setting=across_inputs(tiling.out_merge)
+        cube_l1_reuse_setting={-1: tiling.cube_merge}, vec_nbuffer_setting=across_inputs(tiling.out_merge)
     )
-    pypto.set_matrix_size([rows.size, *layer.weight.shape])
-    terms = partial_products(rows, x, layer.weight, tiling.product)
-    pypto.set_vec_tile_shapes(tiling.out_rows, tiling.out_columns)
-    return total(terms) if layer.scale is None else pypto.mul(total(terms), to_fp32(layer.scale))
+    return layer.apply(rows, Operand(x), tiling.product, (tiling.out_rows, tiling.out_columns))
 
 
 def int4_product(
@@ -32,7 +31,6 @@ def int4_product(
     offset: pypto.Tensor,
     expert: Index,
     groups: int,
-    grouped: Grouped,
     tiling: GroupedTiling,
 ) -> pypto.Tensor:
     """Sum over k-groups of (x - 8) @ w * scale + offset * sum(x), plus the bias."""
@@ -55,6 +53,6 @@ def int4_product(
         pypto.set_vec_tile_shapes(tiling.out_rows, tiling.out_columns)
         scale = pypto.index_select(row_of(scale_words, expert * groups + group), 1, low_words)
         terms.append(pypto.mul(pypto.sub(pypto.sub(total(product), total(shift)), excess), scale))
-        if grouped.has_offset:
+        if given(offset) is not None:
             terms.append(pypto.mul(rows.repeat(row_of(offset, expert * groups + group)), row_sums))
-    return add_in_order([*terms, row_of(bias, expert)] if grouped.has_bias else terms)
+    return add_in_order(terms if given(bias) is None else [*terms, row_of(bias, expert)])

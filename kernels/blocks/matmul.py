@@ -5,13 +5,20 @@ import functools
 import pypto
 
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
-from pypto_moe.kernels.config import ALIGNMENT, MatmulTiling, ceil_div, round_up
+from pypto_moe.kernels.sizes import (
+    ALIGNMENT,
+    ceil_div,
+    round_up,
+)
+from pypto_moe.kernels.tiling.classes import (
+    MatmulTiling,
+)
 
-L0_HALF = 32 * 1024  # bytes: with half of L0A or L0B for a tile, the next one loads while this one multiplies
+L0_TILE_BYTES = 32 * 1024  # with half of L0A or L0B for a tile, the next one loads while this one multiplies
 
 
 def set_cube_tiles(tiling: MatmulTiling, dtype: pypto.DataType) -> None:
-    room = L0_HALF // (max(tiling.m, tiling.n, ALIGNMENT) * pypto.bytes_of(dtype))
+    room = L0_TILE_BYTES // (max(tiling.m, tiling.n, ALIGNMENT) * pypto.bytes_of(dtype))
     steps = range(ALIGNMENT, max(room, ALIGNMENT) + 1, ALIGNMENT)
     k0 = max(step for step in steps if tiling.k % step == 0)
     pypto.set_cube_tile_shapes([tiling.m, tiling.m], [k0, tiling.k], [tiling.n, tiling.n])

@@ -15,14 +15,14 @@ def row_scale(x: pypto.Tensor, largest: float) -> pypto.Tensor:
     return pypto.div(pypto.maximum(peak, SMALLEST_PEAK), largest)
 
 
-def half_to_int8(whole_numbers: pypto.Tensor) -> pypto.Tensor:
+def fp16_to_int8(whole_numbers: pypto.Tensor) -> pypto.Tensor:
     return pypto.cast(whole_numbers, pypto.DT_INT8, pypto.CastMode.CAST_TRUNC, pypto.SaturationMode.ON)
 
 
 def to_int8(x: pypto.Tensor) -> pypto.Tensor:
     """Round fp32 half to even. The chip reaches int8 only by way of int32 and fp16."""
     rounded = pypto.cast(x, pypto.DT_INT32, pypto.CastMode.CAST_RINT)
-    return half_to_int8(pypto.cast(rounded, pypto.DT_FP16, pypto.CastMode.CAST_ROUND))
+    return fp16_to_int8(pypto.cast(rounded, pypto.DT_FP16, pypto.CastMode.CAST_ROUND))
 
 
 def quantize(x: pypto.Tensor) -> tuple[pypto.Tensor, pypto.Tensor]:

@@ -2,10 +2,14 @@
 
 import pypto
 
-from pypto_moe.kernels.blocks.activation import sigmoid, softmax
 from pypto_moe.kernels.blocks.matmul import total
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, unshared
-from pypto_moe.kernels.config import MAX_REDUCTION_ROWS, Routing
+from pypto_moe.kernels.blocks.scoring import SCORING_FUNCTIONS
+from pypto_moe.kernels.jit import given
+from pypto_moe.kernels.sizes import (
+    MAX_REDUCTION_ROWS,
+)
+from pypto_moe.kernels.specs import Routing
 
 # The chip's sort pads with -inf and does not order NaN, so choices are held within +-LIMIT.
 LIMIT = 1e30
@@ -45,8 +49,8 @@ def _route(
     rows: Rows, logits: pypto.Tensor, bias: pypto.Tensor, routing: Routing, task_rows: int
 ) -> tuple[pypto.Tensor, pypto.Tensor]:
     """Weights and ids of each row's best experts, best first."""
-    scores = sigmoid(rows, logits) if routing.scoring == "sigmoid" else softmax(logits)
-    choice = pypto.add(scores, rows.repeat(bias)) if routing.has_bias else scores
+    scores = SCORING_FUNCTIONS[routing.scoring](rows, logits)
+    choice = scores if given(bias) is None else pypto.add(scores, rows.repeat(bias))
     choice = pypto.where(pypto.ge(choice, -LIMIT), choice, -LIMIT)
     if routing.groups > 1:
         choice = _exclude_groups(rows, choice, routing, task_rows)
@@ -65,9 +69,10 @@ def store_routes(
     topk_weights: pypto.Tensor,
     topk_ids: pypto.Tensor,
     routing: Routing,
+    columns: tuple[int, int],
     task_rows: int,
 ) -> None:
-    """Route the rows whose logits are the sum of `terms`."""
+    """Route the rows whose logits are the sum of `terms`. Weights and ids start at `columns` of their buffers."""
     # Groups need reshapes, which stay within a task only if they take a whole tensor of one tile.
     step = task_rows if routing.groups > 1 else rows.size
     for first in range(0, rows.size, step):
@@ -75,5 +80,5 @@ def store_routes(
         tile_rows(task_rows, terms[0].shape[1])
         logits = total(terms if part is rows else [Rows(first, step, part.valid).load(term) for term in terms])
         weights, ids = _route(part, logits, bias, routing, task_rows)
-        part.store(weights, topk_weights, routing.weights_column)
-        part.store(ids, topk_ids, routing.ids_column)
+        part.store(weights, topk_weights, columns[0])
+        part.store(ids, topk_ids, columns[1])

@@ -5,7 +5,9 @@ from typing import TypeAlias
 
 import pypto
 
-from pypto_moe.kernels.config import tile_columns
+from pypto_moe.kernels.sizes import (
+    tile_columns,
+)
 
 Index: TypeAlias = int | pypto.SymbolicScalar
 
@@ -67,8 +69,12 @@ def clamp(value: Index, least: Index, most: Index) -> pypto.SymbolicScalar:
     return pypto.min(pypto.max(value, least), most)
 
 
+def cast(x: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
+    return x if x.dtype == dtype else pypto.cast(x, dtype)
+
+
 def to_fp32(x: pypto.Tensor) -> pypto.Tensor:
-    return x if x.dtype == pypto.DT_FP32 else pypto.cast(x, pypto.DT_FP32)
+    return cast(x, pypto.DT_FP32)
 
 
 def running_sum(x: pypto.Tensor, axis: int) -> pypto.Tensor:

@@ -4,8 +4,10 @@ import math
 
 import pypto
 
-from pypto_moe.kernels.blocks.quant import half_to_int8
-from pypto_moe.kernels.config import tile_columns
+from pypto_moe.kernels.blocks.quant import fp16_to_int8
+from pypto_moe.kernels.sizes import (
+    tile_columns,
+)
 
 INT4_EXCESS = 12
 
@@ -62,4 +64,4 @@ def unpack_int4(weight: pypto.Tensor, columns: int) -> pypto.Tensor:
     pairs = pypto.view(_scaled_exactly(digits, shift, pypto.DT_FP16), dtype=pypto.DT_INT8)
     # A copy. If the view itself went to memory, PyPTO would store its tiles as fp16, and misplace all but the first.
     pypto.set_vec_tile_shapes(rows, columns)
-    return half_to_int8(pypto.cast(pairs, pypto.DT_FP16))
+    return fp16_to_int8(pypto.cast(pairs, pypto.DT_FP16))

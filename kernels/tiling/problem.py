@@ -1,7 +1,10 @@
 """What a tiling is chosen for: a kernel, its sizes and a range of token counts."""
 
 import bisect
+import itertools
 from typing import NamedTuple
+
+from pypto_moe.kernels.specs import ACTIVATIONS, FORMATS, W8A8, Activation, Format
 
 MAX_TOKENS = 65536
 
@@ -12,15 +15,47 @@ BUCKETS = (1, 4, 16, 32, 64, 128, 256, 512, MAX_TOKENS)
 EXPERT_BUCKETS = (4, 256, 1024, 2048)
 
 
+# A gate's operands, as tables name them, and the bytes of each element that the cube reads.
+BOTH_16_BIT, BOTH_FP32, MIXED = "half", "fp32", "mixed"
+GATE_BYTES = {BOTH_16_BIT: 2, BOTH_FP32: 4, MIXED: 4}
+INT8_WEIGHTS, INT4_WEIGHTS = "int8", "int4"  # of the grouped matmul
+
+
+class Operands(NamedTuple):
+    """What a kernel's cube multiplies."""
+
+    gate: str = ""
+    format: Format | None = None  # None is W8A8 in a shared expert
+    activation: str = ""
+
+    @property
+    def key(self) -> str:
+        return " ".join(filter(None, (self.gate, self.format.table_key if self.format else "", self.activation)))
+
+
+_FFNS = [(None, ""), *itertools.product(FORMATS.values(), ACTIVATIONS)]
+_OPERANDS = {Operands(gate, *ffn).key: Operands(gate, *ffn) for gate in ("", *GATE_BYTES) for ffn in _FFNS}
+
+
 class Problem(NamedTuple):
     op: str
     max_tokens: int
     hidden: int = 0
     experts: int = 0
     intermediate: int = 0
-    # The cube's operands. For a gate: "half" if both are 16-bit, "fp32" if both are, "mixed" if one needs a cast.
-    # For routed experts: the weights' type, then "+half" if the cube gets them as 16-bit, then the activation.
-    operands: str = ""
+    operands: str = ""  # an `Operands.key`, or the grouped matmul's weights
+
+    @property
+    def gate_bytes(self) -> int:
+        return GATE_BYTES[_OPERANDS[self.operands].gate]
+
+    @property
+    def format(self) -> Format:
+        return _OPERANDS[self.operands].format or W8A8
+
+    @property
+    def up_width(self) -> int:
+        return Activation(name=_OPERANDS[self.operands].activation or "swiglu").up_width(self.intermediate)
 
     @property
     def typical_tokens(self) -> int:

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pypto_moe.kernels.chips import CHIPS, Chip
+from pypto_moe.kernels.specs import require_member
+from pypto_moe.kernels.tiling.classes import FfnTiling, GroupedTiling
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.space import default_tiling
 
@@ -40,19 +43,33 @@ class Entry:
     scheduling: Scheduling = dataclasses.field(default_factory=Scheduling)
 
 
-Table = dict[tuple[str, Problem], Entry]  # keyed by (SoC, problem)
+Table = dict[tuple[Chip, Problem], Entry]
+
+# Format 1 has one name for these two fields.
+STORED_NAMES = {(FfnTiling, "vector_merge"): "merge", (GroupedTiling, "cube_merge"): "merge"}
+
+
+def _stored_name(tiling: Any, field: str) -> str:
+    return next((new for (kind, old), new in STORED_NAMES.items() if isinstance(tiling, kind) and old == field), field)
+
+
+def tiling_to_json(tiling: Any) -> dict[str, Any]:
+    fields = ((_stored_name(tiling, name), value) for name, value in vars(tiling).items())
+    return {name: tiling_to_json(value) if dataclasses.is_dataclass(value) else value for name, value in fields}
 
 
 def tiling_from_json(fields: dict[str, Any], like: Any) -> Any:
     """A tiling of the same class as `like`."""
-    if set(fields) != set(vars(like)):
-        raise ValueError(f"a tiling needs the fields {sorted(vars(like))}, got {sorted(fields)}")
+    names = {_stored_name(like, name): name for name in vars(like)}
+    if set(fields) != set(names):
+        raise ValueError(f"a tiling needs the fields {sorted(names)}, got {sorted(fields)}")
     values = {}
-    for name, value in fields.items():
+    for stored, value in fields.items():
+        name = names[stored]
         if dataclasses.is_dataclass(getattr(like, name)):
             value = tiling_from_json(value, getattr(like, name))
         elif type(value) is not int or value < 1:
-            raise ValueError(f"{name} must be a positive integer, got {value!r}")
+            raise ValueError(f"{stored} must be a positive integer, got {value!r}")
         values[name] = value
     return type(like)(**values)
 
@@ -66,7 +83,7 @@ def _scheduling_from_json(options: dict[str, Any]) -> Scheduling:
 
 
 def _entry_to_json(entry: Entry) -> dict[str, Any]:
-    fields = dataclasses.asdict(entry)
+    fields: dict[str, Any] = vars(entry) | {"tiling": tiling_to_json(entry.tiling)}
     options = fields.pop("scheduling").options()
     return fields | {"scheduling": options} if options else fields
 
@@ -78,13 +95,12 @@ def read_table(path: Path) -> Table:
             raise ValueError(f"it has format {document['format']!r}, and this release reads format {FORMAT}")
         table = {}
         for row in document["entries"]:
-            if row["soc"] not in ("910", "950"):
-                raise ValueError(f'soc must be "910" or "950", got {row["soc"]!r}')
-            problem = Problem(**row["problem"])
-            tiling = tiling_from_json(row["tiling"], default_tiling(problem))
+            require_member("soc", row["soc"], CHIPS)
+            chip, problem = CHIPS[row["soc"]], Problem(**row["problem"])
+            tiling = tiling_from_json(row["tiling"], default_tiling(chip, problem))
             scheduling = _scheduling_from_json(row.get("scheduling", {}))
             entry = Entry(tiling, row["cycles"], row["error"], row["source"], row["pypto"], scheduling)
-            table[row["soc"], problem] = entry
+            table[chip, problem] = entry
         return table
     except (OSError, ValueError, TypeError, KeyError, ZeroDivisionError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
@@ -96,7 +112,7 @@ def read_table(path: Path) -> Table:
 def table_text(table: Table) -> str:
     """The table as JSON with one entry to a line, so that changes diff well."""
     rows = [
-        json.dumps({"soc": soc, "problem": problem._asdict(), **_entry_to_json(entry)})
-        for (soc, problem), entry in sorted(table.items(), key=lambda item: (item[0][0], item[0][1][2:], item[0][1]))
+        json.dumps({"soc": chip.name, "problem": problem._asdict(), **_entry_to_json(entry)})
+        for (chip, problem), entry in sorted(table.items(), key=lambda item: (item[0][0], item[0][1][2:], item[0][1]))
     ]
     return f'{{"format": {FORMAT}, "entries": [\n' + ",\n".join(rows) + "\n]}\n"

@@ -8,6 +8,7 @@ import torch
 
 from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.interfaces.runtime.cpu import host
+from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from pypto_moe.kernels.tiling.space import build_tiling
 from pypto_moe.tools.common.presets import PRESETS, TP_SIZES
 from pypto_moe.tools.verify import verification
@@ -18,37 +19,37 @@ from support.cases import SMALL, assert_matches_reference
 FEW = MoEConfig(256, 4, 2, 128)
 
 
-def assert_compiles(workload, soc="910"):
-    for launch in workload.launches(soc):
-        assert host.compile_fully(launch, soc).errors == []
+def assert_compiles(workload, chip=ASCEND_910):
+    for launch in workload.launches(chip):
+        assert host.compile_fully(launch, chip).errors == []
 
 
 @pytest.mark.parametrize("kind", WORKLOADS.values())
 def test_each_kernel_verifies(kind):
-    assert verification.on_host(kind(SMALL, 19).for_verifying(), "910").failures == []
+    assert verification.on_host(kind(SMALL, 19).for_verifying(), ASCEND_910).failures == []
 
 
 @pytest.mark.parametrize(
-    ("workload", "soc"),
+    ("workload", "chip"),
     [
-        (MoeFusion(PRESETS["glm-4.5"], 7, 8), "950"),
-        (MoeFusion(PRESETS["glm-4.5-air"], 3, 16, torch.float16, torch.bfloat16), "910"),
-        (MoeFusion(PRESETS["deepseek-v3"], 35, 8), "910"),
-        (MoeFusion(MoEConfig(1000, 37, 5, 52, scoring="softmax"), 130), "910"),
-        (FusedExperts(FEW, 2, ep=2, quant="fp8-smooth"), "910"),
-        (FusedExperts(FEW, 2, quant="fp8"), "950"),
-        (FusedExperts(FEW, 7), "950"),
-        (FusedExperts(FEW, 35, quant="w8a16", activation="gelu"), "910"),
-        (GroupedMatmul(replace(FEW, intermediate=256), 5, quant="w4a8", k_groups=2), "910"),
-        (GroupedMatmul(FEW, 289), "910"),
+        (MoeFusion(PRESETS["glm-4.5"], 7, 8), ASCEND_950),
+        (MoeFusion(PRESETS["glm-4.5-air"], 3, 16, torch.float16, torch.bfloat16), ASCEND_910),
+        (MoeFusion(PRESETS["deepseek-v3"], 35, 8), ASCEND_910),
+        (MoeFusion(MoEConfig(1000, 37, 5, 52, scoring="softmax"), 130), ASCEND_910),
+        (FusedExperts(FEW, 2, ep=2, quant="fp8-smooth"), ASCEND_910),
+        (FusedExperts(FEW, 2, quant="fp8"), ASCEND_950),
+        (FusedExperts(FEW, 7), ASCEND_950),
+        (FusedExperts(FEW, 35, quant="w8a16", activation="gelu"), ASCEND_910),
+        (GroupedMatmul(replace(FEW, intermediate=256), 5, quant="w4a8", k_groups=2), ASCEND_910),
+        (GroupedMatmul(FEW, 289), ASCEND_910),
     ],
 )
-def test_unusual_variants_verify(workload, soc):
-    assert verification.on_host(workload, soc).failures == []
+def test_unusual_variants_verify(workload, chip):
+    assert verification.on_host(workload, chip).failures == []
 
 
 def test_gathers_compile_for_the_950():
-    assert_compiles(FusedExperts(MoEConfig(4096, 32, 5, 512), 7, quant="fp8"), "950")
+    assert_compiles(FusedExperts(MoEConfig(4096, 32, 5, 512), 7, quant="fp8"), ASCEND_950)
 
 
 @pytest.mark.sweep
@@ -62,24 +63,26 @@ def test_any_tiling_of_the_search_space_verifies(seed):
     chance = random.Random(seed)
     workload = MoeFusion(chance.choice(list(PRESETS.values())), chance.choice([1, 3, 13, 50, 130]), 8)
     (launch,) = workload.launches()
-    tiling = build_tiling(launch.problem, lambda name, options, preferred: chance.choice(options))
-    assert verification.on_host(workload, "910", tilings={launch.problem: tiling}).failures == []
+    tiling = build_tiling(ASCEND_910, launch.problem, lambda name, options, preferred: chance.choice(options))
+    assert verification.on_host(workload, ASCEND_910, tilings={launch.problem: tiling}).failures == []
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("tp", TP_SIZES)
 @pytest.mark.parametrize("model", PRESETS)
 def test_every_token_range_compiles(model, tp):
-    for variant in variants(["moe_fusion"], [model], [tp], None, False, "910"):
+    for variant in variants(["moe_fusion"], [model], [tp], None, False, ASCEND_910):
         assert_compiles(variant.workload)
 
 
 def test_sorted_experts_pass_every_checkpoint_when_no_gather_is_shared(monkeypatch):
-    monkeypatch.setattr(host, "_checkpoints", lambda trace, soc: ["InferDynShape", "InferParamIndex", "CodegenPreproc"])
+    monkeypatch.setattr(
+        host, "_checkpoints", lambda trace, chip: ["InferDynShape", "InferParamIndex", "CodegenPreproc"]
+    )
     workload = FusedExperts(FEW, 19)
     launch = workload.launches()[-1]
-    one_gather = replace(launch.config[-1], quant_rows=launch.config[-1].block)
-    assert verification.on_host(workload, "910", tilings={launch.problem: one_gather}).failures == []
+    one_gather = replace(launch.tiling, quant_rows=launch.tiling.block)
+    assert verification.on_host(workload, ASCEND_910, tilings={launch.problem: one_gather}).failures == []
 
 
 ROUTED_SHAPES = [*PRESETS.values()] + [
@@ -106,7 +109,7 @@ def test_routed_shapes_match_the_reference(model, tokens):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("soc", ["910", "950"])
+@pytest.mark.parametrize("chip", [ASCEND_910, ASCEND_950])
 @pytest.mark.parametrize("quant", FusedExperts.quants)
-def test_routed_types_compile_at_full_size(quant, soc):
-    assert_compiles(FusedExperts(MoEConfig(4096, 32, 5, 512), 7, quant=quant), soc)
+def test_routed_types_compile_at_full_size(quant, chip):
+    assert_compiles(FusedExperts(MoEConfig(4096, 32, 5, 512), 7, quant=quant), chip)

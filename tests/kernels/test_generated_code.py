@@ -8,6 +8,7 @@ import torch
 
 from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.interfaces.runtime.cpu import host
+from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from pypto_moe.kernels.tiling.problem import BUCKETS
 from pypto_moe.tools.common.presets import GROUPED_MATMUL, PRESETS, find_model
 from pypto_moe.tools.verify import code_rules
@@ -97,16 +98,16 @@ def test_expert_groups(groups, members, kept, scoring, group_score):
 
 
 @sweep
-@pytest.mark.parametrize(("soc", "problem"), [key for key in TABLE if key[0] == "910"], ids=str)
-def test_shipped_tilings(soc, problem):
-    assert_sound(next(workloads_for(soc, problem)).for_verifying())
+@pytest.mark.parametrize(("chip", "problem"), [key for key in TABLE if key[0] == ASCEND_910], ids=str)
+def test_shipped_tilings(chip, problem):
+    assert_sound(next(workloads_for(chip, problem)).for_verifying())
 
 
 @sweep
-@pytest.mark.parametrize(("soc", "problem"), [key for key in TABLE if key[0] == "950"], ids=str)
-def test_shipped_tilings_of_the_950_obey_the_rules(soc, problem):
-    (launch,) = next(workloads_for(soc, problem)).launches(soc)
-    assert code_rules.violations(host.generate(launch, soc), launch) == []
+@pytest.mark.parametrize(("chip", "problem"), [key for key in TABLE if key[0] == ASCEND_950], ids=str)
+def test_shipped_tilings_of_the_950_obey_the_rules(chip, problem):
+    (launch,) = next(workloads_for(chip, problem)).launches(chip)
+    assert code_rules.violations(host.generate(launch, chip), launch) == []
 
 
 @sweep

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 
 from pypto_moe.interfaces.runtime import npu
-from pypto_moe.kernels import config
+from pypto_moe.kernels import sizes
 
 pytestmark = pytest.mark.any_pypto
 
-SOURCES = sorted(Path(config.__file__).parent.rglob("*.py"))
+SOURCES = sorted(Path(sizes.__file__).parent.rglob("*.py"))
 NAMES = """
-    DYNAMIC STATIC Tensor SymbolicScalar DataType DT_FP32 DT_FP16 DT_BF16 DT_INT32 DT_INT8 RunMode.NPU
+    DYNAMIC STATIC Tensor SymbolicScalar DataType DT_FP32 DT_FP16 DT_BF16 DT_INT32 DT_INT16 DT_INT8 RunMode.NPU
     TileOpFormat.TILEOP_ND CastMode.CAST_RINT CastMode.CAST_ROUND CastMode.CAST_TRUNC SaturationMode.ON
     frontend.jit experimental.set_operation_options set_pass_options set_vec_tile_shapes set_cube_tile_shapes
     abs add amax assemble bytes_of cast div exp expand_clone full gather ge loop matmul maximum min minimum mul

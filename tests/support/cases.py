@@ -3,8 +3,9 @@
 import torch
 
 from pypto_moe.interfaces.model_config import MoEConfig
-from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.kernels.catalog import WEIGHT
 from pypto_moe.tools.workloads import Gate, MoeFusion, SelectExperts, SharedExpert, accuracy
+from support.launches import launch_of
 
 SMALL = MoEConfig(hidden=256, experts=32, top_k=4, intermediate=96, groups=4, kept_groups=2, factor=2.5)
 DECODE = [Gate, SelectExperts, SharedExpert, MoeFusion]
@@ -46,4 +47,6 @@ def assert_identical(actual, expected):
 
 def faulty_launch(fault, x=None, out_shape=None):
     x = torch.randn(32, 64) if x is None else x
-    return Launch("support.faulty_kernels:faulty", (x, torch.zeros(out_shape or x.shape)), (1,), (fault,), weights=(0,))
+    return launch_of(
+        "support.faulty_kernels:faulty", {"x": x, "out": torch.zeros(out_shape or x.shape)}, {"x": WEIGHT}, fault=fault
+    )

@@ -1,22 +1,27 @@
 """Launches of the kernels in `miscompiled_kernels`, and ways to damage their generated code."""
 
+import ast
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
-from pypto_moe.interfaces.runtime.launch import Launch
+from support import launches
+
+SOURCE = ast.parse(Path(__file__).with_name("miscompiled_kernels.py").read_text())  # importing it would load PyPTO
+NAMES = {node.name: [a.arg for a in node.args.args] for node in SOURCE.body if isinstance(node, ast.FunctionDef)}
 
 
-def launch_of(kernel, *tensors, config=(), **fields):
-    fields = {"outputs": (len(tensors) - 1,), **fields}
-    return Launch(f"support.miscompiled_kernels:{kernel}", tensors, config=config, **fields)
+def launch_of(kernel, *tensors, roles=None, **options):
+    named = dict(zip(NAMES[kernel], tensors, strict=False))
+    return launches.launch_of(f"support.miscompiled_kernels:{kernel}", named, roles, **options)
 
 
 def adds_one(x=None, out=None, column=0):
     """Handles 8 rows of 64."""
     x = torch.randn(8, 64) if x is None else x
-    return launch_of("adds_one", x, torch.zeros(8, 64) if out is None else out, config=(8, column))
+    return launch_of("adds_one", x, torch.zeros(8, 64) if out is None else out, rows=8, column=column)
 
 
 def damaged(program, pattern, replacement):

@@ -11,10 +11,10 @@ from pypto_moe.tools.workloads import WORKLOADS
 TABLE = {key: entry for path in sorted(SHIPPED.glob("*.json")) for key, entry in read_table(path).items()}
 
 
-def workloads_for(soc, problem):
+def workloads_for(chip, problem):
     types = itertools.product((torch.bfloat16, torch.float32), repeat=2)
     for model, tp, (gate_dtype, dtype) in itertools.product(reversed(PRESETS.values()), TP_SIZES, types):
         if dtype == torch.bfloat16 or problem.op == "gate":
             workload = WORKLOADS[problem.op](model, problem.typical_tokens, tp, dtype, gate_dtype)
-            if workload.launches(soc)[-1].problem == problem:
+            if workload.launches(chip)[-1].problem == problem:
                 yield workload

@@ -7,9 +7,12 @@ from harness.checkpoints import checkpoint, clear_tokens
 from harness.comparison import W8A8_TOLERANCE, assert_close
 from harness.server import MAX_TOKENS, serve
 from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.kernels.catalog import OUTPUT
 from pypto_moe.tools.workloads.accuracy import row_error
 
 SEPARATE = ["gate", "ffn_shared_expert_quant", "select_experts"]
+
+LINEARS = "w13", "w13_scale", "w2", "w2_scale"
 
 
 @pytest.mark.parametrize(
@@ -52,8 +55,8 @@ def test_kernels_read_the_loaded_weights():
     server(clear_tokens(model.block, 3))
     loaded = {parameter.data_ptr() for parameter in server.block.parameters()}
     fusion, experts = server.launches
-    assert {tensor.data_ptr() for tensor in fusion.tensors[1:7]} <= loaded
-    assert {experts.tensors[index].data_ptr() for index in (1, 2, 4, 5)} <= loaded
+    assert {fusion.tensors[name].data_ptr() for name in ("gate_weight", *LINEARS)} <= loaded
+    assert {experts.tensors[name].data_ptr() for name in LINEARS} <= loaded
 
 
 def test_compiles_as_one_graph():
@@ -73,7 +76,10 @@ def test_each_set_of_switches_has_compiled_graphs_of_its_own():
 @pytest.mark.parametrize(("family", "switches"), [("glm4_moe", "1,fused_experts"), ("qwen3_moe", "select_experts")])
 def test_every_variant_is_compiled_before_capture(family, switches):
     def variants(launches):
-        return {(launch.kernel, launch.config, tuple(tensor.dtype for tensor in launch.tensors)) for launch in launches}
+        return {
+            (launch.kernel, *launch.keywords.values(), *(tensor.dtype for tensor in launch.arguments()))
+            for launch in launches
+        }
 
     server, launches, before_capture = serve(checkpoint(family), switches), [], []
     server.worker.model_config.enforce_eager = False
@@ -88,5 +94,5 @@ def test_every_variant_is_compiled_before_capture(family, switches):
 
 
 def _zero(launch):
-    for index in launch.outputs:
-        launch.tensors[index].zero_()
+    for output in launch.having(OUTPUT).values():
+        output.zero_()

@@ -77,5 +77,5 @@ def bench(
     if plot:
         pictures.plot(rows, f"{title} ({source})", plot)
     if trace:
-        perfetto = pictures.swimlane(measure.profiles(subjects[0], chip), f"{title}, {counts[0]} tokens", trace)
+        perfetto = pictures.swimlane(measure.profiles(subjects[0], chip), chip, f"{title}, {counts[0]} tokens", trace)
         print(f"Wrote {trace} and {perfetto}", file=sys.stderr)

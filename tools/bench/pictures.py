@@ -12,7 +12,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from pypto_moe.interfaces.runtime.cpu.results import Profile, Task
 from pypto_moe.interfaces.runtime.files import write_atomically
-from pypto_moe.tools.workloads.base import CYCLES_PER_US
+from pypto_moe.kernels.chips import Chip
 
 FORMATS = (".png", ".svg", ".pdf")
 CORE_NAMES = {"AIC": "cube", "AIV": "vector"}
@@ -60,7 +60,7 @@ def _one_after_another(profiles: list[Profile]) -> Iterator[Task]:
         stages += len({task.stage for task in profile.tasks})
 
 
-def swimlane(profiles: list[Profile], title: str, path: Path) -> Path:
+def swimlane(profiles: list[Profile], chip: Chip, title: str, path: Path) -> Path:
     """Draw each core's tasks, and write them beside the picture for ui.perfetto.dev. Returns that file."""
     tasks = list(_one_after_another(profiles))
     total = sum(profile.cycles for profile in profiles)
@@ -83,7 +83,7 @@ def swimlane(profiles: list[Profile], title: str, path: Path) -> Path:
     ]
     for task in tasks:
         place = {"pid": 1 + list(CORE_NAMES).index(task.core_type), "tid": task.core + 1}
-        span = {"ts": task.start / CYCLES_PER_US, "dur": (task.end - task.start) / CYCLES_PER_US}
+        span = {"ts": task.start / chip.cycles_per_us, "dur": (task.end - task.start) / chip.cycles_per_us}
         events.append({"ph": "X", "name": f"stage {task.stage}", **place, **span})
     perfetto = path.with_suffix(".perfetto.json")
     write_atomically(perfetto, json.dumps({"traceEvents": events}).encode())

@@ -7,10 +7,11 @@ import torch
 from rich import box
 from rich.table import Table
 
+from pypto_moe.kernels.chips import ASCEND_910, Chip
 from pypto_moe.tools.bench import upstream
 from pypto_moe.tools.common.options import out
 from pypto_moe.tools.workloads import measure
-from pypto_moe.tools.workloads.base import CYCLES_PER_US, Workload
+from pypto_moe.tools.workloads.base import Workload
 
 COLUMNS = {  # key: heading, format, divisor
     "tokens": ("tokens", ",.0f", 1),
@@ -27,14 +28,14 @@ COLUMNS = {  # key: heading, format, divisor
 }
 
 
-def row_of(subject: Workload, npu: torch.device | None, soc: str) -> dict[str, Any]:
+def row_of(subject: Workload, npu: torch.device | None, chip: Chip) -> dict[str, Any]:
     arguments = subject.arguments(values=False)
     row: dict[str, Any] = {"op": subject.op, "tokens": subject.tokens}
-    row |= measure.measured(subject, npu) if npu else measure.modelled(subject, soc)
-    row["us"] = round(row["cycles"] / CYCLES_PER_US, 2)
-    row["floor_cycles"] = subject.floor_cycles(arguments)
+    row |= measure.measured(subject, npu, chip) if npu else measure.modelled(subject, chip)
+    row["us"] = round(row["cycles"] / 2)
+    row["floor_cycles"] = subject.floor_cycles(arguments, chip)
     row["compulsory_bytes"] = subject.compulsory_bytes(arguments)
-    row["upstream_cycles"] = upstream.cycles(subject) if soc == "910" and not npu else None
+    row["upstream_cycles"] = upstream.cycles(subject) if chip == ASCEND_910 and not npu else None
     rival = row["upstream_cycles"] or row.get("stock_cycles")
     row["speedup"] = round(rival / row["cycles"], 3) if rival else None
     return row

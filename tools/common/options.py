@@ -12,6 +12,7 @@ from pypto_moe.interfaces import checks
 from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.files import write_atomically
+from pypto_moe.kernels.chips import ASCEND_910, CHIPS, Chip
 from pypto_moe.tools.common import environment
 from pypto_moe.tools.common.presets import GROUPED_MATMUL, find_model
 from pypto_moe.tools.workloads import WORKLOADS, Gate, SharedExpert, device
@@ -71,19 +72,25 @@ def model_name(op: str, model: str | None) -> str:
     return model or (GROUPED_MATMUL if op == GroupedMatmul.op else "glm-4.5")
 
 
-def target(soc: str | None, index: int | None) -> tuple[torch.device | None, str]:
+def target(soc: str | None, index: int | None) -> tuple[torch.device | None, Chip]:
     """The NPU to run on, or None for the CPU tools, and the chip either way."""
     if soc is not None:
-        checks.one_of("--soc", soc, ("910", "950"))
+        checks.one_of("--soc", soc, CHIPS)
         if index is not None:
             raise ValueError("--soc models a chip on the CPU and --device runs on one: give only one of them")
-        return None, soc
+        return None, CHIPS[soc]
     found = device.find(index)
-    return found, npu.soc() if found else "910"
+    return found, npu.chip() if found else ASCEND_910
 
 
-def write_report(path: Path | None, command: str, soc: str, results: list[dict[str, Any]]) -> None:
+def write_report(path: Path | None, command: str, chip: Chip, results: list[dict[str, Any]]) -> None:
     if path:
-        report = {"format": 1, "command": command, "soc": soc, "versions": environment.versions(), "results": results}
+        report = {
+            "format": 1,
+            "command": command,
+            "soc": chip.name,
+            "versions": environment.versions(),
+            "results": results,
+        }
         strict = json.loads(json.dumps(report), parse_constant=str)  # JSON has no NaN
         write_atomically(path, json.dumps(strict, indent=1).encode())

@@ -2,8 +2,10 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from pypto_moe.interfaces.model_config import MoEConfig
+from pypto_moe.kernels import specs
 
 PRESETS = {
     "glm-4.5": MoEConfig(5120, 160, 8, 1536, factor=2.5),
@@ -13,15 +15,20 @@ PRESETS = {
 }
 TP_SIZES = (1, 2, 4, 8, 16)
 
-# --quant: (type of the weights, or None for that of the activations; activations are quantised; smooth scales)
+
+class Scheme(NamedTuple):
+    format: specs.Format
+    smooth: bool = False
+
+
 SCHEMES = {
-    "w8a8": ("int8", True, False),
-    "w8a8-smooth": ("int8", True, True),
-    "w8a16": ("int8", False, False),
-    "fp8": ("fp8", True, False),
-    "fp8-smooth": ("fp8", True, True),
-    "fp8-a16": ("fp8", False, False),
-    "none": (None, False, False),
+    "w8a8": Scheme(specs.W8A8),
+    "w8a8-smooth": Scheme(specs.W8A8, smooth=True),
+    "w8a16": Scheme(specs.W8A16),
+    "fp8": Scheme(specs.FP8),
+    "fp8-smooth": Scheme(specs.FP8, smooth=True),
+    "fp8-a16": Scheme(specs.FP8_A16),
+    "none": Scheme(specs.UNQUANTIZED),
 }
 
 # The default for the grouped matmul. 72 tokens make m=576.

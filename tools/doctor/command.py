@@ -16,6 +16,7 @@ from rich.console import Console
 from pypto_moe.interfaces import tilings
 from pypto_moe.interfaces.runtime.cpu.emulator import requirements
 from pypto_moe.interfaces.runtime.files import cache_dir, user_table_path
+from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.tools.common.environment import DRIVER_INFO, cann, driver, installed, release
 
@@ -60,7 +61,7 @@ def _driver(soc: str) -> Finding:
     if (version := driver()) is None:
         return Finding("driver", f"unknown version: {DRIVER_INFO} names none")
     number = release(version)
-    is_too_old = number is not None and number < OLDEST_DRIVER and soc != "950" and _has_own_pypto()
+    is_too_old = number is not None and number < OLDEST_DRIVER and soc != ASCEND_950.name and _has_own_pypto()
     remedy = f"The PyPTO of CANN {cann()} launches nothing on it. Install driver {OLDEST_DRIVER} or later."
     return Finding("driver", version, remedy if is_too_old else "")
 
@@ -102,7 +103,7 @@ def _npu() -> Iterator[Finding]:
         yield Finding("torch_npu", f"{version} is installed but cannot load: {message}", remedy)
     yield Finding("CANN", cann() or "not set up", "" if cann() else SET_UP_CANN)
     found, soc = (
-        _probe("from pypto_moe.interfaces.runtime import npu; print(npu.soc())") if loads else (False, "unknown")
+        _probe("from pypto_moe.interfaces.runtime import npu; print(npu.chip())") if loads else (False, "unknown")
     )
     yield Finding("SoC", soc, "Check the driver with `npu-smi info`." if loads and not found else "")
     yield _driver(soc)
@@ -169,7 +170,7 @@ def _files() -> Iterator[Finding]:
     except OSError as error:
         yield Finding("cache", str(error), "Set PYPTO_MOE_CACHE to a folder that you can write.")
     try:
-        tilings.choose("910", Problem("select_experts", 1, experts=8))
+        tilings.choose(ASCEND_910, Problem("select_experts", 1, experts=8))
         yield Finding("tuning table", str(user_table_path()) if user_table_path().exists() else "shipped only")
     except ValueError as error:
         yield Finding("tuning table", "unusable", str(error))

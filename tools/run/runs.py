@@ -9,13 +9,13 @@ import typer
 from pypto_moe.interfaces import checks
 from pypto_moe.interfaces.layer.checkpoint import Checkpoint
 from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 from pypto_moe.tools.common import options
 from pypto_moe.tools.common.options import out
 from pypto_moe.tools.common.presets import find_model
 from pypto_moe.tools.run.layer_check import check_layer
 from pypto_moe.tools.workloads import accuracy, measure
-from pypto_moe.tools.workloads.base import CYCLES_PER_US
 from pypto_moe.tools.workloads.device import replay_us
 
 SHOWN_TOKENS = 4
@@ -26,8 +26,8 @@ CPU_PLACES = {
 }
 
 
-def _place(npu: torch.device | None, soc: str) -> str:
-    return f"{npu} (Ascend {soc})" if npu else CPU_PLACES[dispatch.cpu_runner()]
+def _place(npu: torch.device | None, chip: Chip) -> str:
+    return f"{npu} (Ascend {chip})" if npu else CPU_PLACES[dispatch.cpu_runner()]
 
 
 def _require_match(errors: accuracy.Accuracy) -> None:
@@ -39,7 +39,7 @@ def _require_match(errors: accuracy.Accuracy) -> None:
 def run_layer(folder: Path, layer: int, quant: str, tokens: int, seed: int, device: int | None) -> None:
     checks.one_of("--quant", quant, ("w8a8", "none"))
     checks.integer("--tokens", tokens, 1, MAX_TOKENS)
-    npu, soc = options.target(None, device)
+    npu, chip = options.target(None, device)
     source = Checkpoint(folder.expanduser(), layer)
     shape = source.config
     sizes = f"H={shape.hidden}, E={shape.experts}, K={shape.top_k}, I={shape.intermediate}"
@@ -47,7 +47,7 @@ def run_layer(folder: Path, layer: int, quant: str, tokens: int, seed: int, devi
     with options.progress() as progress:
         outcome = check_layer(source, None if quant == "none" else quant, tokens, seed, npu, progress.track)
     load = outcome.load
-    out.print(f"ran on      {_place(npu, soc)}")
+    out.print(f"ran on      {_place(npu, chip)}")
     out.print(f"error       {outcome.errors['layer'].value:.2%} in the worst row, against the unquantised maths")
     out.print(f"routing     {outcome.agreeing_tokens} of {tokens} tokens agree on their experts")
     out.print(f"load        {sum(map(bool, load))} of {len(load)} experts got tokens, at most {max(load)} each")
@@ -60,7 +60,7 @@ def run_fusion(model: str | None, tp: int | None, tokens: int, gate_dtype: str, 
     model = options.model_name("moe_fusion", model)
     shape = find_model(model)
     subject = options.workload("moe_fusion", shape, tokens, tp, gate_dtype)
-    npu, soc = options.target(None, device)
+    npu, chip = options.target(None, device)
     on_host = subject.arguments(seed)
     arguments = subject.to_device(on_host, npu or "cpu")
     sizes = f"H={shape.hidden}, E={shape.experts}, K={shape.top_k}, I={len(on_host['w2'])}"
@@ -68,7 +68,7 @@ def run_fusion(model: str | None, tp: int | None, tokens: int, gate_dtype: str, 
 
     started = time.perf_counter()
     weights, ids, _ = result = [tensor.cpu() for tensor in subject.call(arguments)]
-    out.print(f"ran on      {_place(npu, soc)}; the first call took {time.perf_counter() - started:.1f} s")
+    out.print(f"ran on      {_place(npu, chip)}; the first call took {time.perf_counter() - started:.1f} s")
     for token in range(min(tokens, SHOWN_TOKENS)):
         chosen = "  ".join(f"{i:3d}:{w:.2f}" for i, w in zip(ids[token].tolist(), weights[token].tolist(), strict=True))
         out.print(f"{'' if token else 'experts':12}token {token}  {chosen}", soft_wrap=True)
@@ -83,4 +83,4 @@ def run_fusion(model: str | None, tp: int | None, tokens: int, gate_dtype: str, 
         out.print(f"time        {replay_us(lambda: subject.call(arguments)):.1f} us, measured under graph replay")
     else:
         cycles = measure.cycles(subject)
-        out.print(f"time        {cycles:,} cycles = {cycles / CYCLES_PER_US:.1f} us, modelled for an Ascend 910B1")
+        out.print(f"time        {cycles:,} cycles = {cycles / chip.cycles_per_us:.1f} us, modelled for an Ascend 910B1")

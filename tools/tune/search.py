@@ -19,14 +19,15 @@ from pypto_moe.interfaces import tilings
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.cpu import host, toolchain
 from pypto_moe.interfaces.runtime.files import cache_dir
-from pypto_moe.kernels import config
+from pypto_moe.kernels import sizes
+from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.space import Choose, build_tiling, default_tiling
-from pypto_moe.kernels.tiling.table import Entry, Scheduling, tiling_from_json
+from pypto_moe.kernels.tiling.table import Entry, Scheduling, tiling_from_json, tiling_to_json
 from pypto_moe.tools.verify import verification
 from pypto_moe.tools.verify.verification import Verdict
 from pypto_moe.tools.workloads import device, measure
-from pypto_moe.tools.workloads.base import CYCLES_PER_US, Workload
+from pypto_moe.tools.workloads.base import Workload
 
 REACH = 4  # options on either side of the default that a choice may move
 MAX_REPEATS = 60  # this many known tilings in a row end the search
@@ -55,15 +56,15 @@ class SchedulingJudge(Judge, Protocol):
 class CostModelJudge:
     source = "cost_model"
 
-    def __init__(self, workload: Workload, problem: Problem, soc: str) -> None:
-        self.workload, self.problem, self.soc = workload, problem, soc
-        self.launch = next(launch for launch in measure.modelled_launches(workload, soc) if launch.problem == problem)
+    def __init__(self, workload: Workload, problem: Problem, chip: Chip) -> None:
+        self.workload, self.problem, self.chip = workload, problem, chip
+        self.launch = next(launch for launch in measure.modelled_launches(workload, chip) if launch.problem == problem)
 
     def cycles(self, tiling: Any) -> int:
-        return host.model(self.launch.with_tiling(tiling), self.soc).cycles
+        return host.model(self.launch.with_tiling(tiling), self.chip).cycles
 
     def verify(self, tiling: Any) -> Verdict:
-        return verification.on_host(self.workload.for_verifying(), self.soc, tilings={self.problem: tiling})
+        return verification.on_host(self.workload.for_verifying(), self.chip, tilings={self.problem: tiling})
 
 
 def _on_device(
@@ -71,11 +72,11 @@ def _on_device(
 ) -> Any:
     target = device.find(index)
     assert target is not None
-    with tilings.on_trial(npu.soc(), problem, tiling, scheduling):
+    with tilings.on_trial(npu.chip(), problem, tiling, scheduling):
         if not timing:
-            return verification.on_device(workload, target, verdict=verification.before_device(workload, npu.soc()))
+            return verification.on_device(workload, target, verdict=verification.before_device(workload, npu.chip()))
         arguments = workload.to_device(workload.arguments(), target)
-        return round(device.replay_us(lambda: workload.call(arguments)) * CYCLES_PER_US)
+        return round(device.replay_us(lambda: workload.call(arguments)) * npu.chip().cycles_per_us)
 
 
 class DeviceJudge:
@@ -100,10 +101,10 @@ class DeviceJudge:
         return self._call(tiling, timing=False)
 
 
-def _open_study(soc: str, problem: Problem, source: str) -> optuna.Study:
+def _open_study(chip: Chip, problem: Problem, source: str) -> optuna.Study:
     """The journal of earlier trials, so that a search resumes. A change to the kernels starts a new one."""
-    digest = hashlib.sha256(f"{soc} {problem} {source} {toolchain.pypto_version()}".encode())
-    for path in sorted(Path(config.__file__).parent.rglob("*.py")):
+    digest = hashlib.sha256(f"{chip} {problem} {source} {toolchain.pypto_version()}".encode())
+    for path in sorted(Path(sizes.__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
     journal = cache_dir() / "tuning" / f"{digest.hexdigest()[:16]}.log"
     journal.parent.mkdir(exist_ok=True)
@@ -128,12 +129,14 @@ def _numbers(tiling: Any) -> list[int]:
     return [n for field in dataclasses.astuple(tiling) for n in (field if isinstance(field, tuple) else [field])]
 
 
-def _steps_to(problem: Problem, tiling: Any) -> dict[str, int]:
+def _steps_to(chip: Chip, problem: Problem, tiling: Any) -> dict[str, int]:
     """The steps that build `tiling`, or the nearest one, found a choice at a time."""
     steps: dict[str, int] = {}
 
     def misses(name: str, step: int) -> tuple[int, int]:
-        built = build_tiling(problem, _stepping(lambda asked: step if asked == name else steps.setdefault(asked, 0)))
+        built = build_tiling(
+            chip, problem, _stepping(lambda asked: step if asked == name else steps.setdefault(asked, 0))
+        )
         return sum(map(operator.ne, _numbers(built), _numbers(tiling))), abs(step)
 
     misses("", 0)
@@ -143,17 +146,20 @@ def _steps_to(problem: Problem, tiling: Any) -> dict[str, int]:
     return steps
 
 
-def _starting_points(problem: Problem, soc: str) -> list[dict[str, int]]:
+def _starting_points(problem: Problem, chip: Chip) -> list[dict[str, int]]:
     """The steps of the default, and of the tuned problems that are most like this one."""
 
-    def distance(key: tuple[str, Problem]) -> tuple[float, bool, bool]:
-        sizes = zip(key[1][1:5], problem[1:5], strict=True)
-        ratio = sum(abs(math.log((theirs + 1) / (ours + 1))) for theirs, ours in sizes)
-        return ratio, key[1].operands != problem.operands, key[0] != soc
+    def distance(key: tuple[Chip, Problem]) -> tuple[float, bool, bool]:
+        pairs = zip(key[1][1:5], problem[1:5], strict=True)
+        ratio = sum(abs(math.log((theirs + 1) / (ours + 1))) for theirs, ours in pairs)
+        return ratio, key[1].operands != problem.operands, key[0] != chip
 
     known = {key: entry for _, table in reversed(tilings.tables()) for key, entry in table.items()}
     nearest = sorted((key for key in known if key[1].op == problem.op), key=distance)[:3]
-    return [_steps_to(problem, default_tiling(problem)), *(_steps_to(key[1], known[key].tiling) for key in nearest)]
+    return [
+        _steps_to(chip, problem, default_tiling(chip, problem)),
+        *(_steps_to(*key, known[key].tiling) for key in nearest),
+    ]
 
 
 def _near(best: dict[str, int]) -> dict[str, int]:
@@ -165,11 +171,11 @@ def _near(best: dict[str, int]) -> dict[str, int]:
     return {name: step for name, step in best.items() if name not in free} | nudged
 
 
-def _propose(study: optuna.Study, problem: Problem, steps: dict[str, int]) -> tuple[optuna.Trial, Any]:
+def _propose(study: optuna.Study, chip: Chip, problem: Problem, steps: dict[str, int]) -> tuple[optuna.Trial, Any]:
     """The sampler makes the choices that `steps` leaves open."""
     study.enqueue_trial(steps)
     trial = study.ask()
-    return trial, build_tiling(problem, _stepping(lambda name: trial.suggest_int(name, -REACH, REACH)))
+    return trial, build_tiling(chip, problem, _stepping(lambda name: trial.suggest_int(name, -REACH, REACH)))
 
 
 def _verified(judge: Judge, tiling: Any, cycles: int) -> Entry | None:
@@ -212,7 +218,7 @@ def _with_best_scheduling(
 
 def search(
     problem: Problem,
-    soc: str,
+    chip: Chip,
     judge: Judge,
     trials: int,
     seconds: float,
@@ -225,8 +231,8 @@ def search(
     """
     end = time.monotonic() + seconds
     deadline = end - seconds * SCHEDULING_SHARE if isinstance(judge, SchedulingJudge) else end
-    study = _open_study(soc, problem, judge.source)
-    like = default_tiling(problem)
+    study = _open_study(chip, problem, judge.source)
+    like = default_tiling(chip, problem)
     tried: dict[Any, int | None] = {
         tiling_from_json(trial.user_attrs["tiling"], like): trial.user_attrs["cycles"]
         for trial in study.trials
@@ -242,19 +248,19 @@ def search(
             on_trial()
         return tried[tiling]
 
-    repeats, starts = 0, _starting_points(problem, soc)
+    repeats, starts = 0, _starting_points(problem, chip)
     while not tried or (len(tried) < trials and repeats < MAX_REPEATS and time.monotonic() < deadline):
         if stop.is_set():
             return None
         finished = study.get_trials(deepcopy=False, states=[optuna.trial.TrialState.COMPLETE])
         steps = starts.pop(0) if starts else _near(study.best_params) if finished else {}
-        trial, tiling = _propose(study, problem, steps)
+        trial, tiling = _propose(study, chip, problem, steps)
         repeats = repeats + 1 if tiling in tried else 0
         cycles = cycles_of(tiling)
-        trial.set_user_attr("tiling", dataclasses.asdict(tiling))
+        trial.set_user_attr("tiling", tiling_to_json(tiling))
         trial.set_user_attr("cycles", cycles)
         study.tell(trial, cycles, optuna.trial.TrialState.COMPLETE if cycles else optuna.trial.TrialState.FAIL)
-    in_use = tilings.choose(soc, problem)
+    in_use = tilings.choose(chip, problem)
     cycles_of(in_use.tiling)  # never end up slower than today
 
     ranking = sorted(((cycles, tiling) for tiling, cycles in tried.items() if cycles), key=lambda pair: pair[0])

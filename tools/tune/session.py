@@ -11,6 +11,7 @@ from filelock import FileLock
 from pypto_moe.interfaces import tilings
 from pypto_moe.interfaces.runtime.cpu import pool, toolchain
 from pypto_moe.interfaces.runtime.files import cache_dir, write_atomically
+from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.table import Entry, read_table, table_text
 from pypto_moe.tools.common import options
@@ -19,15 +20,15 @@ from pypto_moe.tools.tune import search
 from pypto_moe.tools.workloads.base import Workload
 
 
-def _store(path: Path, soc: str, problem: Problem, entry: Entry) -> None:
+def _store(path: Path, chip: Chip, problem: Problem, entry: Entry) -> None:
     with FileLock(cache_dir() / "table.lock"):
         table = read_table(path) if path.exists() else {}
-        write_atomically(path, table_text(table | {(soc, problem): entry}).encode())
+        write_atomically(path, table_text(table | {(chip, problem): entry}).encode())
     tilings.reload()
 
 
 def tune_all(
-    jobs: dict[Problem, Workload], npu: torch.device | None, chip: str, trials: int, budget: float, path: Path
+    jobs: dict[Problem, Workload], npu: torch.device | None, chip: Chip, trials: int, budget: float, path: Path
 ) -> bool:
     """Whether every problem got a tiling."""
     if path.exists():

@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pypto_moe.interfaces.runtime.cpu.results import Access, Op, Trace
+from pypto_moe.kernels.chips import Chip
 
 
 class Program(NamedTuple):
-    soc: str
+    chip: Chip
     trace: Trace
     instructions: list[Op]
 
@@ -64,8 +65,8 @@ SATURATION_ON = 0
 def _cast_path(program: Program) -> Iterator[str]:
     for op in _named(program.trace.ops, "CAST"):
         source, target = op.inputs[0].dtype, op.outputs[0].dtype
-        if target not in CASTS.get(source, ()) and not (program.soc == "950" and (source, target) in CASTS_OF_950):
-            yield f"{_at(op)} goes from {source} to {target}, which the {program.soc} cannot do in one step"
+        if target not in CASTS.get(source, ()) and not (program.chip.has_fp8 and (source, target) in CASTS_OF_950):
+            yield f"{_at(op)} goes from {source} to {target}, which the {program.chip} cannot do in one step"
 
 
 @rule("api/datatype/SaturationMode.md")
@@ -102,11 +103,11 @@ ACCUMULATORS_OF_950 = {**ACCUMULATORS, "FP8E4M3": {"FP16", "BF16", "FP32"}}
 
 @rule("api/operation/pypto-matmul.md")
 def _matmul_dtype(program: Program) -> Iterator[str]:
-    accumulators = ACCUMULATORS_OF_950 if program.soc == "950" else ACCUMULATORS
+    accumulators = ACCUMULATORS_OF_950 if program.chip.has_fp8 else ACCUMULATORS
     for op in _named(program.trace.ops, "A_MUL"):
         operand, result = op.inputs[0].dtype, op.outputs[0].dtype
         if result not in accumulators.get(operand, ()):
-            yield f"{_at(op)} multiplies {operand} into {result}, which the {program.soc} cannot"
+            yield f"{_at(op)} multiplies {operand} into {result}, which the {program.chip} cannot"
 
 
 @rule("api/operation/pypto-matmul.md")

@@ -143,6 +143,5 @@ def _room_for_loads(program: Program, launch: Launch) -> Iterator[str]:
     arguments, known = _arguments_by_slot(program), over_reads.spare_rows(launch, ())
     for root in program.roots:
         for slot, place in _row_major_operands(program, root):
-            if slot in arguments and arguments[slot] not in known:
-                name = program.arguments[arguments[slot]]
+            if slot in arguments and (name := program.arguments[arguments[slot]]) not in known:
                 yield f"a matmul of {program.kernel} may read past the end of {name}, which gets no room ({place})"

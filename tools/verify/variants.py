@@ -10,6 +10,7 @@ import torch
 from pypto_moe.interfaces import checks
 from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.kernels.chips import Chip
 from pypto_moe.tools.common import options
 from pypto_moe.tools.verify import verification
 from pypto_moe.tools.verify.verification import Verdict
@@ -25,8 +26,8 @@ class Variant(NamedTuple):
 
 
 def _identity(launch: Launch, nz: bool) -> tuple[Any, ...]:
-    tensors = tuple((tensor.dtype, tensor.shape) for tensor in launch.tensors)
-    return launch.kernel, launch.config, tensors, nz and any(host.fits_nz(launch.tensors[i]) for i in launch.weights)
+    tensors = tuple((tensor.dtype, tensor.shape) for tensor in launch.arguments())
+    return launch.kernel, *launch.keywords.values(), tensors, host.nz_weights(launch, nz)
 
 
 def variants(
@@ -35,7 +36,7 @@ def variants(
     tps: list[int | None],
     counts: list[int] | None,
     every_type: bool,
-    soc: str,
+    chip: Chip,
 ) -> Iterator[Variant]:
     """One workload for each distinct compiled kernel."""
     seen = set()
@@ -48,7 +49,7 @@ def variants(
         ):
             subject = options.workload(op, model, count, tp, gate_dtype, quant=quant, dtype=dtype)
             subject = dataclasses.replace(subject.for_verifying(), tokens=count) if counts else subject.for_verifying()
-            key = tuple(_identity(launch, nz) for launch in subject.launches(soc))
+            key = tuple(_identity(launch, nz) for launch in subject.launches(chip))
             if key not in seen:
                 seen.add(key)
                 details = f" {dtype} gate={gate_dtype} {'NZ' if nz else 'ND'}" if every_type else ""
@@ -62,12 +63,12 @@ def _on_npu(variant: Variant, index: int, verdict: Verdict) -> Verdict:
     return verification.on_device(variant.workload, target, variant.nz, verdict)
 
 
-def check(variant: Variant, npu: torch.device | None, soc: str) -> dict[str, Any]:
+def check(variant: Variant, npu: torch.device | None, chip: Chip) -> dict[str, Any]:
     label, subject, nz = variant
     if npu is None:
-        verdict = verification.on_host(subject, soc, nz)
+        verdict = verification.on_host(subject, chip, nz)
     else:
-        verdict = verification.before_device(subject, soc, nz)
+        verdict = verification.before_device(subject, chip, nz)
         try:
             verdict = verification.in_own_process(_on_npu, variant, npu.index, verdict)
         except RuntimeError as error:

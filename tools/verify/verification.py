@@ -13,6 +13,7 @@ import torch
 from pypto_moe.interfaces.runtime.cpu import host, toolchain
 from pypto_moe.interfaces.runtime.cpu.emulator import requirements
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.kernels.chips import ASCEND_910, Chip
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.tools.verify import chip_rules, code_rules
 from pypto_moe.tools.workloads import accuracy, device
@@ -47,64 +48,64 @@ class Verdict:
         self.seconds += time.perf_counter() - started
 
 
-def why_not_emulated(soc: str) -> str | None:
-    return requirements.missing() if soc == "910" else "The emulator models a 910 only."
+def why_not_emulated(chip: Chip) -> str | None:
+    return requirements.missing() if chip == ASCEND_910 else "The emulator models a 910 only."
 
 
 def _tiled(launch: Launch, tilings: Tilings | None) -> Launch:
     return launch.with_tiling(tilings[launch.problem]) if tilings and launch.problem in tilings else launch
 
 
-def check_code(launch: Launch, soc: str, nz: bool = True) -> tuple[list[str], int]:
+def check_code(launch: Launch, chip: Chip, nz: bool = True) -> tuple[list[str], int]:
     """Compile the launch, generate its code, and apply the rules. Returns what is wrong, and the workspace."""
-    compiled = host.compile_fully(launch, soc, nz)
+    compiled = host.compile_fully(launch, chip, nz)
     failures = [f"log: {line}" for line in compiled.errors]
-    failures += chip_rules.violations(chip_rules.Program(soc, host.graph(launch, soc, nz), compiled.instructions))
-    return failures + code_rules.violations(host.generate(launch, soc, nz), launch), compiled.workspace_bytes
+    failures += chip_rules.violations(chip_rules.Program(chip, host.graph(launch, chip, nz), compiled.instructions))
+    return failures + code_rules.violations(host.generate(launch, chip, nz), launch), compiled.workspace_bytes
 
 
-def check_interpreted(launch: Launch, soc: str, nz: bool = True) -> list[str]:
+def check_interpreted(launch: Launch, chip: Chip, nz: bool = True) -> list[str]:
     """Run the launch in the interpreter, again between the compiler's passes, and apply the rules to its accesses."""
-    trace, compiled = host.verify(launch, soc, nz)
+    trace, compiled = host.verify(launch, chip, nz)
     failures = [f"log: {line}" for line in compiled.errors]
     failures += [f"passes: {text}" for text in compiled.checkpoint_failures]
-    return failures + chip_rules.violations(chip_rules.Program(soc, trace, compiled.instructions))
+    return failures + chip_rules.violations(chip_rules.Program(chip, trace, compiled.instructions))
 
 
-def _add_code_checks(verdict: Verdict, workload: Workload, soc: str, nz: bool, tilings: Tilings | None) -> None:
+def _add_code_checks(verdict: Verdict, workload: Workload, chip: Chip, nz: bool, tilings: Tilings | None) -> None:
     with verdict.checking("generated code"):
-        for launch in workload.launches(soc):
-            failures, workspace = check_code(_tiled(launch, tilings), soc, nz)
+        for launch in workload.launches(chip):
+            failures, workspace = check_code(_tiled(launch, tilings), chip, nz)
             verdict.failures += failures
             verdict.workspace_bytes = max(verdict.workspace_bytes or 0, workspace)
-    if not why_not_emulated(soc):
+    if not why_not_emulated(chip):
         with verdict.checking("emulator"):
             arguments = workload.arguments()
-            result = workload.call_through(arguments, lambda launch: host.emulate(_tiled(launch, tilings), nz), soc)
+            result = workload.call_through(arguments, lambda launch: host.emulate(_tiled(launch, tilings), nz), chip)
             verdict.add(workload.check(arguments, result), "emulated ")
 
 
-def on_host(workload: Workload, soc: str, nz: bool = True, tilings: Tilings | None = None) -> Verdict:
+def on_host(workload: Workload, chip: Chip, nz: bool = True, tilings: Tilings | None = None) -> Verdict:
     """The variant that is served is compiled and emulated. The interpreter may get a smaller one."""
     verdict = Verdict()
-    _add_code_checks(verdict, workload, soc, nz, tilings)
+    _add_code_checks(verdict, workload, chip, nz, tilings)
 
     def interpret(launch: Launch) -> None:
-        verdict.failures += check_interpreted(_tiled(launch, tilings), soc, nz)
+        verdict.failures += check_interpreted(_tiled(launch, tilings), chip, nz)
 
     with verdict.checking("interpreter"):
         small = workload.for_interpreting()
         arguments = small.arguments()
-        verdict.add(small.check_interpreted(arguments, small.call_through(arguments, interpret, soc), soc))
+        verdict.add(small.check_interpreted(arguments, small.call_through(arguments, interpret, chip), chip))
     verdict.failures = list(dict.fromkeys(verdict.failures))
     return verdict
 
 
-def before_device(workload: Workload, soc: str, nz: bool = True) -> Verdict:
+def before_device(workload: Workload, chip: Chip, nz: bool = True) -> Verdict:
     """The checks of generated code, if the CPU tools support this PyPTO. What fails them could hang a chip."""
     verdict = Verdict()
     if toolchain.release():
-        _add_code_checks(verdict, workload, soc, nz, None)
+        _add_code_checks(verdict, workload, chip, nz, None)
     return verdict
 
 

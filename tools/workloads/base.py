@@ -12,13 +12,9 @@ from pypto_moe.interfaces import checks
 from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.kernels.chips import ASCEND_910, Chip
 from pypto_moe.kernels.tiling.problem import BUCKETS, MAX_TOKENS, Problem, bucket
 from pypto_moe.tools.workloads.accuracy import Accuracy
-
-CYCLES_PER_US = 1800
-BYTES_PER_CYCLE = 1.6e6 / CYCLES_PER_US
-INT8_OPS_PER_CYCLE = 727e6 / CYCLES_PER_US
-HALF_OPS_PER_CYCLE = 364e6 / CYCLES_PER_US
 
 Arguments = dict[str, Any]
 
@@ -78,7 +74,7 @@ class Workload(abc.ABC):
         """What any kernel must read and write, each byte once."""
 
     @abc.abstractmethod
-    def arithmetic_cycles(self, arguments: Arguments) -> float:
+    def arithmetic_us(self, arguments: Arguments, chip: Chip) -> float:
         """The matmuls at the chip's peak rate."""
 
     def arguments(self, seed: int = 0, values: bool = True) -> Arguments:
@@ -93,26 +89,27 @@ class Workload(abc.ABC):
     def call(self, arguments: Arguments) -> Any:
         return getattr(pypto_moe, self.op)(**arguments)
 
-    def call_through(self, arguments: Arguments, handler: Callable[[Launch], object], soc: str = "910") -> Any:
-        with dispatch.intercept(handler, soc):
+    def call_through(self, arguments: Arguments, handler: Callable[[Launch], object], chip: Chip = ASCEND_910) -> Any:
+        with dispatch.intercept(handler, chip):
             return self.call(arguments)
 
-    def launches(self, soc: str = "910") -> list[Launch]:
+    def launches(self, chip: Chip = ASCEND_910) -> list[Launch]:
         """What the public call would launch. Nothing runs."""
         launches: list[Launch] = []
-        self.call_through(self.arguments(values=False), launches.append, soc)
+        self.call_through(self.arguments(values=False), launches.append, chip)
         return launches
 
     def check(self, arguments: Arguments, actual: Any) -> Accuracy:
         """Compare a result with the plain torch reference. `arguments` are on the CPU."""
         return self.compare(arguments, actual, getattr(pypto_moe.reference, self.op)(**arguments))
 
-    def check_interpreted(self, arguments: Arguments, actual: Any, soc: str) -> Accuracy:
-        """Like `check`, for a result of the interpreter with the kernel for `soc`."""
+    def check_interpreted(self, arguments: Arguments, actual: Any, chip: Chip) -> Accuracy:
+        """Like `check`, for a result of the interpreter with the kernel for `chip`."""
         return self.check(arguments, actual)
 
-    def floor_cycles(self, arguments: Arguments) -> int:
-        return round(max(self.compulsory_bytes(arguments) / BYTES_PER_CYCLE, self.arithmetic_cycles(arguments)))
+    def floor_cycles(self, arguments: Arguments, chip: Chip = ASCEND_910) -> int:
+        moving = self.compulsory_bytes(arguments) / chip.bytes_per_us
+        return round(max(moving, self.arithmetic_us(arguments, chip)) * chip.cycles_per_us)
 
     def for_verifying(self) -> "Workload":
         """The same kernel variants with few tokens, ending in a padded block."""

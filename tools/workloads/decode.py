@@ -5,11 +5,10 @@ from typing import Any
 import torch
 
 from pypto_moe import reference
+from pypto_moe.kernels.chips import Chip
 from pypto_moe.tools.workloads import accuracy
 from pypto_moe.tools.workloads.accuracy import Accuracy
 from pypto_moe.tools.workloads.base import (
-    HALF_OPS_PER_CYCLE,
-    INT8_OPS_PER_CYCLE,
     Arguments,
     Draw,
     Workload,
@@ -33,8 +32,8 @@ class Gate(Workload):
     def compulsory_bytes(self, arguments: Arguments) -> int:
         return tensor_bytes(arguments) + self.tokens * self.model.experts * 4
 
-    def arithmetic_cycles(self, arguments: Arguments) -> float:
-        return 2 * self.tokens * self.model.hidden * self.model.experts / HALF_OPS_PER_CYCLE
+    def arithmetic_us(self, arguments: Arguments, chip: Chip) -> float:
+        return 2 * self.tokens * self.model.hidden * self.model.experts / chip.ops_per_us_16bit
 
 
 class SelectExperts(Workload):
@@ -52,7 +51,7 @@ class SelectExperts(Workload):
     def compulsory_bytes(self, arguments: Arguments) -> int:
         return tensor_bytes(arguments) + self.tokens * self.model.top_k * 8
 
-    def arithmetic_cycles(self, arguments: Arguments) -> float:
+    def arithmetic_us(self, arguments: Arguments, chip: Chip) -> float:
         return 0
 
 
@@ -78,8 +77,8 @@ class SharedExpert(Workload):
     def compulsory_bytes(self, arguments: Arguments) -> int:
         return tensor_bytes(arguments) + arguments["hidden_states"].nbytes
 
-    def arithmetic_cycles(self, arguments: Arguments) -> float:
-        return 6 * self.tokens * self.model.hidden * self.intermediate / INT8_OPS_PER_CYCLE
+    def arithmetic_us(self, arguments: Arguments, chip: Chip) -> float:
+        return 6 * self.tokens * self.model.hidden * self.intermediate / chip.ops_per_us_8bit
 
 
 class MoeFusion(SharedExpert):
@@ -102,8 +101,8 @@ class MoeFusion(SharedExpert):
     def compulsory_bytes(self, arguments: Arguments) -> int:
         return super().compulsory_bytes(arguments) + self.tokens * self.model.top_k * 8
 
-    def arithmetic_cycles(self, arguments: Arguments) -> float:
-        return super().arithmetic_cycles(arguments) + Gate(**vars(self)).arithmetic_cycles(arguments)
+    def arithmetic_us(self, arguments: Arguments, chip: Chip) -> float:
+        return super().arithmetic_us(arguments, chip) + Gate(**vars(self)).arithmetic_us(arguments, chip)
 
     def unfused(self) -> list[Workload]:
         return [Gate(**vars(self)), SelectExperts(**vars(self)), SharedExpert(**vars(self))]

@@ -10,33 +10,34 @@ from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.interfaces.runtime.cpu.results import Profile
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.kernels.chips import ASCEND_910, Chip
 from pypto_moe.tools.workloads import device, stock
-from pypto_moe.tools.workloads.base import CYCLES_PER_US, Arguments, Workload
+from pypto_moe.tools.workloads.base import Arguments, Workload
 
 
-def modelled_launches(workload: Workload, soc: str = "910", arguments: Arguments | None = None) -> list[Launch]:
+def modelled_launches(workload: Workload, chip: Chip = ASCEND_910, arguments: Arguments | None = None) -> list[Launch]:
     """The launches of the public call, each with the values that steer its control flow."""
     launches = []
 
     def record(launch: Launch) -> None:
         launches.append(launch)
-        if launch.plans:  # the cost model sees the values of inputs, but none that a kernel computes
+        if launch.kernel.plans:  # the cost model sees the values of inputs, but none that a kernel computes
             dispatch.run_on_cpu(launch)
 
-    workload.call_through(arguments or workload.arguments(values=False), record, soc)
+    workload.call_through(arguments or workload.arguments(values=False), record, chip)
     return launches
 
 
-def profiles(workload: Workload, soc: str = "910") -> list[Profile]:
-    return [host.model(launch, soc) for launch in modelled_launches(workload, soc)]
+def profiles(workload: Workload, chip: Chip = ASCEND_910) -> list[Profile]:
+    return [host.model(launch, chip) for launch in modelled_launches(workload, chip)]
 
 
-def cycles(workload: Workload, soc: str = "910") -> int:
-    return sum(profile.cycles for profile in profiles(workload, soc))
+def cycles(workload: Workload, chip: Chip = ASCEND_910) -> int:
+    return sum(profile.cycles for profile in profiles(workload, chip))
 
 
-def modelled(workload: Workload, soc: str = "910") -> dict[str, Any]:
-    runs = profiles(workload, soc)
+def modelled(workload: Workload, chip: Chip = ASCEND_910) -> dict[str, Any]:
+    runs = profiles(workload, chip)
     return {
         "source": "cost_model",
         "cycles": sum(run.cycles for run in runs),
@@ -44,25 +45,25 @@ def modelled(workload: Workload, soc: str = "910") -> dict[str, Any]:
         "tasks": sum(len(run.tasks) for run in runs),
         "bytes_moved": sum(run.bytes_moved for run in runs),
         "workspace_bytes": max(run.workspace_bytes for run in runs),
-        "unfused_cycles": sum(cycles(part, soc) for part in workload.unfused()) or None,
+        "unfused_cycles": sum(cycles(part, chip) for part in workload.unfused()) or None,
     }
 
 
-def measured(workload: Workload, target: torch.device) -> dict[str, Any]:
+def measured(workload: Workload, target: torch.device, chip: Chip) -> dict[str, Any]:
     def replay_us(subject: Workload) -> float:
         arguments = subject.to_device(subject.arguments(), target)
         return device.replay_us(lambda: subject.call(arguments))
 
     row: dict[str, Any] = {
         "source": "device",
-        "cycles": round(replay_us(workload) * CYCLES_PER_US),
-        "unfused_cycles": round(sum(map(replay_us, workload.unfused())) * CYCLES_PER_US) or None,
+        "cycles": round(replay_us(workload) * chip.cycles_per_us),
+        "unfused_cycles": round(sum(map(replay_us, workload.unfused())) * chip.cycles_per_us) or None,
     }
     if workload.op not in stock.SERVED:
         return row
     try:
         row["stock_cycles"] = round(
-            device.stock_us(workload, workload.to_device(workload.arguments(), target)) * CYCLES_PER_US
+            device.stock_us(workload, workload.to_device(workload.arguments(), target)) * chip.cycles_per_us
         )
     except RuntimeError as error:  # the stock ops take fewer shapes than ours
         row["stock_error"] = str(error)

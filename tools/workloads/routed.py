@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from pypto_moe import pack_int4, reference
+from pypto_moe.kernels import specs
+from pypto_moe.kernels.chips import Chip
+from pypto_moe.kernels.specs import Activation, Number
 from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Problem
 from pypto_moe.tools.common.presets import SCHEMES
 from pypto_moe.tools.workloads import accuracy, stock
 from pypto_moe.tools.workloads.accuracy import Accuracy
 from pypto_moe.tools.workloads.base import (
-    HALF_OPS_PER_CYCLE,
-    INT8_OPS_PER_CYCLE,
     Arguments,
     Draw,
     Workload,
@@ -73,19 +74,19 @@ class FusedExperts(Routed):
 
     @property
     def nz_weights(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("w13", "w2") if self.quant in ("w8a8", "w8a8-smooth", "none") else ()
+        return ("w13", "w2") if SCHEMES[self.quant].format in (specs.W8A8, specs.UNQUANTIZED) else ()
 
     @property
     def has_golden(self) -> bool:
         return (self.quant, self.activation) == ("w8a8", "swiglu")
 
     def _layer(self, name: str, draw: Draw, inputs: int, outputs: int) -> Arguments:
-        weights, _, smooth = SCHEMES[self.quant]
+        format, smooth = SCHEMES[self.quant]
         shape = self.local_experts, inputs, outputs
-        if weights is None:
+        if format.weight is Number.FLOAT16:
             return {name: draw.normal(*shape, spread=inputs**-0.5, dtype=self.dtype)}
         weight, scale = draw.int8_weight(*shape, dtype=self.dtype)
-        if weights == "fp8":
+        if format.weight is not Number.INT8:
             weight = weight.to(FP8) if draw.values else weight.view(FP8)
         layer = {name: weight, f"{name}_scale": scale}
         return layer | ({f"{name}_smooth_scale": draw.scale(self.local_experts, inputs, around=1)} if smooth else {})
@@ -95,22 +96,22 @@ class FusedExperts(Routed):
         ids = torch.arange(self.model.experts, dtype=torch.int32)
         return {
             "hidden_states": draw.normal(self.tokens, hidden, dtype=self.dtype),
-            **self._layer("w13", draw, hidden, intermediate * (2 if self.activation == "swiglu" else 1)),
+            **self._layer("w13", draw, hidden, Activation(name=self.activation).up_width(intermediate)),
             **self._layer("w2", draw, intermediate, hidden),
             "topk_weights": draw.scale(self.tokens, self.model.top_k, around=1 / self.model.top_k),
             "topk_ids": self.routing(draw),
             "expert_map": ids.masked_fill(ids >= self.local_experts, -1) if self.ep > 1 else None,
             "activation": self.activation,
-            "quantize_activations": SCHEMES[self.quant][1],
+            "quantize_activations": SCHEMES[self.quant].format.activation is not Number.FLOAT16,
         }
 
     def compare(self, arguments: Arguments, actual: Any, expected: Any) -> Accuracy:
-        if self.quant in ("fp8", "fp8-smooth"):
+        if SCHEMES[self.quant].format is specs.FP8:
             return {"experts": accuracy.Error(accuracy.row_error(actual, expected), accuracy.FP8_TOLERANCE)}
         return {"experts": accuracy.ffn_error(actual, expected)}
 
-    def check_interpreted(self, arguments: Arguments, actual: Any, soc: str) -> Accuracy:
-        expected = reference.fused_experts_with(_fp8_as_interpreted) if soc == "950" else reference.fused_experts
+    def check_interpreted(self, arguments: Arguments, actual: Any, chip: Chip) -> Accuracy:
+        expected = reference.fused_experts_with(_fp8_as_interpreted) if chip.has_fp8 else reference.fused_experts
         return self.compare(arguments, actual, expected(**arguments))
 
     def _local_ids(self, arguments: Arguments) -> torch.Tensor:
@@ -122,13 +123,11 @@ class FusedExperts(Routed):
         idle = self.local_experts - len(self._local_ids(arguments).unique())
         return tensor_bytes(arguments) + arguments["hidden_states"].nbytes - stacked // self.local_experts * idle
 
-    def arithmetic_cycles(self, arguments: Arguments) -> float:
+    def arithmetic_us(self, arguments: Arguments, chip: Chip) -> float:
         per_row = 2 * (arguments["w13"][0].numel() + arguments["w2"][0].numel())
-        return (
-            len(self._local_ids(arguments))
-            * per_row
-            / (INT8_OPS_PER_CYCLE if "w8a8" in self.quant else HALF_OPS_PER_CYCLE)
-        )
+        format = SCHEMES[self.quant].format
+        is_8_bit = format.cube_bytes == 1 and (format is not specs.FP8 or chip.has_fp8)
+        return len(self._local_ids(arguments)) * per_row / (chip.ops_per_us_8bit if is_8_bit else chip.ops_per_us_16bit)
 
 
 @dataclass(frozen=True)
@@ -178,8 +177,10 @@ class GroupedMatmul(Routed):
         idle = int((arguments["group_list"] == 0).sum())
         return tensor_bytes(arguments) + self.tokens * self.model.hidden * 4 - idle * arguments["w"][0].nbytes
 
-    def arithmetic_cycles(self, arguments: Arguments) -> float:
-        return 2 * int(arguments["group_list"].sum()) * arguments["x"].shape[1] * self.model.hidden / INT8_OPS_PER_CYCLE
+    def arithmetic_us(self, arguments: Arguments, chip: Chip) -> float:
+        return (
+            2 * int(arguments["group_list"].sum()) * arguments["x"].shape[1] * self.model.hidden / chip.ops_per_us_8bit
+        )
 
     def for_verifying(self) -> Workload:
         return self

@@ -1,44 +1,24 @@
 """Runs a launch through PyPTO's CPU tools: interpreter, compiler and cost model, or through the emulator."""
 
 import functools
-import os
 import shutil
+from collections.abc import Iterable
 
 import torch
 
 from pypto_moe.interfaces.runtime import over_reads
-from pypto_moe.interfaces.runtime.cpu import pool, toolchain
+from pypto_moe.interfaces.runtime.cpu import estimates, pool, splitting, toolchain
 from pypto_moe.interfaces.runtime.cpu.emulator import execution, program, requirements
 from pypto_moe.interfaces.runtime.cpu.emulator.program import Program
 from pypto_moe.interfaces.runtime.cpu.results import Compiled, Emulated, Profile, Trace
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
-
-# The interpreter keeps every intermediate, about 60 bytes for each element of the widest per-token tensor.
-MAX_ELEMENTS_AT_ONCE = 4 << 20
-
-
-def require_memory(op: str, needed: float) -> None:
-    """Refuse a call that the interpreter would need most of this machine's memory for."""
-    limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 0.6
-    if needed > limit:
-        raise ValueError(
-            f"{op} would need about {needed / 1e9:.0f} GB in PyPTO's interpreter, of {limit / 1e9:.0f} GB allowed. "
-            "On the CPU, pass fewer tokens or experts."
-        )
+from pypto_moe.interfaces.runtime.layout import fits_nz
+from pypto_moe.kernels.catalog import OUTPUT, SCRATCH
+from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950, Chip
 
 
-def fits_nz(weight: torch.Tensor) -> bool:
-    """Whether PyPTO accepts this weight in the NZ layout."""
-    rows, columns = weight.shape[-2:]
-    return (
-        weight.dtype in (torch.int8, torch.bfloat16, torch.float16)
-        and rows % 16 == 0
-        and columns * weight.element_size() % 32 == 0
-    )
-
-
-def _nz(launch: Launch, wanted: bool) -> tuple[int, ...]:
-    return tuple(index for index in launch.weights if wanted and fits_nz(launch.tensors[index]))
+def nz_weights(launch: Launch, wanted: bool) -> tuple[str, ...]:
+    return tuple(name for name, weight in launch.cube_weights().items() if wanted and fits_nz(weight))
 
 
 def _own_storage(tensor: torch.Tensor) -> torch.Tensor:
@@ -49,18 +29,18 @@ def _own_storage(tensor: torch.Tensor) -> torch.Tensor:
 
 def _with_values(launch: Launch) -> Launch:
     """Scratch gets a value that would show in a result, as the leftovers in a device's memory would."""
-    tensors = (
-        torch.full_like(t, 3e4) if i in launch.scratch else _own_storage(t) for i, t in enumerate(launch.tensors)
-    )
-    return launch._replace(tensors=tuple(tensors))
+    tensors = {name: _own_storage(tensor) for name, tensor in launch.having().items()}
+    scratch = {name: torch.full_like(tensor, 3e4) for name, tensor in launch.having(SCRATCH).items()}
+    return launch.with_tensors(**tensors | scratch)
 
 
 def _without_values(launch: Launch) -> Launch:
     """Only int32 inputs can steer a kernel's control flow."""
-    tensors = (
-        _own_storage(t) if t.dtype == torch.int32 else torch.empty_like(t, device="meta") for t in launch.tensors
-    )
-    return launch._replace(tensors=tuple(tensors))
+    tensors = {
+        name: _own_storage(tensor) if tensor.dtype == torch.int32 else torch.empty_like(tensor, device="meta")
+        for name, tensor in launch.having().items()
+    }
+    return launch.with_tensors(**tensors)
 
 
 def _require_full_compile() -> None:
@@ -68,46 +48,36 @@ def _require_full_compile() -> None:
         raise KernelError("PyPTO's compiler runs g++, which was not found. Install it (apt install g++).")
 
 
-def _interpret_whole(launch: Launch, soc: str, nz: bool, trace: bool) -> tuple[list[torch.Tensor], Trace]:
+def _interpret_whole(launch: Launch, chip: Chip, nz: bool, trace: bool) -> tuple[list[torch.Tensor], Trace]:
     toolchain.require_supported_pypto()
     library = toolchain.interpreter_library()
     dumps, graph = pool.call(
-        "interpret", soc, launch=_with_values(launch), library=library, nz=_nz(launch, nz), trace=trace
+        "interpret", chip, launch=_with_values(launch), library=library, nz=nz_weights(launch, nz), trace=trace
     )
-    targets = [launch.tensors[index] for index in launch.outputs]
+    targets = launch.having(OUTPUT).values()
     results = [
         torch.frombuffer(bytearray(dump), dtype=t.dtype).view(t.shape) for dump, t in zip(dumps, targets, strict=True)
     ]
     return results, graph
 
 
-def _pieces(launch: Launch) -> list[Launch]:
-    if not launch.per_token:
-        return [launch]
-    widest = max(tensor.shape[-1] for tensor in launch.tensors)
-    step = max(MAX_ELEMENTS_AT_ONCE // widest // 256, 1) * 256  # whole blocks
-    return [
-        launch._replace(
-            tensors=tuple(t[start : start + step] if i in launch.per_token else t for i, t in enumerate(launch.tensors))
-        )
-        for start in range(0, len(launch.tensors[launch.per_token[0]]), step)
-    ]
+def _write(launch: Launch, results: Iterable[torch.Tensor]) -> None:
+    for target, result in zip(launch.having(OUTPUT).values(), results, strict=True):
+        target.detach().copy_(result)
 
 
-def _write(launch: Launch, results: list[torch.Tensor]) -> None:
-    for index, result in zip(launch.outputs, results, strict=True):
-        launch.tensors[index].detach().copy_(result)
-
-
-def interpret(launch: Launch, soc: str = "910", nz: bool = False) -> None:
+def interpret(launch: Launch, chip: Chip = ASCEND_910, nz: bool = False) -> None:
     """Write the launch's outputs, all of them or none."""
-    pieces = _pieces(launch)
-    results = [_interpret_whole(piece, soc, nz, trace=False)[0] for piece in pieces]
-    for piece, result in zip(pieces, results, strict=True):
-        _write(piece, result)
+    drafts = {name: output.detach().clone() for name, output in launch.having(OUTPUT).items()}
+    pieces = splitting.pieces(launch.with_tensors(**drafts))
+    for piece in pieces:
+        estimates.require_memory(piece)
+    for piece in pieces:
+        _write(piece, _interpret_whole(piece, chip, nz, trace=False)[0])
+    _write(launch, drafts.values())
 
 
-def _checkpoints(trace: Trace, soc: str) -> list[str]:
+def _checkpoints(trace: Trace, chip: Chip) -> list[str]:
     """The passes after which PyPTO's verifier can follow this graph.
 
     On a padded block, PyPTO's own docs count only those from InferDynShape on.
@@ -119,20 +89,20 @@ def _checkpoints(trace: Trace, soc: str) -> list[str]:
         # takes the first call's.
         return ["InferDynShape"]
     # For a 950, the next pass moves in-buffer views, which emit no code, behind their readers.
-    return ["InferDynShape", "InferParamIndex", "OoOSchedule" if soc == "950" else "CodegenPreproc"]
+    return ["InferDynShape", "InferParamIndex", "OoOSchedule" if chip == ASCEND_950 else "CodegenPreproc"]
 
 
-def verify(launch: Launch, soc: str = "910", nz: bool = True) -> tuple[Trace, Compiled]:
+def verify(launch: Launch, chip: Chip = ASCEND_910, nz: bool = True) -> tuple[Trace, Compiled]:
     """Interpret the launch, then compile it fully and compare the graph at each checkpoint with that result."""
     _require_full_compile()
-    results, trace = _interpret_whole(launch, soc, nz, trace=True)
+    results, trace = _interpret_whole(launch, chip, nz, trace=True)
     library = toolchain.interpreter_library()
     compiled = pool.call(
         "compile_fully",
-        soc,
+        chip,
         launch=_with_values(launch),
-        nz=_nz(launch, nz),
-        checkpoints=_checkpoints(trace, soc),
+        nz=nz_weights(launch, nz),
+        checkpoints=_checkpoints(trace, chip),
         library=library,
         goldens=results,
     )
@@ -140,42 +110,42 @@ def verify(launch: Launch, soc: str = "910", nz: bool = True) -> tuple[Trace, Co
     return trace, compiled
 
 
-def graph(launch: Launch, soc: str = "910", nz: bool = True) -> Trace:
+def graph(launch: Launch, chip: Chip = ASCEND_910, nz: bool = True) -> Trace:
     """The traced graph alone, which takes no run and so has no accesses."""
-    return pool.call("graph", soc, launch=_without_values(launch), nz=_nz(launch, nz))
+    return pool.call("graph", chip, launch=_without_values(launch), nz=nz_weights(launch, nz))
 
 
-def compile_fully(launch: Launch, soc: str = "910", nz: bool = True) -> Compiled:
+def compile_fully(launch: Launch, chip: Chip = ASCEND_910, nz: bool = True) -> Compiled:
     _require_full_compile()
     return pool.call(
         "compile_fully",
-        soc,
+        chip,
         launch=_without_values(launch),
-        nz=_nz(launch, nz),
+        nz=nz_weights(launch, nz),
         checkpoints=[],
         library=None,
         goldens=None,
     )
 
 
-def generate(launch: Launch, soc: str = "910", nz: bool = True) -> Program:
+def generate(launch: Launch, chip: Chip = ASCEND_910, nz: bool = True) -> Program:
     """The code that the chip would get. PyPTO generates it once for each variant of a kernel."""
     _require_full_compile()
-    folder = pool.call("generate", soc, launch=_without_values(launch), nz=_nz(launch, nz), chip=soc)
-    return program.load(launch.kernel, folder)
+    folder = pool.call("generate", chip, launch=_without_values(launch), nz=nz_weights(launch, nz), chip=chip)
+    return program.load(launch.kernel.name, folder)
 
 
 def emulate(launch: Launch, nz: bool = True) -> Emulated:
     """Run the code that a 910 would get, and write the launch's outputs. Any finding raises, and writes none."""
     if reason := requirements.missing():
         raise KernelError(reason)
-    as_nz = _nz(launch, nz)
-    return execution.run(generate(launch, "910", nz), over_reads.padded(launch, as_nz), as_nz)
+    as_nz = nz_weights(launch, nz)
+    return execution.run(generate(launch, ASCEND_910, nz), over_reads.padded(launch, as_nz), as_nz)
 
 
-def model(launch: Launch, soc: str = "910", nz: bool = True) -> Profile:
+def model(launch: Launch, chip: Chip = ASCEND_910, nz: bool = True) -> Profile:
     _require_full_compile()
-    run = functools.partial(pool.call, "model", soc, launch=_without_values(launch), nz=_nz(launch, nz))
+    run = functools.partial(pool.call, "model", chip, launch=_without_values(launch), nz=nz_weights(launch, nz))
     try:
         return run()
     except KernelError as error:

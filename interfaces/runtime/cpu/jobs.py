@@ -18,9 +18,11 @@ from pypto_moe.interfaces.runtime.cpu import artifacts, toolchain
 from pypto_moe.interfaces.runtime.cpu.emulator import program, scheduler
 from pypto_moe.interfaces.runtime.cpu.emulator.build import Binaries
 from pypto_moe.interfaces.runtime.cpu.emulator.image import Image
-from pypto_moe.interfaces.runtime.cpu.layout import nz_strips
 from pypto_moe.interfaces.runtime.cpu.results import Compiled, Profile, Trace
 from pypto_moe.interfaces.runtime.launch import Launch, load_kernel
+from pypto_moe.interfaces.runtime.layout import nz_strips
+from pypto_moe.kernels.catalog import OUTPUT
+from pypto_moe.kernels.chips import Chip
 
 
 def _data(tensor: pypto.Tensor) -> Any:
@@ -31,12 +33,8 @@ def _dynamic_axes(definition: pypto.Tensor) -> list[int]:
     return [axis for axis, size in enumerate(definition.shape) if size is pypto.DYNAMIC]
 
 
-def _argument_names(launch: Launch) -> list[str]:
-    return [definition.name for definition in load_kernel(launch.kernel)._cached_signature[0]]
-
-
 def _compile(
-    launch: Launch, nz: tuple[int, ...], goldens: list[torch.Tensor] | None = None, model: bool = False, **options: Any
+    launch: Launch, nz: tuple[str, ...], goldens: list[torch.Tensor] | None = None, model: bool = False, **options: Any
 ) -> int:
     """Compile the launch's kernel as the device would get it. Returns its workspace in bytes, if fully compiled."""
     shipped = load_kernel(launch.kernel)
@@ -45,16 +43,16 @@ def _compile(
         shipped._original_func, runtime_options=runtime, pass_options=shipped._pass_options, **options
     )
     definitions, parameters = kernel._cached_signature
-    kernel.kwargs = dict(zip(parameters, launch.config, strict=True))
+    kernel.kwargs = {name: launch.keywords[name] for name in parameters}
 
     storage, tensors = [], []  # PyPTO keeps only pointers
-    for index, (tensor, definition) in enumerate(zip(launch.tensors, definitions, strict=True)):
+    for name, tensor, definition in zip(launch.kernel.tensors, launch.arguments(), definitions, strict=True):
         if tensor.is_meta:
             tensor = torch.empty_like(tensor, device="cpu")
-        elif index in nz:
+        elif name in nz:
             tensor = nz_strips(tensor).contiguous().view(tensor.shape)
         dynamic = _dynamic_axes(definition)
-        layout = pypto.TileOpFormat.TILEOP_NZ if index in nz else pypto.TileOpFormat.TILEOP_ND
+        layout = pypto.TileOpFormat.TILEOP_NZ if name in nz else pypto.TileOpFormat.TILEOP_ND
         storage.append(tensor)
         tensors.append(
             pypto.from_torch(tensor, name=definition.name, dynamic_axis=dynamic or None, tensor_format=layout)
@@ -64,8 +62,8 @@ def _compile(
         # PyPTO's version copies from a device, which without CANN leaves zeros and makes every check pass.
         if goldens is not None:
             expected = [pypto_impl.DeviceTensorData(pypto.DT_FP16, 0, [0, 0])] * len(tensors)
-            for index, golden in zip(launch.outputs, goldens, strict=True):
-                expected[index] = _data(pypto.from_torch(golden))
+            for name, golden in zip(launch.having(OUTPUT), goldens, strict=True):
+                expected[launch.place(name)] = _data(pypto.from_torch(golden))
             pypto_impl.SetVerifyData([_data(tensor) for tensor in tensors], [], expected)
 
     kernel._setup_verify_data = hand_over_data
@@ -99,7 +97,7 @@ def _record_tiles() -> None:
 
 
 def interpret(
-    folder: Path, launch: Launch, library: Path, nz: tuple[int, ...] = (), trace: bool = False
+    folder: Path, launch: Launch, library: Path, nz: tuple[str, ...] = (), trace: bool = False
 ) -> tuple[list[bytes], Trace | None]:
     """The bytes of each output and, if asked for, the traced graph."""
     _load_interpreter(library)
@@ -108,22 +106,22 @@ def interpret(
     torch.set_num_threads(min(len(os.sched_getaffinity(0)), 4))
     verify = {"enable_pass_verify": True, "pass_verify_pass_filter": [], "pass_verify_save_tensor": trace}
     # An output is dumped only if it has a golden, whatever that holds.
-    goldens = [launch.tensors[index] for index in launch.outputs]
+    goldens = list(launch.having(OUTPUT).values())
     _compile(launch, nz, goldens, verify_options=verify, host_options={"compile_stage": pypto.CompStage.TENSOR_GRAPH})
-    outputs = [artifacts.output_bytes(folder, index) for index in launch.outputs]
-    return outputs, artifacts.trace(folder, _argument_names(launch)) if trace else None
+    outputs = [artifacts.output_bytes(folder, launch.place(name)) for name in launch.having(OUTPUT)]
+    return outputs, artifacts.trace(folder, list(launch.kernel.tensors)) if trace else None
 
 
-def graph(folder: Path, launch: Launch, nz: tuple[int, ...]) -> Trace:
+def graph(folder: Path, launch: Launch, nz: tuple[str, ...]) -> Trace:
     _record_tiles()
     _compile(launch, nz, host_options={"compile_stage": pypto.CompStage.TENSOR_GRAPH})
-    return Trace(artifacts.traced_ops(folder), [], _argument_names(launch))
+    return Trace(artifacts.traced_ops(folder), [], list(launch.kernel.tensors))
 
 
 def compile_fully(
     folder: Path,
     launch: Launch,
-    nz: tuple[int, ...],
+    nz: tuple[str, ...],
     checkpoints: list[str],
     library: Path | None,
     goldens: list[torch.Tensor] | None,
@@ -139,20 +137,20 @@ def compile_fully(
     return Compiled(workspace, artifacts.logged_errors(folder), failures, artifacts.instructions(folder))
 
 
-def _variant(launch: Launch, nz: tuple[int, ...], soc: str) -> str:
+def _variant(launch: Launch, nz: tuple[str, ...], chip: Chip) -> str:
     """A name for all that the generated code depends on. As on the chip, it serves any size of a dynamic axis."""
     kernel = load_kernel(launch.kernel)
     modules = kernel._original_func, load_kernel.__wrapped__, _compile, program
     files = [*sorted(Path(kernels.__path__[0]).rglob("*.py")), *(Path(inspect.getfile(m)) for m in modules)]
     tensors = [
         (tensor.dtype, [None if axis in _dynamic_axes(definition) else n for axis, n in enumerate(tensor.shape)])
-        for tensor, definition in zip(launch.tensors, kernel._cached_signature[0], strict=True)
+        for tensor, definition in zip(launch.arguments(), kernel._cached_signature[0], strict=True)
     ]
     sources = [path.read_bytes() for path in files]
-    return f"{kernel.__name__}-{toolchain.digest(toolchain.pypto_build(), soc, sources, tensors, nz, launch.config)}"
+    return f"{kernel.__name__}-{toolchain.digest(toolchain.pypto_build(), chip, sources, tensors, nz, launch.keywords)}"
 
 
-def generate(folder: Path, launch: Launch, nz: tuple[int, ...], chip: str) -> Path:
+def generate(folder: Path, launch: Launch, nz: tuple[str, ...], chip: Chip) -> Path:
     """The folder in the cache that holds the launch's device program and generated C++."""
 
     def make(draft: Path) -> None:
@@ -161,8 +159,8 @@ def generate(folder: Path, launch: Launch, nz: tuple[int, ...], chip: str) -> Pa
         os.environ.update(dict.fromkeys(("ASCEND_HOME_PATH", "PTO_TILE_LIB_CODE_PATH"), str(folder / "cann")))
         pypto_impl.SetPassDefaultConfig("print_program", True)
         _compile(launch, nz, host_options={"compile_stage": pypto.CompStage.CODEGEN_INSTRUCTION})
-        program.save(artifacts.generated_code(folder), _argument_names(launch), draft)
-        program.load(launch.kernel, draft)  # what cannot be read is not kept
+        program.save(artifacts.generated_code(folder), list(launch.kernel.tensors), draft)
+        program.load(launch.kernel.name, draft)  # what cannot be read is not kept
 
     return toolchain.cached(f"generated/{_variant(launch, nz, chip)}", make)
 
@@ -173,7 +171,7 @@ def emulate(
     return scheduler.Scheduler(code, binaries, image, seed).run()
 
 
-def model(folder: Path, launch: Launch, nz: tuple[int, ...]) -> Profile:
+def model(folder: Path, launch: Launch, nz: tuple[str, ...]) -> Profile:
     pypto.set_global_config("simulation.draw_function_graph", False)
     workspace = _compile(launch, nz, model=True)
     if errors := artifacts.logged_errors(folder):

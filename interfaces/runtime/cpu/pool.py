@@ -18,6 +18,7 @@ import torch
 from pypto_moe.interfaces.runtime.cpu import toolchain
 from pypto_moe.interfaces.runtime.files import cache_dir
 from pypto_moe.interfaces.runtime.launch import KernelError
+from pypto_moe.kernels.chips import ASCEND_950, Chip
 
 MAX_WORKERS = min(len(os.sched_getaffinity(0)), 8)
 
@@ -25,11 +26,11 @@ MAX_WORKERS = min(len(os.sched_getaffinity(0)), 8)
 class Worker:
     """A `worker.py` process and its private folder. It runs one job at a time."""
 
-    def __init__(self, soc: str) -> None:
+    def __init__(self, chip: Chip) -> None:
         toolchain.require_supported_pypto()
-        search_path = [str(toolchain.pypto_for_950())] if soc == "950" else []
+        search_path = [str(toolchain.pypto_for_950())] if chip == ASCEND_950 else []
         search_path += [os.path.abspath(entry) for entry in sys.path]
-        self.soc = soc
+        self.chip = chip
         self.folder = Path(tempfile.mkdtemp(dir=cache_dir(), prefix="worker-"))
         environment = {
             **os.environ,
@@ -92,17 +93,17 @@ _lock = threading.Lock()
 _slots = threading.Semaphore(MAX_WORKERS)
 
 
-def call(job: str, soc: str, **arguments: Any) -> Any:
+def call(job: str, chip: Chip, /, **arguments: Any) -> Any:
     """Run a function of `jobs.py` in a fresh process and return its result."""
     with _slots:
         with _lock:
-            worker = next((idle for idle in _idle if idle.soc == soc and idle.folder.parent == cache_dir()), None)
+            worker = next((idle for idle in _idle if idle.chip == chip and idle.folder.parent == cache_dir()), None)
             if worker:
                 _idle.remove(worker)
         if worker and (worker.process.poll() is not None or not worker.folder.exists()):
             worker.close()
             worker = None
-        worker = worker or Worker(soc)
+        worker = worker or Worker(chip)
         try:
             result = worker.call(job, arguments)
         except BaseException:

@@ -69,7 +69,7 @@ def test_all_of_it_runs_on_our_kernels(family, quant, kernels):
     with dispatch.intercept(launches.append):
         assert layer(torch.zeros(0, 3, 192).bfloat16()).shape == (0, 3, 192)
         layer(torch.zeros(192).bfloat16())
-    assert [launch.kernel for launch in launches] == kernels
+    assert [launch.kernel.name for launch in launches] == kernels
 
 
 def test_compiles_as_one_graph(device):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy
 import pytest
 import torch
 
@@ -82,6 +83,38 @@ def test_routing_options(kind, change, error, message):
     workload, arguments = valid(kind)
     with pytest.raises(error, match=message):
         workload.call(arguments | change)
+
+
+@pytest.mark.parametrize("kind", [SelectExperts, MoeFusion])
+def test_numpy_scalars_mean_the_same(kind):
+    workload, launches = kind(SMALL, 5), []
+    scalars = {"renormalize": numpy.bool_(True), "top_k": numpy.int64(4), "routed_scaling_factor": numpy.float32(2.5)}
+    for change in ({}, scalars):
+        workload.call_through(workload.arguments() | change, launches.append)
+    assert repr(launches[0].options) == repr(launches[1].options)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_output_over_an_input_is_refused_however_it_is_called(compiled):
+    torch.compiler.reset()
+    _, arguments = valid(MoeFusion)
+    op = pypto_moe.moe_fusion
+    call = torch.compile(lambda a: op(**a), backend="aot_eager", fullgraph=True) if compiled else lambda a: op(**a)
+    rows = torch.zeros(10, SMALL.hidden, dtype=torch.bfloat16)
+    for x, out in [(rows[:5],) * 2, (rows[::2], rows[5:]), (rows[:5], rows[4:9])]:
+        with pytest.raises(Exception, match=r"ffn_res must have memory of its own, but it overlaps hidden_states"):
+            call(arguments | {"hidden_states": x, "ffn_res": out})
+
+
+def test_an_output_beside_an_input_in_one_buffer_is_no_overlap():
+    workload, arguments = valid(SelectExperts)
+    buffer, launches = torch.zeros(5, 36), []
+    workload.call_through(
+        arguments | {"router_logits": buffer[:, :32], "topk_weights": buffer[:, 32:]}, launches.append
+    )
+    assert len(launches) == 1
+    with pytest.raises(ValueError, match=r"topk_weights .* overlaps router_logits"):
+        workload.call(arguments | {"router_logits": buffer[:, :32], "topk_weights": buffer[:, 31:35]})
 
 
 def test_overlap():

@@ -1,3 +1,4 @@
+import functools
 from dataclasses import replace
 
 import pytest
@@ -5,9 +6,8 @@ import torch
 
 import pypto_moe
 from pypto_moe.interfaces.model_config import MoEConfig
-from pypto_moe.interfaces.ops import experts_on_cpu
 from pypto_moe.interfaces.runtime import dispatch
-from pypto_moe.interfaces.runtime.cpu import host
+from pypto_moe.interfaces.runtime.cpu import host, splitting
 from pypto_moe.tools.common.presets import PRESETS
 from pypto_moe.tools.workloads import FusedExperts, accuracy
 from support.cases import assert_accurate, assert_identical, assert_matches_reference
@@ -157,7 +157,8 @@ def test_the_kernels_drop_what_is_out_of_range(tokens, has_map):
     [
         ({"topk_ids": ints([[0, 1, 8]])}, ValueError, "topk_ids must hold values from -1 to 7, got 8"),
         ({"topk_ids": ints([[0, 1, -2]])}, ValueError, "topk_ids must hold values from -1 to 7, got -2"),
-        ({"topk_ids": torch.zeros(1, 3).long()}, TypeError, "topk_ids must have dtype torch.int32"),
+        ({"topk_ids": torch.full((1, 3), 2**32)}, ValueError, "topk_ids must hold values from -1 to 7"),
+        ({"topk_ids": torch.zeros(1, 3).short()}, TypeError, "topk_ids must have dtype torch.int32 or torch.int64"),
         ({"topk_weights": torch.ones(1, 2)}, ValueError, r"topk_weights must have shape \[1, 3\]"),
         ({"expert_map": ints([8] * 8)}, ValueError, "expert_map must hold values from -1 to 7, got 8"),
         ({"expert_mask": ints([2] * 8)}, ValueError, "expert_mask must hold values from 0 to 1"),
@@ -187,10 +188,37 @@ def test_a_call_too_large_for_the_interpreter_is_refused():
 @pytest.mark.parametrize(("tokens", "quant"), [(3, "w8a8-smooth"), (37, "w8a8-smooth"), (5, "fp8")])
 def test_the_interpreter_may_take_a_few_experts_at_a_time(monkeypatch, tokens, quant):
     workload = FusedExperts(MoEConfig(128, 12, 3, 64), tokens, ep=2, quant=quant)
-    arguments, launches, interpret = workload.arguments(), [], host.interpret
+    arguments, launches, interpret = workload.arguments(), [], host._interpret_whole
     arguments["topk_ids"][arguments["topk_ids"] == 2] = -1  # an idle expert between busy ones
     whole = workload.call(arguments)
-    monkeypatch.setattr(experts_on_cpu, "COMFORTABLE_BYTES", 3e6 if tokens > 4 else 0)
-    monkeypatch.setattr(host, "interpret", lambda launch: launches.append(launch) or interpret(launch))
+    monkeypatch.setattr(splitting, "COMFORTABLE_BYTES", 3e6 if tokens > 4 else 0)
+    monkeypatch.setattr(
+        host, "_interpret_whole", lambda launch, *a, **k: launches.append(launch) or interpret(launch, *a, **k)
+    )
     assert_identical(workload.call(arguments), whole)
-    assert len(launches) >= 3 and len(launches[-1].tensors[1]) < 6
+    assert len(launches) >= 3 and len(launches[-1].tensors["w13"]) < 6
+
+
+@pytest.mark.parametrize("tokens", [3, 21])
+def test_a_result_too_large_for_fp16_is_weighted_first(device, tokens):
+    ones = functools.partial(torch.ones, device=device)
+    layers = {"w13": ones(1, 64, 96, dtype=torch.int8), "w2": ones(1, 48, 64, dtype=torch.int8)}
+    scales = {"w13_scale": ones(1, 96) / 2, "w2_scale": ones(1, 64) * 2}
+    routes = {"topk_weights": ones(tokens, 1) / 8, "topk_ids": ones(tokens, 1, dtype=torch.int32) - 1}
+    for op in (pypto_moe.fused_experts, pypto_moe.reference.fused_experts):
+        assert op(ones(tokens, 64).half(), **layers, **scales, **routes).unique().tolist() == [12288]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_types_of_another_router(device, dtype):
+    workload = FusedExperts(MODEL, 3)
+    arguments = workload.to_device(workload.arguments(), device)
+    weights, ids = arguments["topk_weights"].to(dtype), arguments["topk_ids"].long()
+    expected = workload.call(arguments | {"topk_weights": weights.float()})
+    assert_identical(workload.call(arguments | {"topk_weights": weights, "topk_ids": ids}), expected)
+
+
+def test_the_largest_layer_takes_its_tokens_in_shorter_pieces():
+    launches = FusedExperts(MoEConfig(16384, 1024, 32, 1), 2048).launches()
+    assert [len(launch.first) for launch in launches] == [1024] * 4
+    assert launches[-1].most_rows * 16384 < 2**31

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import pypto_moe
 from pypto_moe.interfaces import memory
 from pypto_moe.interfaces.runtime import npu, over_reads, variants
+from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, GroupedMatmul, MoeFusion, SharedExpert
 from support import stand_in
@@ -23,9 +24,9 @@ def test_the_launcher_gets_the_callers_memory(launches):
     workload.call(arguments)
     (launch,) = launches
     given = {"bias" if name == "e_score_bias" else name: t for name, t in arguments.items() if torch.is_tensor(t)}
-    assert {n: (t.data_ptr(), t.dtype) for n, t in launch.named.items() if n != "steering"} == {
-        n: (t.data_ptr(), t.dtype) for n, t in given.items()
-    }
+    assert {
+        n: (t.data_ptr(), t.dtype) for n, t in launch.named.items() if n != "steering" and t.dtype != torch.int16
+    } == {n: (t.data_ptr(), t.dtype) for n, t in given.items()}
     assert launch.stream == STREAM and launch.current == [arguments["hidden_states"].device.index]
     assert launch.from_tensor == {"w13", "w2"}
     assert [npu.storage_format(launch.named[name]) for name in ("w13", "w2")] == [29, 29]
@@ -146,13 +147,13 @@ def test_one_device_per_process(launches, monkeypatch):
         pypto_moe.gate(torch.ones(1, 8), torch.ones(1, 8))
 
 
-@pytest.mark.parametrize(("version", "soc"), [(220, "910"), (253, "910"), (260, "950")])
-def test_soc(torch_npu, version, soc):
+@pytest.mark.parametrize(("version", "chip"), [(220, ASCEND_910), (253, ASCEND_910), (260, ASCEND_950)])
+def test_soc(torch_npu, version, chip):
     torch_npu.npu.get_soc_version = lambda: version
-    assert npu.soc() == soc
+    assert npu.chip() == chip
 
 
 def test_unsupported_soc(torch_npu):
     torch_npu.npu.get_soc_version = lambda: 202
     with pytest.raises(pypto_moe.KernelError, match="SoC version 202"):
-        npu.soc()
+        npu.chip()

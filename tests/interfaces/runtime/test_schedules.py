@@ -10,6 +10,8 @@ import pypto_moe
 from pypto_moe.interfaces import tilings
 from pypto_moe.interfaces.runtime import schedules
 from pypto_moe.interfaces.runtime.cpu import host
+from pypto_moe.kernels.catalog import OUTPUT
+from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 from pypto_moe.kernels.tiling.table import Entry, Scheduling, table_text
 from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, MoeFusion
@@ -78,12 +80,10 @@ def test_a_kept_size_does_not_stand_for_its_range_in_a_later_warmup(launches):
 @pytest.mark.parametrize("kind", WORKLOADS.values())
 def test_the_generated_code_stops_the_cache_where_the_launchers_books_say(kind):
     launches = kind(replace(SMALL, experts=8), 7).launches()
-    kept = [
-        launch._replace(tensors=schedules.without_steering(launch.tensors)) for launch in launches if launch.per_token
-    ]
+    kept = [schedules.without_steering(launch) for launch in launches if "steering" in launch.tensors]
     for launch in launches + kept:
         stops = "RUNTIME_FUNCKEY_CACHESTOP" in host.generate(launch).control_flow
-        assert stops == reads_values(launch.kernel, launch.tensors[-1]), launch.kernel
+        assert stops == reads_values(launch.kernel.name, launch.arguments()[-1]), launch.kernel
 
 
 @pytest.mark.parametrize("kind", DECODE)
@@ -92,9 +92,9 @@ def test_steering_changes_no_result(kind):
     for value in (-(2**31), 2**31 - 1, None):
 
         def run(launch, value=value):
-            tensors = *launch.tensors[:-1], torch.full_like(launch.tensors[-1], value or 0)
-            host.interpret(launch._replace(tensors=tensors if value else schedules.without_steering(tensors)))
-            results.append([launch.tensors[index] for index in launch.outputs])
+            steered = launch.with_tensors(steering=torch.full_like(launch.tensors["steering"], value or 0))
+            host.interpret(steered if value else schedules.without_steering(steered))
+            results.append(launch.having(OUTPUT))
 
         workload.call_through(workload.arguments(), run)
     torch.testing.assert_close(results[:2], [results[2]] * 2, rtol=0, atol=0)
@@ -113,8 +113,8 @@ def test_the_scheduling_mode_is_that_of_pyptos_own_kernel(launches, op, mode):
 def test_tuned_scheduling_reaches_the_launcher(launches, user_table, kind):
     workload = kind(SMALL, 7)
     tuned = workload.launches()[-1]
-    entry = Entry(tuned.config[-1], 9000, 0.0, "device", "0.2.1", Scheduling(3, 24))
-    user_table.write_text(table_text({("910", tuned.problem): entry}))
+    entry = Entry(tuned.tiling, 9000, 0.0, "device", "0.2.1", Scheduling(3, 24))
+    user_table.write_text(table_text({(ASCEND_910, tuned.problem): entry}))
     tilings.reload()
     with schedules.keeping():
         workload.call(workload.arguments())

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.tools.common.presets import GROUPED_MATMUL, PRESETS, find_model
 from pypto_moe.tools.workloads import FusedExperts, GroupedMatmul, MoeFusion, measure
 from support.shipped import TABLE, workloads_for
@@ -13,16 +14,18 @@ GLM = PRESETS["glm-4.5"]
 
 
 def shipped():
-    for soc, problem in TABLE:
-        is_headline = (soc, problem.op, problem.intermediate) == ("910", "moe_fusion", 192)
+    for chip, problem in TABLE:
+        is_headline = (chip, problem.op, problem.intermediate) == (ASCEND_910, "moe_fusion", 192)
         marks = () if is_headline and problem.max_tokens in (1, 16, 64) else pytest.mark.sweep
-        yield pytest.param(soc, problem, marks=marks, id=f"{soc} {problem}")
+        yield pytest.param(chip, problem, marks=marks, id=f"{chip} {problem}")
 
 
-@pytest.mark.parametrize(("soc", "problem"), list(shipped()))
-def test_a_shipped_tiling_is_as_fast_as_its_table_says(soc, problem):
+@pytest.mark.parametrize(("chip", "problem"), list(shipped()))
+def test_a_shipped_tiling_is_as_fast_as_its_table_says(chip, problem):
     """Presets with other routing options can share a tiling, and the table holds the cycles of one."""
-    assert any(measure.cycles(workload, soc) <= TABLE[soc, problem].cycles for workload in workloads_for(soc, problem))
+    assert any(
+        measure.cycles(workload, chip) <= TABLE[chip, problem].cycles for workload in workloads_for(chip, problem)
+    )
 
 
 @pytest.mark.sweep

@@ -5,6 +5,7 @@ import torch
 
 import pypto_moe
 from pypto_moe.interfaces import tilings
+from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.kernels.tiling.table import read_table, table_text
 from pypto_moe.tools.common.presets import PRESETS
 from pypto_moe.tools.workloads import SelectExperts
@@ -34,9 +35,9 @@ def test_the_users_table_overrides_only_its_own_entries(user_table, monkeypatch,
     user_table.write_text(FORMAT_1)
     monkeypatch.setenv("PYPTO_MOE_SHOW_TILING", "1")
     (own,), (other,) = (SelectExperts(PRESETS["glm-4.5"], tokens).launches() for tokens in (7, 17))
-    assert own.config[-1].block == 2 and f"RouterTiling(block=2) ({user_table})" in capsys.readouterr().err
-    assert tilings.choose("910", other.problem).origin == "shipped"
-    assert tilings.choose("910", other.problem._replace(experts=161)).origin == "default"
+    assert own.tiling.block == 2 and f"RouterTiling(block=2) ({user_table})" in capsys.readouterr().err
+    assert tilings.choose(ASCEND_910, other.problem).origin == "shipped"
+    assert tilings.choose(ASCEND_910, other.problem._replace(experts=161)).origin == "default"
 
 
 @pytest.mark.parametrize(

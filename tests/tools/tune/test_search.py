@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from pypto_moe import KernelError
+from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.space import default_tiling
 from pypto_moe.kernels.tiling.table import Entry, Scheduling, table_text
@@ -63,7 +64,7 @@ def empty_journal(tmp_path, monkeypatch):
 
 
 def run(judge, trials=8, seconds=1e6):
-    return search.search(PROBLEM, "910", judge, trials, seconds, threading.Event(), lambda: None)
+    return search.search(PROBLEM, ASCEND_910, judge, trials, seconds, threading.Event(), lambda: None)
 
 
 def test_the_winner_neither_crashes_nor_is_wrong():
@@ -90,15 +91,15 @@ def test_a_chip_searches_the_scheduling_and_resumes():
 
 
 def test_the_scheduling_in_use_stays_if_it_is_faster(user_table):
-    in_use = Entry(default_tiling(PROBLEM), 1, 0.0, "device", "0.2.1", Scheduling(2, 24))
-    user_table.write_text(table_text({("910", PROBLEM): in_use}))
+    in_use = Entry(default_tiling(ASCEND_910, PROBLEM), 1, 0.0, "device", "0.2.1", Scheduling(2, 24))
+    user_table.write_text(table_text({(ASCEND_910, PROBLEM): in_use}))
     entry = run(ChipJudge(), seconds=0)
     assert (entry.tiling, entry.scheduling) == (in_use.tiling, in_use.scheduling)
 
 
 def test_a_candidate_is_what_calls_get_on_the_chip(torch_npu, monkeypatch):
     def choice(*_, **__):
-        return search.tilings.choose("910", PROBLEM)
+        return search.tilings.choose(ASCEND_910, PROBLEM)
 
     monkeypatch.setattr(search.device, "find", lambda index: "cpu")
     monkeypatch.setattr(search.verification, "before_device", choice)
@@ -109,4 +110,4 @@ def test_a_candidate_is_what_calls_get_on_the_chip(torch_npu, monkeypatch):
 
 
 def test_no_time_leaves_the_default():
-    assert run(Judge(), seconds=0).tiling == default_tiling(PROBLEM)
+    assert run(Judge(), seconds=0).tiling == default_tiling(ASCEND_910, PROBLEM)

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from pypto_moe.interfaces.runtime.cpu import host, releases, toolchain
+from pypto_moe.kernels.catalog import WEIGHT
+from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from pypto_moe.tools.verify import code_rules
 from support.emulation import damaged, launch_of
 
@@ -11,8 +13,10 @@ ON_WHEEL = toolchain.release() is releases.WHEEL
 ones, INT32 = torch.ones, torch.int32
 
 
-def dividing(rows, columns, *tile_rows):
-    return launch_of("divides_by_a_column", ones(rows, columns), ones(rows, columns), config=tile_rows)
+def dividing(rows, columns, reduced, divided):
+    return launch_of(
+        "divides_by_a_column", ones(rows, columns), ones(rows, columns), reduced_rows=reduced, divided_rows=divided
+    )
 
 
 GATHERING = ones(64, 5120).bfloat16(), ones(2, 8, dtype=INT32), ones(2, 8, 1), ones(2, 8, 5120)
@@ -27,7 +31,11 @@ BREAKERS = [  # the rule, a launch that breaks it, and whether it does so with t
     ),
     ("whole_broadcasts", dividing(16, 64, 16, 8), True),
     ("kept_broadcasts", dividing(4, 16, 4, 4), True),
-    ("room_for_loads", launch_of("multiplies_a_block", ones(5, 64), ones(64, 64), ones(5, 64), weights=(1,)), True),
+    (
+        "room_for_loads",
+        launch_of("multiplies_a_block", ones(5, 64), ones(64, 64), ones(5, 64), roles={"w": WEIGHT}),
+        True,
+    ),
 ]
 
 
@@ -44,9 +52,9 @@ def test_rule_catches_its_fault(rule, launch, breaks):
     assert broken(host.generate(launch), launch) == ({rule} if breaks else set())
 
 
-@pytest.mark.parametrize("soc", ["910", "950"])
-def test_sound_code_passes_until_a_flag_is_set_twice(soc):
+@pytest.mark.parametrize("chip", [ASCEND_910, ASCEND_950])
+def test_sound_code_passes_until_a_flag_is_set_twice(chip):
     launch = dividing(8, 64, 8, 8)
-    program = host.generate(launch, soc)
+    program = host.generate(launch, chip)
     assert broken(program, launch) == set()
     assert broken(damaged(program, r"set_flag.*", r"\g<0>\n\g<0>"), launch) == {"free_flags"}

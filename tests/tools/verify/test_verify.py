@@ -6,6 +6,7 @@ import torch
 
 from pypto_moe.interfaces.runtime import over_reads
 from pypto_moe.interfaces.runtime.cpu.emulator import requirements
+from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.tools.common import options
 from pypto_moe.tools.common.presets import TP_SIZES
 from pypto_moe.tools.verify import chip_rules, verification
@@ -37,7 +38,7 @@ def test_the_report_is_written_after_each_variant(command, small, tmp_path, monk
         seen.append(len(json.loads(report.read_text())["results"]))
         return verification.Verdict()
 
-    monkeypatch.setattr(options, "target", lambda *_: (torch.device("cpu", 0), "910"))
+    monkeypatch.setattr(options, "target", lambda *_: (torch.device("cpu", 0), ASCEND_910))
     monkeypatch.setattr(verification, "before_device", check)
     monkeypatch.setattr(verification, "in_own_process", lambda *_: verification.Verdict())
     assert command("verify", *small, "--op", "gate", "--tokens", "1,3,20", "--report", report).status == 0
@@ -46,7 +47,7 @@ def test_the_report_is_written_after_each_variant(command, small, tmp_path, monk
 
 def test_a_compile_that_ends_its_process_spoils_no_other_variant(command, small, monkeypatch):
     isolated, calls = verification.in_own_process, [(os._exit, 1), (verification.Verdict,)]
-    monkeypatch.setattr(options, "target", lambda *_: (torch.device("cpu", 0), "910"))
+    monkeypatch.setattr(options, "target", lambda *_: (torch.device("cpu", 0), ASCEND_910))
     monkeypatch.setattr(verification, "before_device", lambda *_: verification.Verdict())
     monkeypatch.setattr(verification, "in_own_process", lambda *_: isolated(*calls.pop(0)))
     done = command("verify", *small, "--op", "gate", "--tokens", "1,3")
@@ -59,7 +60,7 @@ def test_code_that_fails_its_checks_never_reaches_the_chip(monkeypatch):
 
 
 def test_the_served_variant_is_the_one_that_is_compiled():
-    for variant in variants(["fused_experts"], ["glm-4.5"], [None], None, False, "910"):
+    for variant in variants(["fused_experts"], ["glm-4.5"], [None], None, False, ASCEND_910):
         arguments = variant.workload.arguments(values=False)
         assert (len(arguments["w13"]), arguments["topk_ids"].shape[1], len(arguments["expert_map"])) == (20, 8, 160)
 
@@ -71,6 +72,6 @@ def test_a_broken_rule_fails(command, small, monkeypatch):
 
 
 def test_each_variant_is_selected_once():
-    assert len(list(variants(["moe_fusion"], ["glm-4.5"], [8], None, False, "910"))) == 9
-    assert len(list(variants(["moe_fusion"], ["glm-4.5"], [8], None, True, "910"))) == 9 * 8  # gate, input, layout
-    assert len(list(variants(["select_experts"], ["glm-4.5"], TP_SIZES, [16], True, "910"))) == 1
+    assert len(list(variants(["moe_fusion"], ["glm-4.5"], [8], None, False, ASCEND_910))) == 9
+    assert len(list(variants(["moe_fusion"], ["glm-4.5"], [8], None, True, ASCEND_910))) == 9 * 8  # gate, input, layout
+    assert len(list(variants(["select_experts"], ["glm-4.5"], TP_SIZES, [16], True, ASCEND_910))) == 1

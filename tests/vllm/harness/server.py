@@ -73,7 +73,7 @@ class Server:
 
     @property
     def kernels(self):
-        return [launch.kernel for launch in self.launches]
+        return [launch.kernel.name for launch in self.launches]
 
 
 @contextlib.contextmanager

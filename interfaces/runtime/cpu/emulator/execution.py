@@ -6,9 +6,10 @@ from pypto_moe.interfaces.runtime.cpu.emulator.findings import FindingsError
 from pypto_moe.interfaces.runtime.cpu.emulator.program import Program
 from pypto_moe.interfaces.runtime.cpu.results import Emulated
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
+from pypto_moe.kernels.chips import ASCEND_910
 
 
-def run(program: Program, launch: Launch, nz: tuple[int, ...] = (), seed: int = 0) -> Emulated:
+def run(program: Program, launch: Launch, nz: tuple[str, ...] = (), seed: int = 0) -> Emulated:
     """Write the launch's outputs, or none of them if anything is found.
 
     The program must be generated for a 910, with the tensors in `nz` in that layout. `seed` picks the order of tasks.
@@ -17,7 +18,7 @@ def run(program: Program, launch: Launch, nz: tuple[int, ...] = (), seed: int = 
     packed, binaries = image.pack(launch, nz), build.binaries(program)
     try:
         outcome = pool.call(
-            "emulate", "910", launch=packed.launch, image=packed, code=program, binaries=binaries, seed=seed
+            "emulate", ASCEND_910, launch=packed.launch, image=packed, code=program, binaries=binaries, seed=seed
         )
     except KernelError as crash:
         if findings:  # an unbound address can point anywhere

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.kernels.catalog import OUTPUT, SCRATCH
 
 MAX_SLACK = 1 << 30  # of a storage behind its tensor, more than any load overruns
 
@@ -19,7 +20,7 @@ class Image(NamedTuple):
     launch: Launch  # with meta tensors
     regions: list[torch.Tensor]  # bytes; meta where all are poisoned anyway
     arguments: list[Argument]
-    nz: tuple[int, ...]
+    nz: tuple[str, ...]
 
 
 class Result(NamedTuple):
@@ -31,7 +32,7 @@ def _start(tensor: torch.Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.element_size()
 
 
-def _overlapping(tensors: tuple[torch.Tensor, ...]) -> list[list[int]]:
+def _overlapping(tensors: list[torch.Tensor]) -> list[list[int]]:
     groups: list[list[int]] = []
     storage, end = 0, 0
     order = sorted((t.untyped_storage().data_ptr(), t.data_ptr(), index) for index, t in enumerate(tensors))
@@ -44,24 +45,25 @@ def _overlapping(tensors: tuple[torch.Tensor, ...]) -> list[list[int]]:
     return groups
 
 
-def pack(launch: Launch, nz: tuple[int, ...]) -> Image:
-    if not all(tensor.is_cpu and tensor.is_contiguous() for tensor in launch.tensors):
+def pack(launch: Launch, nz: tuple[str, ...]) -> Image:
+    tensors, written = launch.arguments(), set(map(launch.place, launch.having(OUTPUT, SCRATCH)))
+    if not all(tensor.is_cpu and tensor.is_contiguous() for tensor in tensors):
         raise ValueError(f"{launch.kernel} must get contiguous CPU tensors to be emulated")
     regions: list[torch.Tensor] = []
     arguments = {}
-    for group in _overlapping(launch.tensors):
-        storage, first = launch.tensors[group[0]].untyped_storage(), _start(launch.tensors[group[0]])
+    for group in _overlapping(tensors):
+        storage, first = tensors[group[0]].untyped_storage(), _start(tensors[group[0]])
         size = 0
         for index in group:
-            start, own = _start(launch.tensors[index]), launch.tensors[index].nbytes
+            start, own = _start(tensors[index]), tensors[index].nbytes
             arguments[index] = Argument(len(regions), start - first, min(storage.nbytes() - start, own + MAX_SLACK))
             size = max(size, start - first + own)
-        if {*launch.outputs, *launch.scratch}.issuperset(group):
+        if written.issuperset(group):
             regions.append(torch.empty(size, dtype=torch.uint8, device="meta"))
         else:  # a slice of the storage is sent without the rest, and without a copy
             regions.append(torch.empty(0, dtype=torch.uint8).set_(storage[first : first + size]))
-    described = launch._replace(tensors=tuple(torch.empty_like(tensor, device="meta") for tensor in launch.tensors))
-    return Image(described, regions, [arguments[index] for index in range(len(launch.tensors))], nz)
+    described = launch.with_tensors(**{name: torch.empty_like(t, device="meta") for name, t in launch.having().items()})
+    return Image(described, regions, [arguments[index] for index in range(len(tensors))], nz)
 
 
 def unpack(launch: Launch, results: list[Result]) -> None:
@@ -69,7 +71,7 @@ def unpack(launch: Launch, results: list[Result]) -> None:
 
     Any other element that the kernel left unwritten gets poison.
     """
-    for index, result in zip(launch.outputs, results, strict=True):
-        target = launch.tensors[index].detach()
+    for output, result in zip(launch.having(OUTPUT).values(), results, strict=True):
+        target = output.detach()
         values = torch.frombuffer(bytearray(result.content), dtype=target.dtype).view(target.shape)
         target[..., result.columns] = values[..., result.columns]

@@ -9,7 +9,8 @@ import torch
 
 from pypto_moe.interfaces.runtime.cpu.emulator import core
 from pypto_moe.interfaces.runtime.cpu.emulator.image import Image
-from pypto_moe.interfaces.runtime.cpu.layout import nz_strips
+from pypto_moe.interfaces.runtime.layout import nz_strips
+from pypto_moe.kernels.catalog import OUTPUT, SCRATCH
 
 POISON = 0xFF  # NaN as any float, -1 as any integer
 ADDRESS_SPACE = 1 << 38  # reserved, not committed
@@ -64,14 +65,14 @@ class GlobalMemory:
             for number in range(len(image.regions))
         ]
         tensors = []
-        for index, (like, argument, name) in enumerate(zip(image.launch.tensors, image.arguments, names, strict=True)):
+        for like, argument, name in zip(image.launch.arguments(), image.arguments, names, strict=True):
             address = starts[argument.region] + argument.offset
             tensors.append(core.Tensor(address, like.nbytes, argument.readable, f"{name} {list(like.shape)}".encode()))
             if not image.regions[argument.region].is_meta:
                 content = image.regions[argument.region][argument.offset :][: like.nbytes]
-                if index in image.nz:
+                if name in image.nz:
                     content = nz_strips(content.view(*like.shape[:-1], -1))
                 self._view(address, like.nbytes).view(content.shape).copy_(content)
-        for index in (*image.launch.outputs, *image.launch.scratch):
-            poison(tensors[index])
+        for name in image.launch.having(OUTPUT, SCRATCH):
+            poison(tensors[image.launch.place(name)])
         return tensors

@@ -12,6 +12,7 @@ from pypto_moe.interfaces.runtime.cpu.emulator.findings import Finding, Kind
 from pypto_moe.interfaces.runtime.cpu.emulator.image import Image, Result
 from pypto_moe.interfaces.runtime.cpu.emulator.program import Program, RawTensor, Root
 from pypto_moe.interfaces.runtime.cpu.results import Emulated
+from pypto_moe.kernels.catalog import OUTPUT
 
 STACK_SIZE = 8 << 20  # where tasks spill
 MAX_EXPRESSIONS = 1 << 16
@@ -75,12 +76,12 @@ class Scheduler:
         self.error: BaseException | None = None
 
     def run(self) -> Outcome:
-        outputs = core.array(core.Output, [self._watched(index) for index in self.launch.outputs])
+        outputs = core.array(core.Output, [self._watched(name) for name in self.launch.having(OUTPUT)])
         reporter = core.Reporter(self._report)
         counts = self.core.emulator_start_launch(reporter, self.memory.start, self.memory.end, outputs, len(outputs))
         arguments = [
             core.Argument(argument.address, like.dim(), core.array(c_int64, like.shape))
-            for argument, like in zip(self.arguments, self.launch.tensors, strict=True)
+            for argument, like in zip(self.arguments, self.launch.arguments(), strict=True)
         ]
         calls = core.Scheduler(
             ctypes.addressof(self.expressions), core.RunTrip(self._on_trip), core.RenewSlot(self.slots_to_renew.add)
@@ -90,17 +91,17 @@ class Scheduler:
             raise self.error
         return Outcome(
             list(self.findings.values()),
-            [self._result(index, output) for index, output in zip(self.launch.outputs, outputs, strict=True)],
+            [self._result(name, output) for name, output in zip(self.launch.having(OUTPUT), outputs, strict=True)],
             Emulated(self.tasks, counts.contents.empty_copies, counts.contents.empty_vector_instructions),
         )
 
-    def _watched(self, index: int) -> core.Output:
-        like = self.launch.tensors[index]
+    def _watched(self, name: str) -> core.Output:
+        like = self.launch.tensors[name]
         row_length = like.shape[-1] * like.element_size()
-        return core.Output(self.arguments[index].address, like.nbytes, row_length, row_length, 0)
+        return core.Output(self.arguments[self.launch.place(name)].address, like.nbytes, row_length, row_length, 0)
 
-    def _result(self, index: int, output: core.Output) -> Result:
-        size = self.launch.tensors[index].element_size()
+    def _result(self, name: str, output: core.Output) -> Result:
+        size = self.launch.tensors[name].element_size()
         columns = slice(output.first_written // size, -(-output.end_written // size))
         return Result(ctypes.string_at(output.address, output.size), columns if output.end_written else slice(None))
 

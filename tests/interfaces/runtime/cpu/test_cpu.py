@@ -29,7 +29,7 @@ def test_a_failure_names_its_cause_and_the_next_call_works(fault, cause):
     launch = faulty_launch(fault)
     with pytest.raises(pypto_moe.KernelError, match=cause):
         host.interpret(launch)
-    assert not launch.tensors[1].any()
+    assert not launch.tensors["out"].any()
     assert dot(1) == 8
 
 

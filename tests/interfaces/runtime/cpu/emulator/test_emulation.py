@@ -11,6 +11,7 @@ import torch
 import pypto_moe
 from pypto_moe.interfaces.runtime.cpu import host, pool
 from pypto_moe.interfaces.runtime.cpu.emulator import build, execution, requirements
+from pypto_moe.kernels.catalog import OUTPUT, SCRATCH, Kernel
 from pypto_moe.tools.workloads import MoeFusion, SelectExperts
 from support.cases import SMALL, assert_matches_reference
 from support.emulation import adds_one, damaged, launch_of
@@ -59,7 +60,7 @@ def test_a_bad_value_names_the_variable(monkeypatch):
 def test_unwritten_rows_of_an_output_are_poison():
     launch = adds_one(out=torch.zeros(10, 64))
     host.emulate(launch)
-    assert torch.equal(launch.tensors[1][:8], launch.tensors[0] + 1) and launch.tensors[1][8:].isnan().all()
+    assert torch.equal(launch.tensors["out"][:8], launch.first + 1) and launch.tensors["out"][8:].isnan().all()
 
 
 @pytest.mark.emulator
@@ -67,7 +68,7 @@ def test_scratch_is_poison():
     x, out = torch.randn(8, 64), torch.zeros(8, 64)
     host.emulate(launch_of("adds_scratch", x, torch.ones(8, 64), out))
     assert torch.equal(out, x + 1)
-    host.emulate(launch_of("adds_scratch", x, torch.ones(8, 64), out, scratch=(1,)))
+    host.emulate(launch_of("adds_scratch", x, torch.ones(8, 64), out, roles={"scratch": SCRATCH}))
     assert out.isnan().all()
 
 
@@ -79,7 +80,7 @@ def test_buffers_are_poison_in_each_task():
         program, r"TStore.*", r"\g<0> pipe_barrier(PIPE_ALL); for (int i = 0; i < 1024; i++) ((int*)get_imm(0))[i] = 0;"
     )
     assert execution.run(program, launch).tasks == 2
-    assert launch.tensors[2].isnan().all()
+    assert launch.tensors["out"].isnan().all()
 
 
 @pytest.mark.emulator
@@ -99,7 +100,18 @@ def test_conversions_round_as_torch_does():
     ties = (exact + torch.cat([exact[1:], torch.tensor([65536.0])])) / 2
     x = torch.cat([exact, ties, -ties, ties.nextafter(exact)]).view(-1, 128)
     root, logarithm, half, bfloat = *(torch.zeros_like(x) for _ in range(3)), torch.zeros_like(x).bfloat16()
-    host.emulate(launch_of("converts", x, root, logarithm, half, bfloat, config=(0,), outputs=(1, 2, 3, 4)))
+    host.emulate(
+        launch_of(
+            "converts",
+            x,
+            root,
+            logarithm,
+            half,
+            bfloat,
+            roles=dict.fromkeys(("root", "logarithm", "half", "bfloat"), OUTPUT),
+            variant=0,
+        )
+    )
     assert torch.equal(half, x.half().float()) and torch.equal(bfloat, x.bfloat16())
     torch.testing.assert_close((root, logarithm), (x.sqrt(), x.log()), equal_nan=True)
 
@@ -124,7 +136,9 @@ def test_an_edited_kernel_is_generated_again(tmp_path, monkeypatch):
     leaves = []
     for term in ("1.5", "2.5"):
         (tmp_path / "edited.py").write_text(source.replace("pypto.add(tile, 1.0)", f"pypto.add(tile, {term})"))
-        leaves += host.generate(adds_one()._replace(kernel="edited:adds_one")).leaves.values()
+        leaves += host.generate(
+            adds_one()._replace(kernel=Kernel("edited:adds_one", adds_one().kernel.tensors))
+        ).leaves.values()
     pool.close_all()
     assert "1.5" in leaves[0].source and "2.5" in leaves[1].source
 
@@ -132,7 +146,7 @@ def test_an_edited_kernel_is_generated_again(tmp_path, monkeypatch):
 @pytest.mark.emulator
 def test_equal_leaves_are_compiled_once(monkeypatch):
     tensors = *torch.zeros(4, 32, 128), torch.zeros(32, 128).bfloat16()
-    programs = [host.generate(launch_of("converts", *tensors, config=(variant,))) for variant in (1, 2)]
+    programs = [host.generate(launch_of("converts", *tensors, variant=variant)) for variant in (1, 2)]
     first = build.binaries(programs[0])
     assert build.binaries(programs[1]).leaves == first.leaves
     monkeypatch.setattr(build, "_clang", lambda *arguments, **named: pytest.fail("compiled again"))

@@ -10,6 +10,8 @@ import pypto_moe
 from pypto_moe.interfaces.runtime.cpu import host, releases, toolchain
 from pypto_moe.interfaces.runtime.cpu.emulator import execution, inspection
 from pypto_moe.interfaces.runtime.cpu.emulator.findings import FindingsError, Kind
+from pypto_moe.kernels.catalog import WEIGHT
+from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from support.emulation import adds_one, damaged, launch_of
 
 MISCOMPILES = toolchain.release() is releases.WHEEL
@@ -18,10 +20,10 @@ COMPUTED = r"(?:set|wait)_flag\(PIPE_V, PIPE_MTE3, \w+\);"
 
 
 def findings_of(launch, program=None):
-    before = [launch.tensors[index].clone() for index in launch.outputs]
+    before = launch.tensors["out"].clone()
     with pytest.raises(pypto_moe.KernelError) as caught:
         execution.run(program, launch) if program else host.emulate(launch)
-    assert all(torch.equal(launch.tensors[index], old) for index, old in zip(launch.outputs, before, strict=True))
+    assert torch.equal(launch.tensors["out"], before)
     assert isinstance(caught.value, FindingsError), caught.value
     for finding in caught.value.findings:
         assert f"{finding.kind.value} in {launch.kernel}" in str(caught.value) and finding.where in str(caught.value)
@@ -48,10 +50,12 @@ def scatter():
     )
 
 
-@pytest.mark.parametrize("soc", ["910", "950"])
-def test_inspection_needs_neither_clang_nor_headers(soc, monkeypatch):
+@pytest.mark.parametrize("chip", [ASCEND_910, ASCEND_950])
+def test_inspection_needs_neither_clang_nor_headers(chip, monkeypatch):
     monkeypatch.delenv("PTO_TILE_LIB_CODE_PATH", raising=False)
-    gathering, scattering = (pickle.loads(pickle.dumps(host.generate(launch, soc))) for launch in (gather(), scatter()))
+    gathering, scattering = (
+        pickle.loads(pickle.dumps(host.generate(launch, chip))) for launch in (gather(), scatter())
+    )
     assert bool(inspection.unbound_addresses(gathering)) == MISCOMPILES
     assert bool(inspection.shared_scatter_targets(scattering)) == MISCOMPILES
     assert not inspection.unbound_addresses(scattering) and not inspection.shared_scatter_targets(gathering)
@@ -65,7 +69,7 @@ def test_unbound_address():
         assert finding.kind == Kind.UNBOUND_ADDRESS and "GET_PARAM_ADDR" in line_at(finding)
     else:
         host.emulate(launch)
-        assert torch.equal(launch.tensors[2], launch.tensors[0][launch.tensors[1].long()])
+        assert torch.equal(launch.tensors["out"], launch.first[launch.tensors["positions"].long()])
 
 
 def test_an_address_of_another_type_is_unbound():
@@ -83,9 +87,7 @@ def test_shared_scatter_target():
         assert finding.kind == Kind.SHARED_SCATTER_TARGET and "scatter" in line_at(finding).lower()
     else:
         host.emulate(launch)
-        assert torch.equal(
-            launch.tensors[1], torch.zeros(16, 64).scatter(1, launch.tensors[0].long(), 1.0).sum(0, True)
-        )
+        assert torch.equal(launch.tensors["out"], torch.zeros(16, 64).scatter(1, launch.first.long(), 1.0).sum(0, True))
 
 
 @pytest.mark.emulator
@@ -134,7 +136,7 @@ def test_a_read_within_the_storage_is_allowed_and_gets_poison():
     storage = torch.randn(10, 64)
     launch = adds_one(x=storage[2:7])
     host.emulate(launch)
-    assert torch.equal(launch.tensors[1][:5], storage[2:7] + 1) and launch.tensors[1][5:].isnan().all()
+    assert torch.equal(launch.tensors["out"][:5], storage[2:7] + 1) and launch.tensors["out"][5:].isnan().all()
     assert findings_of(adds_one(x=storage[3:8]))[0].excess == 64 * 4
 
 
@@ -152,12 +154,12 @@ def test_a_matmul_of_a_partial_block(nz):
     storage, w = torch.randn(32, 64).half(), torch.randn(64, 64).half()
     if MISCOMPILES and nz:
         (finding,) = findings_of(
-            launch_of("multiplies_a_block", storage[:5].clone(), w, torch.zeros(5, 64), weights=(1,))
+            launch_of("multiplies_a_block", storage[:5].clone(), w, torch.zeros(5, 64), roles={"w": WEIGHT})
         )
         assert (finding.kind, finding.excess) == (Kind.READ_OUT_OF_BOUNDS, 27 * 64 * 2)
-    launch = launch_of("multiplies_a_block", storage[:5], w, torch.zeros(5, 64), weights=(1,))
+    launch = launch_of("multiplies_a_block", storage[:5], w, torch.zeros(5, 64), roles={"w": WEIGHT})
     host.emulate(launch, nz)
-    torch.testing.assert_close(launch.tensors[2], storage[:5].float() @ w.float())
+    torch.testing.assert_close(launch.tensors["out"], storage[:5].float() @ w.float())
 
 
 @pytest.mark.emulator
@@ -166,4 +168,4 @@ def test_a_crash_names_its_cause_and_the_next_call_works():
     with pytest.raises(pypto_moe.KernelError, match=r"adds_one.*SIGSEGV"):
         execution.run(damaged(host.generate(launch), r"TStore.*", "*(volatile int*)8 = 0;"), launch)
     host.emulate(launch)
-    assert torch.equal(launch.tensors[1], launch.tensors[0] + 1)
+    assert torch.equal(launch.tensors["out"], launch.first + 1)

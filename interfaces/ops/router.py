@@ -1,0 +1,82 @@
+"""The router's arguments, which `gate`, `select_experts` and `moe_fusion` share."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pypto_moe.interfaces import checks, memory
+from pypto_moe.kernels.sizes import MAX_REDUCTION_ROWS
+from pypto_moe.kernels.specs import GROUP_SCORES, Routing
+from pypto_moe.kernels.tiling.problem import BOTH_16_BIT, BOTH_FP32, MIXED
+
+
+def check_gate_weight(gate_weight: Tensor, hidden: int, device: torch.device) -> int:
+    """Returns the number of experts."""
+    num_experts, _ = checks.tensor("gate_weight", gate_weight, checks.FP32_OR_BF16, ("E", hidden), device)
+    checks.size("gate_weight", "rows (experts)", num_experts, checks.MAX_EXPERTS)
+    return num_experts
+
+
+def gate_operands(hidden_states: Tensor, gate_weight: Tensor) -> str:
+    if hidden_states.dtype != gate_weight.dtype:
+        return MIXED
+    return BOTH_FP32 if gate_weight.dtype == torch.float32 else BOTH_16_BIT
+
+
+def check_routing(
+    num_experts: int,
+    bias: torch.Tensor | None,
+    top_k: Any,
+    renormalize: Any,
+    topk_group: Any,
+    num_expert_group: Any,
+    scoring_func: Any,
+    group_score: Any,
+    routed_scaling_factor: Any,
+) -> Routing:
+    """Check the options, and spell equivalent ones alike so that they share a compiled kernel."""
+    top_k = checks.integer("top_k", top_k, 1, num_experts)
+    checks.one_of("group_score", group_score, (None, *GROUP_SCORES))
+    ungrouped = Routing(
+        top_k=top_k,
+        scoring=scoring_func,
+        renormalize=checks.flag("renormalize", renormalize),
+        factor=checks.real("routed_scaling_factor", routed_scaling_factor),
+    )
+
+    groups = (
+        1 if num_expert_group is None else checks.integer("num_expert_group", num_expert_group, 1, MAX_REDUCTION_ROWS)
+    )
+    if num_experts % groups:
+        raise ValueError(f"num_expert_group must divide the {num_experts} experts, got {groups}")
+    if topk_group is None and groups > 1:
+        raise ValueError(f"topk_group must be given with num_expert_group={groups}, got None")
+    kept = 1 if topk_group is None else checks.integer("topk_group", topk_group, 1, groups)
+    if kept == groups:
+        return ungrouped
+
+    members = num_experts // groups
+    if top_k > kept * members:
+        raise ValueError(f"top_k must be at most the {kept * members} experts of the kept groups, got {top_k}")
+    group_score = group_score or ("max" if bias is None else "top2_sum")
+    if group_score == "top2_sum" and members < 2:
+        raise ValueError("group_score must be 'max' when each group has one expert, got 'top2_sum'")
+    return replace(ungrouped, groups=groups, kept_groups=kept, group_score=group_score)
+
+
+def outputs(
+    weights: Tensor | None, ids: Tensor | None, shape: tuple[int, int], device: torch.device
+) -> tuple[Tensor, Tensor]:
+    return (
+        checks.output("topk_weights", weights, torch.float32, shape, device),
+        checks.output("topk_ids", ids, torch.int32, shape, device),
+    )
+
+
+def windows(topk_weights: Tensor, topk_ids: Tensor) -> tuple[dict[str, Tensor], tuple[int, int]]:
+    """The kernel's two outputs, and its option `columns`."""
+    weights, weights_column = memory.window("topk_weights", topk_weights)
+    ids, ids_column = memory.window("topk_ids", topk_ids)
+    return {"topk_weights": weights, "topk_ids": ids}, (weights_column, ids_column)

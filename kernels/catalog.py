@@ -1,0 +1,81 @@
+"""Each kernel's tensors by name, in the order of its signature. Reading this imports neither PyPTO nor torch."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+
+class Role(Enum):
+    INPUT = auto()
+    WEIGHT = auto()  # an input that may be NZ
+    OUTPUT = auto()
+    SCRATCH = auto()  # only passes values within the launch
+
+
+INPUT, WEIGHT, OUTPUT, SCRATCH = Role
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str  # of its module in this package and of its function, or "module:function"
+    tensors: dict[str, Role] = field(hash=False)
+    per_token: tuple[str, ...] = ()  # the tensors along whose rows a launch may be cut
+    per_expert: tuple[str, ...] = ()
+    plans: bool = False  # its outputs steer the loops of the next launch
+
+    def __str__(self) -> str:
+        return self.name
+
+
+_LINEARS = {"w13": WEIGHT, "w13_scale": INPUT, "w2": WEIGHT, "w2_scale": INPUT}
+_EXPERTS = _LINEARS | {"w13_smooth": INPUT, "w2_smooth": INPUT}
+_ROUTES = {"topk_weights": OUTPUT, "topk_ids": OUTPUT}
+
+GATE = Kernel(
+    "gate",
+    {"hidden_states": INPUT, "gate_weight": INPUT, "router_logits": OUTPUT, "steering": INPUT},
+    per_token=("hidden_states", "router_logits"),
+)
+SELECT_EXPERTS = Kernel(
+    "select_experts",
+    {"router_logits": INPUT, "bias": INPUT, **_ROUTES, "steering": INPUT},
+    per_token=("router_logits", *_ROUTES),
+)
+SHARED_EXPERT = Kernel(
+    "ffn_shared_expert_quant",
+    {"hidden_states": INPUT, **_LINEARS, "ffn_res": OUTPUT, "steering": INPUT},
+    per_token=("hidden_states", "ffn_res"),
+)
+MOE_FUSION = Kernel(
+    "moe_fusion",
+    {"hidden_states": INPUT, "gate_weight": INPUT, "bias": INPUT, **_LINEARS}
+    | {**_ROUTES, "ffn_res": OUTPUT, "steering": INPUT},
+    per_token=("hidden_states", *_ROUTES, "ffn_res"),
+)
+EXPERTS_DECODE = Kernel(
+    "experts_decode",
+    {"hidden_states": INPUT, **_EXPERTS, "topk_weights": INPUT, "topk_ids": INPUT, "expert_map": INPUT}
+    | {"slot_results": SCRATCH, "out": OUTPUT},
+    per_token=("hidden_states", "topk_weights", "topk_ids", "out"),
+    per_expert=tuple(_EXPERTS),
+)
+EXPERTS_PLAN = Kernel(
+    "experts_plan",
+    dict.fromkeys(("topk_ids", "topk_weights", "expert_map"), INPUT)
+    | dict.fromkeys(("ranks", "slot_rows", "ends", "slot_weights"), OUTPUT),
+    plans=True,
+)
+EXPERTS_SORTED = Kernel(
+    "experts_sorted",
+    {"hidden_states": INPUT, **_EXPERTS}
+    | dict.fromkeys(("counting", "ranks", "slot_rows", "ends", "slot_weights"), INPUT)
+    | {"results": SCRATCH, "out": OUTPUT},
+    per_expert=tuple(_EXPERTS),
+)
+GROUPED_MATMUL = Kernel(
+    "grouped_matmul_finalize_routing",
+    {"x": INPUT, "w": WEIGHT}
+    | dict.fromkeys(("ends", "scale", "bias", "offset", "token_scale", "logit", "row_index"), INPUT)
+    | dict.fromkeys(("shared_input", "out_from_shared", "counting"), INPUT)
+    | {"products": SCRATCH, "out": OUTPUT},
+)
+RUNNING_TOTALS = Kernel("running_totals", {"values": INPUT, "totals": OUTPUT}, plans=True)

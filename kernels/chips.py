@@ -1,0 +1,23 @@
+"""The chips that the kernels are tiled for and measured against."""
+
+from typing import NamedTuple
+
+
+class Chip(NamedTuple):
+    name: str  # in `--soc`, tuning tables and reports
+    cube_cores: int  # each has two vector cores
+    vector_buffer: int  # bytes of UB
+    accumulator_buffer: int  # bytes of L0C
+    cycles_per_us: int
+    bytes_per_us: float  # to and from global memory
+    ops_per_us_8bit: float  # the cube cores' peaks
+    ops_per_us_16bit: float
+    has_fp8: bool
+
+    def __str__(self) -> str:
+        return self.name
+
+
+ASCEND_910 = Chip("910", 24, 192 * 1024, 128 * 1024, 1800, 1.6e6, 727e6, 364e6, has_fp8=False)  # the 910B1
+ASCEND_950 = Chip("950", 28, 248 * 1024, 256 * 1024, 1650, 1.6e6, 757e6, 378e6, has_fp8=True)  # the 950PR
+CHIPS = {chip.name: chip for chip in (ASCEND_910, ASCEND_950)}

@@ -1,0 +1,20 @@
+"""Sizes that kernels and tilings share."""
+
+ALIGNMENT = 32  # elements: 32 bytes even of int8
+MAX_TILE_COLUMNS = 8192  # one fp32 row and its temporaries fit the vector buffer
+VECTOR_ELEMENTS = 12 * 1024  # fp32 elements of a tile whose temporaries still fit the vector buffer
+MAX_REDUCTION_ROWS = 128  # the chip allows 255
+COMBINE_BLOCK = 32  # tokens whose routed results are added up in one loop trip
+
+
+def ceil_div(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def round_up(value: int, step: int) -> int:
+    return ceil_div(value, step) * step
+
+
+def tile_columns(width: int, most: int = MAX_TILE_COLUMNS) -> int:
+    """Columns of a vector tile that covers `width` in as few equal parts as fit."""
+    return round_up(ceil_div(width, ceil_div(width, most)), ALIGNMENT)

@@ -1,0 +1,58 @@
+"""How each kernel cuts its work into tasks. Each distinct value is one compiled variant."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class MatmulTiling:
+    """One cube task computes an m x n tile over 1 / `splits` of the inner axis, loading `k` of it at a time."""
+
+    m: int
+    n: int
+    k: int
+    splits: int = 1
+
+
+@dataclass(frozen=True)
+class GateTiling:
+    block: int  # tokens in one loop trip
+    cast_rows: int  # rows of a task that widens hidden states to fp32
+    gate: MatmulTiling
+    logit_rows: int  # rows of a task that adds up the splits
+
+
+@dataclass(frozen=True)
+class RouterTiling:
+    block: int  # tokens in one loop trip, which is one task
+
+
+@dataclass(frozen=True)
+class FfnTiling:
+    block: int  # tokens in one loop trip
+    quant_rows: int  # rows of a task that quantises hidden states
+    up: MatmulTiling
+    act_rows: int  # rows of a task that dequantises, activates and quantises again
+    down: MatmulTiling
+    out_rows: int  # tile that dequantises the result
+    out_columns: int
+    vector_merge: int  # vector tiles in one task: the scheduler's cost is per task
+    cube_merge: int  # cube tiles in one task
+
+
+@dataclass(frozen=True)
+class FusionTiling(FfnTiling):
+    gate: MatmulTiling
+    logit_rows: int  # rows of a task that adds up the gate's splits and routes
+
+
+@dataclass(frozen=True)
+class GroupedTiling:
+    block: int  # rows of one group in one loop trip
+    product: MatmulTiling
+    cube_merge: int  # cube tiles in one task, which then load their rows once
+    out_rows: int  # tile that dequantises
+    out_columns: int
+    out_merge: int  # such tiles in one task
+    tokens: int  # output rows in one trip of the combining loop
+    chunk: int  # rows that such a trip adds up
+    combine: MatmulTiling
