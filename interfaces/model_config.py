@@ -17,6 +17,22 @@ class MoEConfig:
     has_bias: bool = True
     renormalize: bool = True
     factor: float = 1.0
+    swiglu_limit: float | None = None
+    swiglu_alpha: float = 1.0
+    swiglu_beta: float = 0.0
+    shared_intermediate: int | None = None  # of all shared experts together, where they are not as wide as routed ones
+    gated_shared: bool = False  # a sigmoid gate weights the shared expert's result
+    hash_vocabulary: int = 0  # tokens in the table of a layer that routes by token id
+
+    @property
+    def shared_width(self) -> int:
+        """The intermediate size of the shared expert before any split across ranks, or 0 if there is none."""
+        return self.shared_experts and (self.shared_intermediate or self.intermediate * self.shared_experts)
+
+    @property
+    def activation(self) -> dict[str, Any]:
+        """The keywords that the three ops with an FFN share."""
+        return {"swiglu_limit": self.swiglu_limit, "swiglu_alpha": self.swiglu_alpha, "swiglu_beta": self.swiglu_beta}
 
     @property
     def routing(self) -> dict[str, Any]:
