@@ -9,8 +9,8 @@ from torch import Tensor
 
 from pypto_moe.interfaces import checks
 from pypto_moe.interfaces.layer.config import family_of, read_config, read_json, text_fields
+from pypto_moe.interfaces.layer.named_tensors import NamedTensors
 from pypto_moe.interfaces.layer.quantization import require_supported
-from pypto_moe.interfaces.layer.source import Source
 
 # Vision towers and draft models number their layers too.
 IN_A_LAYER = r"(?P<prefix>(?:(?:model|language_model)\.)*layers\.(?P<layer>\d+)\.{block}\.)(?P<name>.+)"
@@ -56,7 +56,7 @@ def _locate_tensors(folder: Path) -> dict[str, Path]:
     return homes
 
 
-class Checkpoint(Source):
+class Checkpoint(NamedTensors):
     def __init__(self, folder: Path, layer: int) -> None:
         layer = checks.integer("layer", layer, 0, 1 << 16)
         if not folder.is_dir():

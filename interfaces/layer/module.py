@@ -61,7 +61,7 @@ class MoELayer(torch.nn.Module):
         checks.one_of("quant", quant, ("w8a8", None))
         checks.one_of("dtype", dtype, (*checks.FLOAT16, None))
         self.config, self.quant, self.shard, self.group = source.config, quant, shard, group
-        gate_weight, bias = source.router()
+        gate_weight, bias, *_ = source.gates()
         local = shard.experts(self.config.experts)
         stored = source.projection(local[0], "up_proj", slice(0, 1)).weight.dtype
         self.dtype = dtype or (stored if stored in checks.FLOAT16 else torch.bfloat16)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pypto_moe.interfaces.layer.config import family_of, moe_config
-from pypto_moe.interfaces.layer.source import Source
+from pypto_moe.interfaces.layer.named_tensors import NamedTensors
 
 # A block copies these fields from its config when it is built, and then obeys the copies.
 COPIES = {
@@ -17,7 +17,7 @@ COPIES = {
 }
 
 
-class TransformersBlock(Source):
+class TransformersBlock(NamedTensors):
     def __init__(self, block: torch.nn.Module) -> None:
         where = type(block).__name__
         is_moe = isinstance(block, torch.nn.Module) and hasattr(block, "gate") and hasattr(block, "experts")

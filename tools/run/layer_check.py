@@ -65,7 +65,7 @@ def check_layer(
             total += 0 if shared is None else shared
         total += layer.routed(x, weights, ids)
 
-    x, ids, (gate_weight, bias) = x.cpu().float(), ids.cpu(), source.router()
+    x, ids, (gate_weight, bias, *_) = x.cpu().float(), ids.cpu(), source.gates()
     logits = reference.gate(x, gate_weight)
     wanted = reference.select_experts(logits, e_score_correction_bias=bias, **config.routing)
     agree = (ids.sort().values == wanted[1].sort().values).all(1)
