@@ -19,6 +19,7 @@ from pypto_moe.interfaces.ops.fused_experts import fused_experts
 from pypto_moe.interfaces.ops.gate import gate
 from pypto_moe.interfaces.ops.moe_fusion import moe_fusion
 from pypto_moe.interfaces.ops.select_experts import select_experts
+from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.weights import to_nz
 
 
@@ -65,6 +66,11 @@ class MoELayer(torch.nn.Module):
         local = shard.experts(self.config.experts)
         stored = source.projection(local[0], "up_proj", slice(0, 1)).weight.dtype
         self.dtype = dtype or (stored if stored in checks.FLOAT16 else torch.bfloat16)
+        if str(device).partition(":")[0] == "npu" and not npu.available():  # this also teaches torch the name
+            raise RuntimeError(
+                f"device={device!r} needs an NPU and torch_npu, and one of them is missing or cannot load. Install "
+                "'pypto-moe[npu]' and CANN, or pass device='cpu'. `pypto-moe doctor` says what is wrong."
+            )
         device = torch.device(gate_weight.device if device is None else device)
 
         weight_dtype = torch.int8 if quant else self.dtype

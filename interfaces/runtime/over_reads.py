@@ -8,6 +8,7 @@ import functools
 from collections.abc import Collection
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from pypto_moe.interfaces.runtime.cpu import toolchain
@@ -22,7 +23,7 @@ from pypto_moe.kernels.sizes import (
 
 @functools.cache
 def occur() -> bool:
-    return toolchain.pypto_version() == "0.2.0"
+    return Version(toolchain.pypto_version()).release == (0, 2, 0)
 
 
 def _unit(tensor: Tensor) -> int:

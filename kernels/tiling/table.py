@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pypto_moe.kernels.chips import CHIPS, Chip
+from pypto_moe.kernels.sizes import ALIGNMENT
 from pypto_moe.kernels.specs import require_member
 from pypto_moe.kernels.tiling.classes import FfnTiling, GroupedTiling
 from pypto_moe.kernels.tiling.problem import Problem
@@ -14,6 +15,7 @@ from pypto_moe.kernels.tiling.space import default_tiling
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent / "tables"
+MULTIPLES = {"n": 16, "k": ALIGNMENT}  # of a cube tile. For other sizes, PyPTO only says "tile shape not set"
 
 
 class TableError(ValueError):
@@ -58,18 +60,24 @@ def tiling_to_json(tiling: Any) -> dict[str, Any]:
     return {name: tiling_to_json(value) if dataclasses.is_dataclass(value) else value for name, value in fields}
 
 
-def tiling_from_json(fields: dict[str, Any], like: Any) -> Any:
-    """A tiling of the same class as `like`."""
+def tiling_from_json(stored: dict[str, Any], like: Any, prefix: str = "") -> Any:
+    """A tiling of the same class as `like`.
+
+    A table may be older than a field. That field then takes its class's default, or else its value in `like`.
+    """
     names = {_stored_name(like, name): name for name in vars(like)}
-    if set(fields) != set(names):
-        raise ValueError(f"a tiling needs the fields {sorted(names)}, got {sorted(fields)}")
-    values = {}
-    for stored, value in fields.items():
-        name = names[stored]
+    if not isinstance(stored, dict) or not stored:
+        raise ValueError(f"{prefix.rstrip('.') or 'tiling'} must have the fields {list(names)}, got {stored!r}")
+    values = {f.name: getattr(like, f.name) for f in dataclasses.fields(like) if f.default is dataclasses.MISSING}
+    for key, value in stored.items():
+        if not (name := names.get(key)):
+            raise ValueError(f"{prefix}{key} is none of the fields {list(names)}")
         if dataclasses.is_dataclass(getattr(like, name)):
-            value = tiling_from_json(value, getattr(like, name))
+            value = tiling_from_json(value, getattr(like, name), f"{prefix}{key}.")
         elif type(value) is not int or value < 1:
-            raise ValueError(f"{stored} must be a positive integer, got {value!r}")
+            raise ValueError(f"{prefix}{key} must be a positive integer, got {value!r}")
+        elif value % MULTIPLES.get(name, 1):
+            raise ValueError(f"{prefix}{key} must be a multiple of {MULTIPLES[name]}, got {value}")
         values[name] = value
     return type(like)(**values)
 
@@ -89,14 +97,17 @@ def _entry_to_json(entry: Entry) -> dict[str, Any]:
 
 
 def read_table(path: Path) -> Table:
+    place = ""
     try:
         document = json.loads(path.read_bytes())
         if document["format"] != FORMAT:
             raise ValueError(f"it has format {document['format']!r}, and this release reads format {FORMAT}")
         table = {}
-        for row in document["entries"]:
+        for number, row in enumerate(document["entries"], 1):
+            place = f"in entry {number}, "
             require_member("soc", row["soc"], CHIPS)
             chip, problem = CHIPS[row["soc"]], Problem(**row["problem"])
+            place = f"in entry {number} ({problem} on the {chip}), "
             tiling = tiling_from_json(row["tiling"], default_tiling(chip, problem))
             scheduling = _scheduling_from_json(row.get("scheduling", {}))
             entry = Entry(tiling, row["cycles"], row["error"], row["source"], row["pypto"], scheduling)
@@ -105,7 +116,7 @@ def read_table(path: Path) -> Table:
     except (OSError, ValueError, TypeError, KeyError, ZeroDivisionError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
         raise TableError(
-            f"Cannot use the tuning table {path}: {cause}. Mend it, or remove it and tune again."
+            f"Cannot use the tuning table {path}: {place}{cause}. Mend it, or remove it and tune again."
         ) from error
 
 

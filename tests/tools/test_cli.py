@@ -1,10 +1,15 @@
 """What every command must do: start quickly, refuse early, and leave nothing running."""
 
+import contextlib
+import signal
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 
+from pypto_moe.interfaces.runtime import files
 from pypto_moe.interfaces.runtime.cpu import pool
 
 HELP = """
@@ -41,3 +46,33 @@ def test_fewer_experts_than_a_token_gets(command, op):
 @pytest.mark.any_pypto
 def test_the_gate_takes_any_number_of_experts(command):
     assert "gate H=5120 E=4 " in command("tune", "--show", "--op", "gate", "--experts", 4).out
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_a_command_that_is_ended_takes_its_workers_along(tmp_path, monkeypatch, small, ending):
+    monkeypatch.setenv("PYPTO_MOE_CACHE", str(tmp_path))
+    stuck = tmp_path / "g++"  # PyPTO runs it by name, in the middle of a job
+    stuck.write_text(f"#!/bin/sh\ntouch {tmp_path}/began\nsleep 300\n")
+    stuck.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    options = *small, "--op", "select_experts", "--tokens", "1", "--soc", "910"
+    bench = psutil.Popen([sys.executable, "-m", "pypto_moe.tools.cli", "bench", *options])
+    while not (tmp_path / "began").exists():
+        assert bench.poll() is None
+        time.sleep(0.05)
+    descendants = bench.children(recursive=True)
+    bench.send_signal(ending)
+    assert bench.wait() == -ending and len(descendants) >= 3
+    for _ in range(600):
+        if not (left := list(filter(is_running, descendants))):
+            break
+        time.sleep(0.05)
+    for process in left:
+        process.kill()
+    assert left == [] and list(files.cache_path().glob("worker-*")) == []

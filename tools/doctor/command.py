@@ -14,8 +14,9 @@ from packaging.version import Version
 from rich.console import Console
 
 from pypto_moe.interfaces import tilings
+from pypto_moe.interfaces.runtime import files
 from pypto_moe.interfaces.runtime.cpu.emulator import requirements
-from pypto_moe.interfaces.runtime.files import cache_dir, user_table_path
+from pypto_moe.interfaces.runtime.files import user_table_path
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.tools.common.environment import DRIVER_INFO, cann, driver, installed, release
@@ -92,7 +93,7 @@ def _npu() -> Iterator[Finding]:
         yield Finding("SoC", "none; kernels run on the CPU")
         return
     loads, message = _probe("import torch, torch_npu")
-    if version.split(".")[:2] != torch_version.split(".")[:2]:
+    if release(version) != release(torch_version):
         yield Finding(
             "torch_npu", f"{version} does not match torch {torch_version}", "Install the same release of both."
         )
@@ -162,13 +163,20 @@ def _emulator() -> Iterator[Finding]:
         yield Finding("emulator", f"optional, and not ready. {missing}")
 
 
+def _interpreter_library() -> str:
+    builds = files.cache_path().glob(f"interpreter-pypto{installed('pypto')}-torch{installed('torch')}*")
+    states = [files.is_whole(build) for build in builds if build.is_dir()]
+    if not states:
+        return "builds on first use"
+    return "built" if any(states) else "damaged or outdated, and is rebuilt on next use"
+
+
 def _files() -> Iterator[Finding]:
     try:
-        with tempfile.TemporaryFile(dir=cache_dir()):
-            built = any(cache_dir().glob("interpreter-*/*.so"))
-        yield Finding("cache", f"{cache_dir()} (interpreter library {'built' if built else 'builds on first use'})")
+        files.probe(files.cache_dir())
+        yield Finding("cache", f"{files.cache_path()} (interpreter library {_interpreter_library()})")
     except OSError as error:
-        yield Finding("cache", str(error), "Set PYPTO_MOE_CACHE to a folder that you can write.")
+        yield Finding("cache", f"cannot write to {files.cache_path()} ({error.strerror})", files.MEND_CACHE)
     try:
         tilings.choose(ASCEND_910, Problem("select_experts", 1, experts=8))
         yield Finding("tuning table", str(user_table_path()) if user_table_path().exists() else "shipped only")

@@ -1,36 +1,35 @@
-"""Searches for the best tiling of one problem."""
+"""Searches for the best tiling of one problem, by small steps from the best so far.
+
+A kernel's stages interact little and a trial costs seconds, so a search ends before a model of the space would pay.
+"""
 
 import dataclasses
 import functools
-import hashlib
 import math
 import operator
 import random
 import threading
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
-
-import optuna
-from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 from pypto_moe.interfaces import tilings
 from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.runtime.cache import CacheError
 from pypto_moe.interfaces.runtime.cpu import host, toolchain
-from pypto_moe.interfaces.runtime.files import cache_dir
-from pypto_moe.kernels import sizes
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.space import Choose, build_tiling, default_tiling
-from pypto_moe.kernels.tiling.table import Entry, Scheduling, tiling_from_json, tiling_to_json
+from pypto_moe.kernels.tiling.table import Entry, Scheduling
+from pypto_moe.tools.tune.journal import Journal, Steps
 from pypto_moe.tools.verify import verification
 from pypto_moe.tools.verify.verification import Verdict
 from pypto_moe.tools.workloads import device, measure
 from pypto_moe.tools.workloads.base import Workload
 
 REACH = 4  # options on either side of the default that a choice may move
-MAX_REPEATS = 60  # this many known tilings in a row end the search
+NUDGE_SHARE = 0.6  # of the moves, which go to the next option; the others go anywhere within reach
+MAX_REPEATS = 500  # this many known tilings in a row end the search
 SCHEDULING_OPTIONS = {"device_sched_mode": (0, 1, 2, 3), "stitch_function_max_num": (8, 16, 32, 64, 128)}
 SCHEDULING_SHARE = 0.25  # of a search's time on a chip
 LEAST_GAIN = 0.02  # of a scheduling option: less is noise, and not worth a larger workspace
@@ -101,19 +100,6 @@ class DeviceJudge:
         return self._call(tiling, timing=False)
 
 
-def _open_study(chip: Chip, problem: Problem, source: str) -> optuna.Study:
-    """The journal of earlier trials, so that a search resumes. A change to the kernels starts a new one."""
-    digest = hashlib.sha256(f"{chip} {problem} {source} {toolchain.pypto_version()}".encode())
-    for path in sorted(Path(sizes.__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    journal = cache_dir() / "tuning" / f"{digest.hexdigest()[:16]}.log"
-    journal.parent.mkdir(exist_ok=True)
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    storage = JournalStorage(JournalFileBackend(str(journal)))
-    sampler = optuna.samplers.TPESampler(n_startup_trials=30)
-    return optuna.create_study(study_name="tiling", storage=storage, sampler=sampler, load_if_exists=True)
-
-
 def _stepping(step_of: Callable[[str], int]) -> Choose:
     """Makes each choice by its distance from the preferred option, so that steps carry over between problems."""
 
@@ -125,13 +111,18 @@ def _stepping(step_of: Callable[[str], int]) -> Choose:
     return choose
 
 
+def _built(chip: Chip, problem: Problem, steps: Steps) -> Any:
+    """Adds to `steps`, at the preferred option, the choices that it lacks."""
+    return build_tiling(chip, problem, _stepping(lambda name: steps.setdefault(name, 0)))
+
+
 def _numbers(tiling: Any) -> list[int]:
     return [n for field in dataclasses.astuple(tiling) for n in (field if isinstance(field, tuple) else [field])]
 
 
-def _steps_to(chip: Chip, problem: Problem, tiling: Any) -> dict[str, int]:
+def _steps_to(chip: Chip, problem: Problem, tiling: Any) -> Steps:
     """The steps that build `tiling`, or the nearest one, found a choice at a time."""
-    steps: dict[str, int] = {}
+    steps: Steps = {}
 
     def misses(name: str, step: int) -> tuple[int, int]:
         built = build_tiling(
@@ -146,7 +137,7 @@ def _steps_to(chip: Chip, problem: Problem, tiling: Any) -> dict[str, int]:
     return steps
 
 
-def _starting_points(problem: Problem, chip: Chip) -> list[dict[str, int]]:
+def _starting_points(problem: Problem, chip: Chip) -> list[Steps]:
     """The steps of the default, and of the tuned problems that are most like this one."""
 
     def distance(key: tuple[Chip, Problem]) -> tuple[float, bool, bool]:
@@ -162,25 +153,23 @@ def _starting_points(problem: Problem, chip: Chip) -> list[dict[str, int]]:
     ]
 
 
-def _near(best: dict[str, int]) -> dict[str, int]:
-    """Hold all but a few choices at the best trial's. Stages interact little, and a trial costs seconds."""
-    free = random.sample(sorted(best), min(len(best), random.choice((1, 1, 2, 2, 3))))
-    nudged = {
-        name: max(-REACH, min(best[name] + random.choice((-1, 1)), REACH)) for name in free if random.random() < 0.6
-    }
-    return {name: step for name, step in best.items() if name not in free} | nudged
+def _near(best: Steps) -> Steps:
+    """Move one, two or three choices."""
 
+    def moved(step: int) -> int:
+        if random.random() < NUDGE_SHARE:
+            return max(-REACH, min(step + random.choice((-1, 1)), REACH))
+        return random.randint(-REACH, REACH)
 
-def _propose(study: optuna.Study, chip: Chip, problem: Problem, steps: dict[str, int]) -> tuple[optuna.Trial, Any]:
-    """The sampler makes the choices that `steps` leaves open."""
-    study.enqueue_trial(steps)
-    trial = study.ask()
-    return trial, build_tiling(chip, problem, _stepping(lambda name: trial.suggest_int(name, -REACH, REACH)))
+    names = random.sample(sorted(best), min(len(best), random.choice((1, 1, 2, 2, 3))))
+    return best | {name: moved(best[name]) for name in names}
 
 
 def _verified(judge: Judge, tiling: Any, cycles: int) -> Entry | None:
     try:
         verdict = judge.verify(tiling)
+    except CacheError:
+        raise
     except RuntimeError:
         return None
     if verdict.failures:
@@ -189,18 +178,12 @@ def _verified(judge: Judge, tiling: Any, cycles: int) -> Entry | None:
 
 
 def _with_best_scheduling(
-    best: Entry, in_use: tilings.Choice, judge: SchedulingJudge, study: optuna.Study, has_time: Callable[[], bool]
+    best: Entry, in_use: tilings.Choice, judge: SchedulingJudge, journal: Journal, has_time: Callable[[], bool]
 ) -> Entry:
     """Vary one option at a time. A change is kept if it gains enough and passes verification."""
 
     def better(tiling: Any, scheduling: Scheduling, least_gain: float) -> Entry | None:
-        name = f"{tiling} {scheduling}"
-        if name not in study.user_attrs:
-            try:
-                study.set_user_attr(name, judge.under(scheduling).cycles(tiling))
-            except RuntimeError:
-                study.set_user_attr(name, None)
-        cycles = study.user_attrs[name]
+        cycles = journal.time((tiling, scheduling), lambda: judge.under(scheduling).cycles(tiling))
         if not cycles or cycles >= best.cycles * (1 - least_gain):
             return None
         entry = _verified(judge.under(scheduling), tiling, cycles)
@@ -231,41 +214,36 @@ def search(
     """
     end = time.monotonic() + seconds
     deadline = end - seconds * SCHEDULING_SHARE if isinstance(judge, SchedulingJudge) else end
-    study = _open_study(chip, problem, judge.source)
-    like = default_tiling(chip, problem)
-    tried: dict[Any, int | None] = {
-        tiling_from_json(trial.user_attrs["tiling"], like): trial.user_attrs["cycles"]
-        for trial in study.trials
-        if "cycles" in trial.user_attrs
-    }
+    journal = Journal(chip, problem, judge.source)
+    steps_of = {_built(chip, problem, steps): steps for steps in journal.steps}
+    tried: dict[Any, int | None] = {tiling: journal.cycles.get(str(tiling)) for tiling in steps_of}
 
-    def cycles_of(tiling: Any) -> int | None:
-        if tiling not in tried:
-            try:
-                tried[tiling] = judge.cycles(tiling)
-            except RuntimeError:
-                tried[tiling] = None
-            on_trial()
-        return tried[tiling]
+    def try_out(tiling: Any, steps: Steps | None = None) -> None:
+        tried[tiling] = journal.time(tiling, lambda: judge.cycles(tiling), steps)
+        on_trial()
+
+    def best_steps() -> Steps:
+        """While every trial has failed, the search wanders from any of them."""
+        return steps_of[min(tried, key=lambda tiling: (tried[tiling] or math.inf, random.random()))]
 
     repeats, starts = 0, _starting_points(problem, chip)
     while not tried or (len(tried) < trials and repeats < MAX_REPEATS and time.monotonic() < deadline):
         if stop.is_set():
             return None
-        finished = study.get_trials(deepcopy=False, states=[optuna.trial.TrialState.COMPLETE])
-        steps = starts.pop(0) if starts else _near(study.best_params) if finished else {}
-        trial, tiling = _propose(study, chip, problem, steps)
-        repeats = repeats + 1 if tiling in tried else 0
-        cycles = cycles_of(tiling)
-        trial.set_user_attr("tiling", tiling_to_json(tiling))
-        trial.set_user_attr("cycles", cycles)
-        study.tell(trial, cycles, optuna.trial.TrialState.COMPLETE if cycles else optuna.trial.TrialState.FAIL)
+        steps = starts.pop(0) if starts else _near(best_steps())
+        tiling = _built(chip, problem, steps)
+        if tiling in tried:
+            repeats += 1
+        else:
+            repeats, steps_of[tiling] = 0, steps
+            try_out(tiling, steps)
     in_use = tilings.choose(chip, problem)
-    cycles_of(in_use.tiling)  # never end up slower than today
+    if in_use.tiling not in tried:  # never end up slower than today
+        try_out(in_use.tiling)
 
     ranking = sorted(((cycles, tiling) for tiling, cycles in tried.items() if cycles), key=lambda pair: pair[0])
     best = next(filter(None, (_verified(judge, tiling, cycles) for cycles, tiling in ranking[:5])), None)
     if best is None or not isinstance(judge, SchedulingJudge):
         return best
     end = max(end, time.monotonic() + seconds * SCHEDULING_SHARE)  # checking the winner comes on top
-    return _with_best_scheduling(best, in_use, judge, study, lambda: time.monotonic() < end and not stop.is_set())
+    return _with_best_scheduling(best, in_use, judge, journal, lambda: time.monotonic() < end and not stop.is_set())

@@ -9,8 +9,9 @@ import torch
 from filelock import FileLock
 
 from pypto_moe.interfaces import tilings
+from pypto_moe.interfaces.runtime import cache
 from pypto_moe.interfaces.runtime.cpu import pool, toolchain
-from pypto_moe.interfaces.runtime.files import cache_dir, write_atomically
+from pypto_moe.interfaces.runtime.files import cache_dir, probe, write_atomically
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.table import Entry, read_table, table_text
@@ -33,6 +34,8 @@ def tune_all(
     """Whether every problem got a tiling."""
     if path.exists():
         read_table(path)
+    with cache.writing():
+        probe(cache_dir())
     if not npu:
         toolchain.require_supported_pypto()
         toolchain.interpreter_library()

@@ -15,9 +15,11 @@ from typing import Any
 
 import torch
 
+from pypto_moe.interfaces import tilings
+from pypto_moe.interfaces.runtime import cache
 from pypto_moe.interfaces.runtime.cpu import toolchain
-from pypto_moe.interfaces.runtime.files import cache_dir
-from pypto_moe.interfaces.runtime.launch import KernelError
+from pypto_moe.interfaces.runtime.files import cache_dir, user_table_path
+from pypto_moe.interfaces.runtime.launch import KernelError, Launch
 from pypto_moe.kernels.chips import ASCEND_950, Chip
 
 MAX_WORKERS = min(len(os.sched_getaffinity(0)), 8)
@@ -54,25 +56,38 @@ class Worker:
                 start_new_session=True,
             )
 
+    @cache.writing()  # before `close` leaves room
     def call(self, job: str, arguments: dict[str, Any]) -> Any:
         assert self.process.stdin and self.process.stdout
         torch.save((job, arguments), self.folder / "job.pt")
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.write(b"\n")
-        status = self.process.stdout.readline()
+        status, _, write_fault = self.process.stdout.readline().strip().partition(b" ")
+        if write_fault:
+            raise OSError(int(write_fault), os.strerror(int(write_fault)))
         terminal = self.folder / "terminal.log"
         chatter = terminal.read_text(errors="replace")
         terminal.write_text("")
         if os.environ.get("PYPTO_MOE_VERBOSE"):
             print(chatter, end="", file=sys.stderr)
         result = self.folder / "result.pickle"
-        if status.strip() != b"0":
-            raise KernelError(f"{arguments['launch'].kernel}: {_describe_exit(status)}\n{chatter[-3000:]}".strip())
+        if status != b"0":
+            raise self._failure(arguments["launch"], f"{_describe_exit(status)}\n{chatter[-3000:]}".strip())
         succeeded, value = pickle.loads(result.read_bytes())
         result.unlink()
         if not succeeded:
-            raise KernelError(f"{arguments['launch'].kernel}: {value}")
+            raise self._failure(arguments["launch"], value)
         return value
+
+    def _failure(self, launch: Launch, cause: str) -> KernelError:
+        """Only PyPTO can tell whether a tiling fits, and its message names neither the tiling nor where it is from."""
+        table = str(user_table_path())
+        if launch.problem and tilings.choose(self.chip, launch.problem).origin == table:
+            cause += (
+                f"\nThe tuning table {table} sets the tiling of {launch.problem} on the {self.chip}. "
+                "If that entry is the cause, remove it and tune again."
+            )
+        return KernelError(f"{launch.kernel}: {cause}")
 
     def close(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -93,6 +108,7 @@ _lock = threading.Lock()
 _slots = threading.Semaphore(MAX_WORKERS)
 
 
+@cache.writing()
 def call(job: str, chip: Chip, /, **arguments: Any) -> Any:
     """Run a function of `jobs.py` in a fresh process and return its result."""
     with _slots:

@@ -9,14 +9,12 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 
+from pypto_moe.interfaces.runtime.cache import cached
 from pypto_moe.interfaces.runtime.cpu import releases
 from pypto_moe.interfaces.runtime.files import cache_dir
 from pypto_moe.interfaces.runtime.launch import KernelError
@@ -69,23 +67,16 @@ def compiler() -> list[str]:
     raise KernelError(f"PyPTO's CPU tools need a C++ compiler, and {missing}. Install g++ (apt install g++).")
 
 
-def cached(name: str, make: Callable[[Path], None]) -> Path:
-    """A folder in the cache that `make` fills. It appears whole or not at all, however many processes ask."""
-    folder = cache_dir() / name
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"):
-            if not folder.exists():
-                with tempfile.TemporaryDirectory(dir=folder.parent, prefix="build-") as scratch:
-                    draft = Path(scratch, folder.name)
-                    draft.mkdir()
-                    make(draft)
-                    draft.rename(folder)
-    return folder
+def run_compiler(command: list[str], folder: Path | None = None, source: str = "") -> subprocess.CompletedProcess[str]:
+    """Its temporary files go to the cache and its messages are not translated, so that a full disk is recognised."""
+    environment = {**os.environ, "TMPDIR": str(cache_dir()), "LC_ALL": "C"}
+    return subprocess.run(
+        command, cwd=folder, env=environment, input=source, capture_output=True, text=True, errors="replace"
+    )
 
 
-def _run_compiler(command: list[str], folder: Path) -> None:
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+def _compile(command: list[str], folder: Path) -> None:
+    done = run_compiler(command, folder)
     if done.returncode:
         raise KernelError(f"{command[0]} could not build PyPTO's interpreter library:\n{done.stderr[-2000:]}")
 
@@ -104,11 +95,11 @@ def _build_library(folder: Path) -> None:
         flags += ["-isystem", str(include)]
     sources = sorted((lib / layout.calculator).glob("*.cpp"))
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda source: _run_compiler([*cxx, *flags, "-c", str(source)], folder), sources))
+        list(pool.map(lambda source: _compile([*cxx, *flags, "-c", str(source)], folder), sources))
     objects = [f"{source.stem}.o" for source in sources]
     # No run path: the worker has loaded these libraries already, wherever its environment keeps them.
     libraries = [f"-L{torch_dir / 'lib'}", f"-L{lib}", "-Wl,--no-as-needed", "-ltorch_cpu", "-lc10", "-lc_sec"]
-    _run_compiler([*cxx, "-shared", *objects, "-o", LIBRARY, *libraries], folder)
+    _compile([*cxx, "-shared", *objects, "-o", LIBRARY, *libraries], folder)
     for name in objects:
         (folder / name).unlink()
 

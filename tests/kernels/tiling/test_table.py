@@ -1,14 +1,22 @@
 """Reading tuning tables, and which one counts."""
 
+import dataclasses
+import json
+
 import pytest
 import torch
 
 import pypto_moe
 from pypto_moe.interfaces import tilings
+from pypto_moe.interfaces.runtime.cpu import host, toolchain
 from pypto_moe.kernels.chips import ASCEND_910
-from pypto_moe.kernels.tiling.table import read_table, table_text
+from pypto_moe.kernels.tiling import table
+from pypto_moe.kernels.tiling.problem import Problem
+from pypto_moe.kernels.tiling.space import default_tiling
+from pypto_moe.kernels.tiling.table import SHIPPED, Entry, read_table, table_text
 from pypto_moe.tools.common.presets import PRESETS
-from pypto_moe.tools.workloads import SelectExperts
+from pypto_moe.tools.workloads import SelectExperts, SharedExpert
+from support.cases import SMALL
 
 pytestmark = pytest.mark.any_pypto
 
@@ -46,7 +54,8 @@ def test_the_users_table_overrides_only_its_own_entries(user_table, monkeypatch,
         ("]}", "", "line"),
         ('"format": 1', '"format": 2', "has format 2"),
         ('"block": 2', '"block": 0', "block must be a positive integer"),
-        ('"block"', '"rows"', "needs the fields"),
+        ('{"block": 2}', "{}", "tiling must have the fields"),
+        ('"block"', '"rows"', "rows is none of the fields"),
         ('"0.2.1"', '"0.2.1", "scheduling": {"device_sched_mode": 4}', "device_sched_mode must be an integer from 0"),
         ('"0.2.1"', '"0.2.1", "scheduling": {"run_mode": 1}', "'run_mode' is missing or unknown"),
         ("select_experts", "topk", "'topk' is missing or unknown"),
@@ -58,3 +67,49 @@ def test_a_corrupt_table_stops_the_call(user_table, old, new, message):
     user_table.write_text(FORMAT_1.replace(old, new))
     with pytest.raises(ValueError, match=f"{user_table}: .*{message}"):
         pypto_moe.select_experts(torch.ones(1, 8), 2, True)
+
+
+def test_a_table_opens_whole_after_every_class_gains_fields(monkeypatch):
+    def grown(tiling, unroll):
+        """With one field that has a default, and one that has none."""
+        values = {name: grown(v, unroll) if dataclasses.is_dataclass(v) else v for name, v in vars(tiling).items()}
+        added = [("depth", int), ("unroll", int, 1)]
+        kind = dataclasses.make_dataclass("Grown", added, bases=(type(tiling),), frozen=True, kw_only=True)
+        return kind(**values, depth=3, unroll=unroll)
+
+    before = read_table(SHIPPED / "910.json")
+    monkeypatch.setattr(table, "default_tiling", lambda *key: grown(default_tiling(*key), unroll=4))
+    after = read_table(SHIPPED / "910.json")
+    assert len(after) == len(before) > 0
+    for key, entry in before.items():
+        assert dataclasses.asdict(after[key].tiling) == dataclasses.asdict(grown(entry.tiling, unroll=1))
+
+
+GATE = Problem("gate", 1, hidden=64, experts=32, operands="fp32")
+
+
+def write_gate_entry(path, **matmul):
+    document = json.loads(
+        table_text({(ASCEND_910, GATE): Entry(default_tiling(ASCEND_910, GATE), 1, 0.0, "device", "0.2.0")})
+    )
+    document["entries"][0]["tiling"]["gate"] |= matmul
+    path.write_text(json.dumps({"format": 1, "entries": json.loads(FORMAT_1)["entries"] + document["entries"]}))
+
+
+@pytest.mark.parametrize(("field", "value"), [("n", 7), ("n", 24), ("k", 48)])
+def test_a_tile_that_the_cube_cannot_take_names_its_entry(user_table, field, value):
+    write_gate_entry(user_table, **{field: value})
+    with pytest.raises(ValueError, match=rf"{user_table}: in entry 2 \(gate H=64 E=32 .*gate.{field} must be a mul"):
+        pypto_moe.gate(torch.ones(32, 64), torch.ones(1, 64))
+
+
+def test_a_tiling_that_only_pypto_refuses_names_its_entry(user_table):
+    if not toolchain.release():
+        pytest.skip("needs the CPU tools")
+    (launch,) = SharedExpert(SMALL, 1).launches()
+    tiling = default_tiling(ASCEND_910, launch.problem)
+    tiling = dataclasses.replace(tiling, up=dataclasses.replace(tiling.up, n=16))  # too narrow only for int8
+    user_table.write_text(table_text({(ASCEND_910, launch.problem): Entry(tiling, 1, 0.0, "device", "0.2.0")}))
+    tilings.reload()
+    with pytest.raises(pypto_moe.KernelError, match=f"{user_table} sets the tiling of {launch.problem} on the 910"):
+        host.compile_fully(*SharedExpert(SMALL, 1).launches())

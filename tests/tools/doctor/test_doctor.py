@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from pypto_moe.interfaces.runtime.cpu import toolchain
 from pypto_moe.tools.common import environment
 from pypto_moe.tools.doctor import command as doctor
 
@@ -29,6 +30,16 @@ def test_a_corrupt_table_and_an_unusable_cache(user_table, monkeypatch):
     monkeypatch.setenv("PYPTO_MOE_CACHE", str(user_table / "cache"))
     cache, table = doctor._files()
     assert "PYPTO_MOE_CACHE" in cache.remedy and str(user_table) in table.remedy
+
+
+def test_a_damaged_interpreter_library_is_not_called_built(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYPTO_MOE_CACHE", str(tmp_path))
+    monkeypatch.setattr(toolchain, "_build_library", lambda folder: (folder / toolchain.LIBRARY).write_text("code"))
+    assert "builds on first use" in next(doctor._files()).state
+    library = toolchain.interpreter_library()
+    assert "library built" in next(doctor._files()).state
+    library.write_text("")
+    assert "damaged" in next(doctor._files()).state
 
 
 @pytest.fixture

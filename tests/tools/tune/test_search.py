@@ -1,10 +1,12 @@
 """The search itself, with a judge that answers at once."""
 
+import random
 import threading
 
 import pytest
 
 from pypto_moe import KernelError
+from pypto_moe.interfaces.runtime.cache import CacheError
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.space import default_tiling
@@ -61,6 +63,7 @@ class ChipJudge(Judge):
 @pytest.fixture(autouse=True)
 def empty_journal(tmp_path, monkeypatch):
     monkeypatch.setenv("PYPTO_MOE_CACHE", str(tmp_path))
+    random.seed(0)
 
 
 def run(judge, trials=8, seconds=1e6):
@@ -80,6 +83,33 @@ def test_it_resumes_where_it_was_interrupted():
         run(first)
     run(second, trials=5)
     assert len(second.timed) == 2 and not set(first.timed) & set(second.timed)
+
+
+@pytest.mark.parametrize("content", ["", '{"format": 1, "steps": [', "[]"])
+def test_a_damaged_journal_starts_again(tmp_path, content):
+    first = run(Judge())
+    (journal,) = tmp_path.glob("tuning/*.json")
+    journal.write_text(content)
+    assert run(judge := Judge()) == first and judge.timed
+
+
+def test_a_full_cache_is_not_held_against_a_candidate():
+    class WithoutRoom(Judge):
+        def cycles(self, tiling):
+            raise CacheError("no room")
+
+    with pytest.raises(CacheError):
+        run(WithoutRoom())
+    run(judge := Judge(), trials=1)
+    assert judge.timed == [default_tiling(ASCEND_910, PROBLEM).block]
+
+
+def test_the_search_leaves_a_default_that_crashes():
+    class OnlyTheSmallest(Judge):
+        def cycles(self, tiling):
+            return super().cycles(tiling) if tiling.block == 4 else super().cycles(type(tiling)(1))
+
+    assert run(OnlyTheSmallest()).tiling.block == 4
 
 
 def test_a_chip_searches_the_scheduling_and_resumes():

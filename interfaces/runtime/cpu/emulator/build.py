@@ -3,13 +3,13 @@
 import functools
 import os
 import platform
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from pypto_moe.interfaces.runtime import cache, files
 from pypto_moe.interfaces.runtime.cpu import toolchain
 from pypto_moe.interfaces.runtime.cpu.emulator import headers, requirements, translation
 from pypto_moe.interfaces.runtime.cpu.emulator.program import Program
@@ -54,9 +54,9 @@ class Binaries(NamedTuple):
 
 def _clang(compiler: str, *arguments: object, source: str = "") -> str:
     command = [compiler, *COMMON_FLAGS, *map(str, arguments)]
-    done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
+    done = toolchain.run_compiler(command, source=source)
     if done.returncode:
-        errors = [line[:400] for line in done.stderr.splitlines() if "error" in line]
+        errors = [line[:400] for line in done.stderr.splitlines() if "error" in line or "ld: " in line]
         details = "\n".join(errors[:8]) or done.stderr[-2000:]
         raise KernelError(f"{compiler} could not compile for the emulator:\n{details}")
     return done.stdout
@@ -84,7 +84,7 @@ def _core(compiler: str) -> Path:
         _link(compiler, source, folder / "core.so", *CORE_FLAGS)
 
     name = toolchain.digest(_host(compiler), CORE_FLAGS, _contents(headers.NATIVE))
-    return toolchain.cached(f"emulator/core-{name}", make) / "core.so"
+    return cache.cached(f"emulator/core-{name}", make) / "core.so"
 
 
 @functools.cache
@@ -103,7 +103,7 @@ def _headers(compiler: str, pto: Path) -> Path:
         headers.write(pto, pypto, folder)
 
     pypto = toolchain.pypto_dir() / "lib/include"
-    return toolchain.cached(f"emulator/headers-{_headers_name(compiler, pto, pypto)}", make)
+    return cache.cached(f"emulator/headers-{_headers_name(compiler, pto, pypto)}", make)
 
 
 def _target_flags(compiler: str, include: Path, target: str) -> list[object]:
@@ -115,7 +115,7 @@ def _target_flags(compiler: str, include: Path, target: str) -> list[object]:
         options = "-fpch-instantiate-templates", "-Xclang", "-fno-pch-timestamp"
         _clang(compiler, *flags, *options, "-x", "c++-header", include / header, "-o", folder / "header.pch")
 
-    precompiled = toolchain.cached(f"emulator/{include.name}-{target}", precompile)
+    precompiled = cache.cached(f"emulator/{include.name}-{target}", precompile)
     return [*flags, "-include-pch", precompiled / "header.pch"]
 
 
@@ -123,8 +123,12 @@ def _compile(compiler: str, include: Path, target: str, sources: dict[int, str])
     """Each source defines SYMBOL. Those not yet cached are compiled together, since they share most templates."""
     folder = include.with_name(f"{include.name}-code")
     symbols = {number: f"{target}_{toolchain.digest(source)}" for number, source in sources.items()}
-    functions = {number: Function(folder / f"{symbol}.so", symbol) for number, symbol in symbols.items()}
-    new = {function: sources[number] for number, function in functions.items() if not function.library.exists()}
+    functions = {number: Function(folder / symbol / "code.so", symbol) for number, symbol in symbols.items()}
+    new = {
+        function: sources[number]
+        for number, function in functions.items()
+        if not files.is_whole(function.library.parent)
+    }
     if new:
         text = "\n".join(
             source.replace("SYMBOL", function.symbol).replace(translation.FUNCTION, f"{function.symbol}_body")
@@ -135,11 +139,13 @@ def _compile(compiler: str, include: Path, target: str, sources: dict[int, str])
             library = Path(scratch, "all.so")
             _link(compiler, text, library, *_target_flags(compiler, include, target), "-nostdlib++")
             for function in new:  # one file under the name of each function in it
-                os.link(library, draft := Path(scratch, function.library.name))
-                draft.replace(function.library)
+                cache.cached(
+                    f"emulator/{folder.name}/{function.symbol}", lambda draft: os.link(library, draft / "code.so")
+                )
     return functions
 
 
+@cache.writing()
 def binaries(program: Program) -> Binaries:
     compiler, pto = requirements.clang(), requirements.header_folder()
     if not compiler or not pto:
