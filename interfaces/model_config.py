@@ -23,6 +23,8 @@ class MoEConfig:
     shared_intermediate: int | None = None  # of all shared experts together, where they are not as wide as routed ones
     gated_shared: bool = False  # a sigmoid gate weights the shared expert's result
     hash_vocabulary: int = 0  # tokens in the table of a layer that routes by token id
+    limits_shared: bool = True  # `swiglu_limit` also holds in the shared expert
+    group_score: str | None = None  # where it is not what the ops infer from the bias
 
     @property
     def shared_width(self) -> int:
@@ -35,6 +37,10 @@ class MoEConfig:
         return {"swiglu_limit": self.swiglu_limit, "swiglu_alpha": self.swiglu_alpha, "swiglu_beta": self.swiglu_beta}
 
     @property
+    def shared_activation(self) -> dict[str, Any]:
+        return self.activation | ({} if self.limits_shared else {"swiglu_limit": None})
+
+    @property
     def routing(self) -> dict[str, Any]:
         """The keywords that `select_experts` and `moe_fusion` share."""
         return {
@@ -44,4 +50,4 @@ class MoEConfig:
             "num_expert_group": self.groups,
             "scoring_func": self.scoring,
             "routed_scaling_factor": self.factor,
-        }
+        } | ({"group_score": self.group_score} if self.group_score else {})
