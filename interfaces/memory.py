@@ -62,6 +62,17 @@ def weight(name: str, tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def stored_weight(name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, bool]:
+    """A matmul weight as it lies in memory, and whether that is [..., out, in], which a 16-bit one may be."""
+    is_transposed = not tensor.is_contiguous() and tensor.element_size() == 2 and tensor.mT.is_contiguous()
+    return weight(name, tensor.mT if is_transposed else tensor), is_transposed
+
+
+def words(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous integer matrix as int32, an int64 as two words with the low one first. PyPTO indexes with int32."""
+    return tensor.view(torch.int32)
+
+
 def window(name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
     """An output that may be a column slice, as the matrix that holds it and its first column there."""
     _require_row_major(name, tensor)

@@ -32,14 +32,18 @@ def _quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
 
-def _w8a8_linear(x: Tensor, w: Tensor, w_scale: Tensor) -> Tensor:
+def _shared_linear(x: Tensor, w: Tensor, w_scale: Tensor | None) -> Tensor:
+    if w_scale is None:
+        return _exact_matmul(x.to(w.dtype), w)
     quantized, scale = _quantize(x)
     return _exact_matmul(quantized, w) * scale * w_scale.float()
 
 
 def _swiglu(x: Tensor, activation: Activation) -> Tensor:
     gate, up = x.chunk(2, dim=-1)
-    return gate / (torch.exp(-gate) + 1) * up
+    if activation.limit is not None:
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+    return gate / (torch.exp(-activation.alpha * gate) + 1) * (up + activation.beta)
 
 
 ACTIVATIONS: dict[str, Callable[[Tensor, Activation], Tensor]] = {
@@ -49,6 +53,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor, Activation], Tensor]] = {
 SCORING_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "softmax": lambda logits: logits.softmax(dim=-1),
+    "sqrtsoftplus": lambda logits: torch.nn.functional.softplus(logits).sqrt(),
 }
 
 
@@ -91,11 +96,13 @@ def select_experts(
     scoring_func: str = "sigmoid",
     group_score: str | None = None,
     routed_scaling_factor: float = 1.0,
+    tid2eid: Tensor | None = None,
+    input_ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     scores, choice, _ = routing_choices(
         router_logits, e_score_correction_bias, topk_group, num_expert_group, scoring_func, group_score
     )
-    ids = choice.topk(top_k).indices
+    ids = choice.topk(top_k).indices if tid2eid is None else tid2eid[input_ids].long()
     weights = scores.gather(1, ids)
     if renormalize:
         weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
@@ -103,10 +110,23 @@ def select_experts(
 
 
 def ffn_shared_expert_quant(
-    hidden_states: Tensor, w13: Tensor, w13_scale: Tensor, w2: Tensor, w2_scale: Tensor, ffn_res: Tensor | None = None
+    hidden_states: Tensor,
+    w13: Tensor,
+    w13_scale: Tensor | None,
+    w2: Tensor,
+    w2_scale: Tensor | None,
+    ffn_res: Tensor | None = None,
+    *,
+    swiglu_limit: float | None = None,
+    swiglu_alpha: float = 1.0,
+    swiglu_beta: float = 0.0,
+    shared_gate_weight: Tensor | None = None,
 ) -> Tensor:
-    activation = _swiglu(_w8a8_linear(hidden_states.float(), w13, w13_scale), Activation())
-    return _deliver(_w8a8_linear(activation, w2, w2_scale).to(hidden_states.dtype), ffn_res)
+    activation = Activation(limit=swiglu_limit, alpha=swiglu_alpha, beta=swiglu_beta)
+    result = _shared_linear(_swiglu(_shared_linear(hidden_states.float(), w13, w13_scale), activation), w2, w2_scale)
+    if shared_gate_weight is not None:
+        result = result * _exact_matmul(hidden_states, shared_gate_weight.reshape(-1, 1)).sigmoid()
+    return _deliver(result.to(hidden_states.dtype), ffn_res)
 
 
 def moe_fusion(
@@ -117,10 +137,10 @@ def moe_fusion(
     topk_group: int | None,
     num_expert_group: int | None,
     e_score_bias: Tensor | None,
-    w13: Tensor,
-    w13_scale: Tensor,
-    w2: Tensor,
-    w2_scale: Tensor,
+    w13: Tensor | None,
+    w13_scale: Tensor | None,
+    w2: Tensor | None,
+    w2_scale: Tensor | None,
     topk_weights: Tensor | None = None,
     topk_ids: Tensor | None = None,
     ffn_res: Tensor | None = None,
@@ -128,15 +148,33 @@ def moe_fusion(
     scoring_func: str = "sigmoid",
     group_score: str | None = None,
     routed_scaling_factor: float = 1.0,
-) -> tuple[Tensor, Tensor, Tensor]:
+    tid2eid: Tensor | None = None,
+    input_ids: Tensor | None = None,
+    swiglu_limit: float | None = None,
+    swiglu_alpha: float = 1.0,
+    swiglu_beta: float = 0.0,
+    shared_gate_weight: Tensor | None = None,
+    router_logits_out: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Any]:
     weights, ids = select_experts(
-        gate(hidden_states, gate_weight),
+        gate(hidden_states, gate_weight, router_logits_out),
         *(top_k, renormalize, topk_group, num_expert_group, e_score_bias, topk_weights, topk_ids),
         scoring_func=scoring_func,
         group_score=group_score,
         routed_scaling_factor=routed_scaling_factor,
+        tid2eid=tid2eid,
+        input_ids=input_ids,
     )
-    return weights, ids, ffn_shared_expert_quant(hidden_states, w13, w13_scale, w2, w2_scale, ffn_res)
+    if w13 is None or w2 is None:
+        return weights, ids, None
+    result = ffn_shared_expert_quant(
+        *(hidden_states, w13, w13_scale, w2, w2_scale, ffn_res),
+        swiglu_limit=swiglu_limit,
+        swiglu_alpha=swiglu_alpha,
+        swiglu_beta=swiglu_beta,
+        shared_gate_weight=shared_gate_weight,
+    )
+    return weights, ids, result
 
 
 def moe_fusion_pto(
@@ -173,8 +211,12 @@ def fused_experts_with(quantize_fp8: Callable[[Tensor], tuple[Tensor, Tensor]]) 
         expert_mask: Tensor | None = None,
         activation: str = "swiglu",
         quantize_activations: bool = True,
+        swiglu_limit: float | None = None,
+        swiglu_alpha: float = 1.0,
+        swiglu_beta: float = 0.0,
     ) -> Tensor:
-        dtype, spec = hidden_states.dtype, Activation(name=activation)
+        dtype = hidden_states.dtype
+        spec = Activation(name=activation, limit=swiglu_limit, alpha=swiglu_alpha, beta=swiglu_beta)
 
         def linear(x: Tensor, w: Tensor, scale: Tensor | None, smooth: Tensor | None, expert: int) -> Tensor:
             if scale is None or not quantize_activations:

@@ -28,6 +28,8 @@ class Kernel:
 
 _LINEARS = {"w13": WEIGHT, "w13_scale": INPUT, "w2": WEIGHT, "w2_scale": INPUT}
 _EXPERTS = _LINEARS | {"w13_smooth": INPUT, "w2_smooth": INPUT}
+_SHARED = _LINEARS | {"shared_gate_weight": INPUT}
+_ROUTER = dict.fromkeys(("bias", "tid2eid", "input_ids"), INPUT)
 _ROUTES = {"topk_weights": OUTPUT, "topk_ids": OUTPUT}
 
 GATE = Kernel(
@@ -37,19 +39,19 @@ GATE = Kernel(
 )
 SELECT_EXPERTS = Kernel(
     "select_experts",
-    {"router_logits": INPUT, "bias": INPUT, **_ROUTES, "steering": INPUT},
-    per_token=("router_logits", *_ROUTES),
+    {"router_logits": INPUT, **_ROUTER, **_ROUTES, "steering": INPUT},
+    per_token=("router_logits", "input_ids", *_ROUTES),
 )
 SHARED_EXPERT = Kernel(
     "ffn_shared_expert_quant",
-    {"hidden_states": INPUT, **_LINEARS, "ffn_res": OUTPUT, "steering": INPUT},
+    {"hidden_states": INPUT, **_SHARED, "ffn_res": OUTPUT, "steering": INPUT},
     per_token=("hidden_states", "ffn_res"),
 )
 MOE_FUSION = Kernel(
     "moe_fusion",
-    {"hidden_states": INPUT, "gate_weight": INPUT, "bias": INPUT, **_LINEARS}
-    | {**_ROUTES, "ffn_res": OUTPUT, "steering": INPUT},
-    per_token=("hidden_states", *_ROUTES, "ffn_res"),
+    {"hidden_states": INPUT, "gate_weight": INPUT, **_ROUTER, **_SHARED}
+    | {**_ROUTES, "ffn_res": OUTPUT, "router_logits": OUTPUT, "steering": INPUT},
+    per_token=("hidden_states", "input_ids", *_ROUTES, "ffn_res", "router_logits"),
 )
 EXPERTS_DECODE = Kernel(
     "experts_decode",

@@ -3,14 +3,12 @@
 import pypto
 
 from pypto_moe.kernels.blocks.experts import add_in_order, await_input
-from pypto_moe.kernels.blocks.ffn import ffn
+from pypto_moe.kernels.blocks.ffn import Ffn
 from pypto_moe.kernels.blocks.linear import Stack
 from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, clamp, row_of, tile_rows, to_fp32
 from pypto_moe.kernels.jit import fixed, given, jit_options, per_token, weight
 from pypto_moe.kernels.specs import Activation, Format
-from pypto_moe.kernels.tiling.classes import (
-    FfnTiling,
-)
+from pypto_moe.kernels.tiling.classes import FfnTiling
 
 
 def _local_expert(expert_id: pypto.SymbolicScalar, expert_map: pypto.Tensor, experts: int) -> tuple[Index, Index]:
@@ -20,11 +18,6 @@ def _local_expert(expert_id: pypto.SymbolicScalar, expert_map: pypto.Tensor, exp
     mapped = expert_map[0, known] if has_map else known
     local = clamp(mapped, 0, experts - 1)
     return local, (known != expert_id) + (local != mapped)
-
-
-def _as_stored(result: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
-    """Rounded as the sorted path stores it, so that a row is the same in any batch. fp16 could overflow there."""
-    return to_fp32(pypto.cast(result, dtype)) if dtype == pypto.DT_BF16 else result
 
 
 def _slots(slot_results: pypto.Tensor, first: Index, top_k: int) -> list[pypto.Tensor]:
@@ -47,13 +40,16 @@ def experts_decode(
     out: per_token(),
     format: Format,
     activation: Activation,
+    transposed: tuple[bool, bool],
     tiling: FfnTiling,
 ):
     pypto.experimental.set_operation_options(combine_axis=True)
     num_tokens = hidden_states.shape[0]
     hidden = hidden_states.shape[1]
     top_k = topk_ids.shape[1]
-    up, down = Stack.of(format, w13, w13_scale, w13_smooth), Stack.of(format, w2, w2_scale, w2_smooth)
+    row_dtype = pypto.DT_BF16 if out.dtype == pypto.DT_BF16 else pypto.DT_FP32  # as the sorted path stores a result
+    up = Stack.of(format, w13, w13_scale, w13_smooth, transposed[0])
+    down = Stack.of(format, w2, w2_scale, w2_smooth, transposed[1])
     for _ in pypto.loop(1):
         await_input(topk_ids[0, 0], slot_results, num_tokens * top_k)
 
@@ -63,8 +59,8 @@ def experts_decode(
         tile_rows(1, hidden)
         if misses == 0:
             x = to_fp32(row_of(hidden_states, token))
-            result = ffn(ONE_ROW, x, up.expert(expert), activation, down.expert(expert), tiling, out.dtype)
-            rounded = _as_stored(result, out.dtype)
+            ffn = Ffn(up.expert(expert), activation, down.expert(expert), tiling, out.dtype)
+            rounded = to_fp32(ffn.apply(ONE_ROW, x, row_dtype))
             slot_weight = pypto.view(topk_weights, [1, 1], [token, slot % top_k])
             pypto.assemble(pypto.mul(rounded, slot_weight), [slot, 0], slot_results)
         else:

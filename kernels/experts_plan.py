@@ -15,10 +15,7 @@ import pypto
 
 from pypto_moe.kernels.blocks.rows import Rows, running_sum, to_fp32
 from pypto_moe.kernels.jit import fixed, given, jit_options, loop_end, per_token
-from pypto_moe.kernels.sizes import (
-    MAX_REDUCTION_ROWS,
-    round_up,
-)
+from pypto_moe.kernels.sizes import MAX_REDUCTION_ROWS, round_up
 
 PADDING_BLOCK = 1024
 

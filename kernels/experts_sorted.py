@@ -3,9 +3,9 @@
 import pypto
 
 from pypto_moe.kernels.blocks.experts import add_in_order, await_input
-from pypto_moe.kernels.blocks.ffn import ffn
+from pypto_moe.kernels.blocks.ffn import Ffn
 from pypto_moe.kernels.blocks.linear import Stack
-from pypto_moe.kernels.blocks.rows import Index, Rows, cast, tile_rows, to_fp32
+from pypto_moe.kernels.blocks.rows import Index, Rows, tile_rows, to_fp32
 from pypto_moe.kernels.jit import fixed, jit_options, per_token, weight
 from pypto_moe.kernels.sizes import (
     ALIGNMENT,
@@ -16,9 +16,7 @@ from pypto_moe.kernels.sizes import (
     tile_columns,
 )
 from pypto_moe.kernels.specs import Activation, Format
-from pypto_moe.kernels.tiling.classes import (
-    FfnTiling,
-)
+from pypto_moe.kernels.tiling.classes import FfnTiling
 
 COMBINE_TASK_ROWS = 2
 # PyPTO 0.2.0 gives a gather no address for part of an index tile from its own loop body. So the index and the gather
@@ -86,12 +84,14 @@ def experts_sorted(
     out: per_token(3),  # [T, 1, H]
     format: Format,
     activation: Activation,
+    transposed: tuple[bool, bool],
     tiling: FfnTiling,
 ):
     pypto.experimental.set_operation_options(combine_axis=True)
     num_tokens = hidden_states.shape[0]
     hidden = hidden_states.shape[1]
-    up, down = Stack.of(format, w13, w13_scale, w13_smooth), Stack.of(format, w2, w2_scale, w2_smooth)
+    up = Stack.of(format, w13, w13_scale, w13_smooth, transposed[0])
+    down = Stack.of(format, w2, w2_scale, w2_smooth, transposed[1])
     for _ in pypto.loop(1):
         await_input(ends[0, 0], results, 0)
 
@@ -103,8 +103,8 @@ def experts_sorted(
             tile_rows(GATHER_ROWS, hidden)
             x = pypto.index_select(_at_most(ranks.shape[0], hidden_states), 0, tokens)
             tile_rows(tiling.quant_rows, hidden)
-            result = ffn(rows, to_fp32(x), up.expert(expert), activation, down.expert(expert), tiling, out.dtype)
-            rows.store(cast(result, results.dtype), results)
+            ffn = Ffn(up.expert(expert), activation, down.expert(expert), tiling, out.dtype)
+            rows.store(ffn.apply(rows, to_fp32(x), results.dtype), results)
 
     most_rows = 1 + ranks.shape[0] * slot_rows.shape[1] + (ranks.shape[1] - 1) * tiling.block
     # Whole blocks, then single tokens: a gather's index must have no padding.

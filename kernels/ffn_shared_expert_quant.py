@@ -1,15 +1,12 @@
-"""The shared expert: a W8A8 SwiGLU network applied to every token."""
+"""The shared expert: a SwiGLU network applied to every token."""
 
 import pypto
 
-from pypto_moe.kernels.blocks.ffn import ffn
-from pypto_moe.kernels.blocks.linear import Linear
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
+from pypto_moe.kernels.blocks.shared_expert import SharedExpert
 from pypto_moe.kernels.jit import fixed, jit_options, loop_end, per_token, weight
-from pypto_moe.kernels.specs import W8A8, Activation
-from pypto_moe.kernels.tiling.classes import (
-    FfnTiling,
-)
+from pypto_moe.kernels.specs import Activation
+from pypto_moe.kernels.tiling.classes import FfnTiling
 
 
 @pypto.frontend.jit(**jit_options(blocks_in_flight=16, l2_affinity=True))
@@ -19,16 +16,18 @@ def ffn_shared_expert_quant(
     w13_scale: fixed(),
     w2: weight(),
     w2_scale: fixed(),
+    shared_gate_weight: fixed(),
     ffn_res: per_token(),
     steering: fixed(),
+    activation: Activation,
+    transposed: tuple[bool, bool],
     tiling: FfnTiling,
 ):
     pypto.experimental.set_operation_options(combine_axis=True)
     num_tokens = hidden_states.shape[0]
-    up, down = Linear(W8A8, w13, w13_scale), Linear(W8A8, w2, w2_scale)
+    shared = SharedExpert(w13, w13_scale, w2, w2_scale, shared_gate_weight, activation, transposed)
     for start in pypto.loop(0, loop_end(num_tokens, steering), tiling.block):
         rows = Rows.at(start, tiling.block, num_tokens)
         tile_rows(tiling.quant_rows, hidden_states.shape[1])
-        x = to_fp32(rows.load(hidden_states))
-        result = ffn(rows, x, up, Activation(), down, tiling, ffn_res.dtype)
-        rows.store(pypto.cast(result, ffn_res.dtype), ffn_res)
+        x = rows.load(hidden_states)
+        shared.store(rows, x, to_fp32(x), ffn_res, tiling)

@@ -5,9 +5,7 @@ import pypto
 from pypto_moe.kernels.blocks.matmul import gate_products, total
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
 from pypto_moe.kernels.jit import fixed, jit_options, loop_end, per_token
-from pypto_moe.kernels.tiling.classes import (
-    GateTiling,
-)
+from pypto_moe.kernels.tiling.classes import GateTiling
 
 
 @pypto.frontend.jit(**jit_options(blocks_in_flight=16))

@@ -12,14 +12,9 @@ from pypto_moe.kernels.blocks.linear import Stack
 from pypto_moe.kernels.blocks.matmul import set_cube_tiles
 from pypto_moe.kernels.blocks.rows import Index, Rows, clamp, tile_rows, to_fp32
 from pypto_moe.kernels.jit import fixed, given, jit_options, per_token, weight
-from pypto_moe.kernels.sizes import (
-    VECTOR_ELEMENTS,
-    ceil_div,
-)
+from pypto_moe.kernels.sizes import VECTOR_ELEMENTS, ceil_div
 from pypto_moe.kernels.specs import W8A8
-from pypto_moe.kernels.tiling.classes import (
-    GroupedTiling,
-)
+from pypto_moe.kernels.tiling.classes import GroupedTiling
 
 
 def _weights_by_token(

@@ -5,16 +5,13 @@ Routing and the FFN share only their input, so the scheduler runs them side by s
 
 import pypto
 
-from pypto_moe.kernels.blocks.ffn import ffn
-from pypto_moe.kernels.blocks.linear import Linear
 from pypto_moe.kernels.blocks.matmul import gate_products
-from pypto_moe.kernels.blocks.router import store_routes
+from pypto_moe.kernels.blocks.router import Router
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
-from pypto_moe.kernels.jit import fixed, jit_options, loop_end, per_token, weight
-from pypto_moe.kernels.specs import W8A8, Activation, Routing
-from pypto_moe.kernels.tiling.classes import (
-    FusionTiling,
-)
+from pypto_moe.kernels.blocks.shared_expert import SharedExpert
+from pypto_moe.kernels.jit import fixed, given, jit_options, loop_end, per_token, weight
+from pypto_moe.kernels.specs import Activation, Routing
+from pypto_moe.kernels.tiling.classes import FusionTiling, GateTiling
 
 
 @pypto.frontend.jit(**jit_options(blocks_in_flight=16, l2_affinity=True))
@@ -22,29 +19,34 @@ def moe_fusion(
     hidden_states: per_token(),
     gate_weight: fixed(),
     bias: fixed(),
+    tid2eid: fixed(),
+    input_ids: per_token(),
     w13: weight(),
     w13_scale: fixed(),
     w2: weight(),
     w2_scale: fixed(),
+    shared_gate_weight: fixed(),
     topk_weights: per_token(),
     topk_ids: per_token(),
     ffn_res: per_token(),
+    router_logits: per_token(),
     steering: fixed(),
     routing: Routing,
     columns: tuple[int, int],
-    tiling: FusionTiling,
+    activation: Activation,
+    transposed: tuple[bool, bool],
+    tiling: FusionTiling | GateTiling,  # the second without a shared expert
 ):
     pypto.experimental.set_operation_options(combine_axis=True)
     num_tokens = hidden_states.shape[0]
-    up, down = Linear(W8A8, w13, w13_scale), Linear(W8A8, w2, w2_scale)
+    shared = SharedExpert(w13, w13_scale, w2, w2_scale, shared_gate_weight, activation, transposed)
+    router = Router(bias, tid2eid, input_ids, topk_weights, topk_ids, routing, columns)
     for start in pypto.loop(0, loop_end(num_tokens, steering), tiling.block):
         rows = Rows.at(start, tiling.block, num_tokens)
-        tile_rows(tiling.quant_rows, hidden_states.shape[1])
+        tile_rows(tiling.cast_rows, hidden_states.shape[1])
         x = rows.load(hidden_states)
         wide_x = to_fp32(x)
-
-        result = ffn(rows, wide_x, up, Activation(), down, tiling, ffn_res.dtype)
-        rows.store(pypto.cast(result, ffn_res.dtype), ffn_res)
-
+        if isinstance(tiling, FusionTiling):
+            shared.store(rows, x, wide_x, ffn_res, tiling)
         terms = gate_products(rows, x, wide_x, gate_weight, tiling.gate)
-        store_routes(rows, terms, bias, topk_weights, topk_ids, routing, columns, tiling.logit_rows)
+        router.store(rows, terms, tiling.logit_rows, given(router_logits))

@@ -2,19 +2,19 @@
 
 import pypto
 
-from pypto_moe.kernels.blocks.router import store_routes
+from pypto_moe.kernels.blocks.router import Router
 from pypto_moe.kernels.blocks.rows import Rows
 from pypto_moe.kernels.jit import fixed, jit_options, loop_end, per_token
 from pypto_moe.kernels.specs import Routing
-from pypto_moe.kernels.tiling.classes import (
-    RouterTiling,
-)
+from pypto_moe.kernels.tiling.classes import RouterTiling
 
 
 @pypto.frontend.jit(**jit_options(blocks_in_flight=128))
 def select_experts(
     router_logits: per_token(),
     bias: fixed(),
+    tid2eid: fixed(),
+    input_ids: per_token(),
     topk_weights: per_token(),
     topk_ids: per_token(),
     steering: fixed(),
@@ -24,6 +24,7 @@ def select_experts(
 ):
     pypto.experimental.set_operation_options(combine_axis=True)
     num_tokens = router_logits.shape[0]
+    router = Router(bias, tid2eid, input_ids, topk_weights, topk_ids, routing, columns)
     for start in pypto.loop(0, loop_end(num_tokens, steering), tiling.block):
         rows = Rows.at(start, tiling.block, num_tokens)
-        store_routes(rows, [rows.load(router_logits)], bias, topk_weights, topk_ids, routing, columns, tiling.block)
+        router.store(rows, [rows.load(router_logits)], tiling.block, None)

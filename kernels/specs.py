@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
 
-SCORING_FUNCTIONS = ("sigmoid", "softmax")
+SCORING_FUNCTIONS = ("sigmoid", "softmax", "sqrtsoftplus")
 GROUP_SCORES = ("top2_sum", "max")
 ACTIVATIONS = {"swiglu": 2, "gelu": 1}  # the columns of w13 for each of the intermediate axis
 
@@ -36,12 +36,19 @@ class Routing:
 
 @dataclass(frozen=True, kw_only=True)
 class Activation:
-    """What comes between an expert's two matmuls."""
+    """What comes between an expert's two matmuls. The three numbers are SwiGLU's."""
 
     name: str = "swiglu"
+    limit: float | None = None
+    alpha: float = 1.0
+    beta: float = 0.0
 
     def __post_init__(self) -> None:
         require_member("activation", self.name, ACTIVATIONS)
+        if self.limit is not None and not self.limit > 0:
+            raise ValueError(f"swiglu_limit must be positive or None, got {self.limit}")
+        if self.name != "swiglu" and (self.limit, self.alpha, self.beta) != (None, 1.0, 0.0):
+            raise ValueError(f"activation must be 'swiglu' with swiglu_limit, alpha or beta, got {self.name!r}")
 
     def up_width(self, intermediate: int) -> int:
         return intermediate * ACTIVATIONS[self.name]

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from pypto_moe.interfaces import checks, memory, tilings
 from pypto_moe.interfaces.library import allow_in_graph, flatten, operator, unflatten
-from pypto_moe.interfaces.ops import launches
+from pypto_moe.interfaces.ops import ffn, launches
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels import specs
 from pypto_moe.kernels.catalog import EXPERTS_DECODE, EXPERTS_PLAN, EXPERTS_SORTED
 from pypto_moe.kernels.chips import Chip
-from pypto_moe.kernels.specs import Activation, Format, Number
+from pypto_moe.kernels.specs import Activation, Format
 from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Operands, Problem, bucket
 from pypto_moe.kernels.tiling.space import EXPERT_BLOCKS
 
@@ -46,9 +46,11 @@ def _variant(
     return problem, {"format": format, "activation": spec}
 
 
-def _weight(name: str, weight: Tensor, format: Format) -> Tensor:
-    checked = memory.weight(name, weight) if format.allows_nz else memory.dense(name, weight)
-    return checked.view(torch.int8) if format.weight is Number.SOFT_FP8 else checked
+def _weight(name: str, weight: Tensor, format: Format) -> tuple[Tensor, bool]:
+    """The weight as the kernel takes it, and whether it is transposed."""
+    if format.allows_nz:
+        return memory.stored_weight(name, weight)
+    return memory.dense(name, weight).view(torch.int8), False
 
 
 def _check_values(ids: Tensor, expert_map: Tensor | None, expert_mask: Tensor | None, num_experts: int) -> None:
@@ -119,12 +121,15 @@ def _fused_experts(
     problem, options = _variant(chip, w2.dtype, quantize, activation, w2.shape, top_k, capacity)
     tiling, capacity = tilings.choose(chip, problem).tiling, problem.max_tokens
     x = memory.activation("hidden_states", hidden_states)
+    up, is_up_transposed = _weight("w13", w13, options["format"])
+    down, is_down_transposed = _weight("w2", w2, options["format"])
+    options = {**options, "transposed": (is_up_transposed, is_down_transposed)}
     tensors = {
         "hidden_states": x,
-        "w13": _weight("w13", w13, options["format"]),
+        "w13": up,
         "w13_scale": memory.optional("w13_scale", w13_scale),
         "w13_smooth": memory.optional("w13_smooth_scale", w13_smooth_scale),
-        "w2": _weight("w2", w2, options["format"]),
+        "w2": down,
         "w2_scale": memory.optional("w2_scale", w2_scale),
         "w2_smooth": memory.optional("w2_smooth_scale", w2_smooth_scale),
     }
@@ -150,13 +155,6 @@ def _fused_experts(
         _run_sorted(launch.with_tensors(hidden_states=x[piece]), capacity, some, out[piece])
 
 
-def _check_scale(name: str, scale: Tensor | None, shape: tuple[int, int], w: Tensor) -> None:
-    if w.element_size() == 1:
-        checks.tensor(name, scale, checks.FLOAT, shape, w.device)
-    elif scale is not None:
-        raise ValueError(f"{name} must be None with {w.dtype} weights, got a tensor")
-
-
 @checks.remembered
 def _check_inputs(
     hidden_states: Tensor,
@@ -172,11 +170,14 @@ def _check_inputs(
     expert_mask: Tensor | None,
     activation: str,
     quantize_activations: bool,
+    limit: Any,
+    alpha: Any,
+    beta: Any,
 ) -> tuple[str, bool]:
     """Returns the activation, and whether activations are quantised."""
     num_tokens, hidden = checks.token_matrix("hidden_states", hidden_states, checks.FLOAT16, "H", checks.MAX_WIDTH)
     device = hidden_states.device
-    spec = Activation(name=activation)
+    spec = ffn.check_activation(limit, alpha, beta, activation)
     num_experts, intermediate, _ = checks.tensor(
         "w2", w2, (torch.int8, torch.float8_e4m3fn, hidden_states.dtype), ("local E", "I", hidden), device
     )
@@ -184,8 +185,8 @@ def _check_inputs(
     checks.size("w2", "rows", intermediate, checks.MAX_WIDTH)
     up_width = spec.up_width(intermediate)
     checks.tensor("w13", w13, (w2.dtype,), (num_experts, hidden, up_width), device)
-    _check_scale("w13_scale", w13_scale, (num_experts, up_width), w13)
-    _check_scale("w2_scale", w2_scale, (num_experts, hidden), w2)
+    ffn.check_scale("w13_scale", w13_scale, (num_experts, up_width), w13)
+    ffn.check_scale("w2_scale", w2_scale, (num_experts, hidden), w2)
 
     quantize = checks.flag("quantize_activations", quantize_activations) and w2.element_size() == 1
     for name, smooth, width in (
@@ -227,11 +228,25 @@ def fused_experts(
     expert_mask: Tensor | None = None,
     activation: str = "swiglu",
     quantize_activations: bool = True,
+    swiglu_limit: float | None = None,
+    swiglu_alpha: float = 1.0,
+    swiglu_beta: float = 0.0,
 ) -> Tensor:
     """For each token, the weighted sum of its local experts' results. An id of -1 or a remote one adds nothing."""
     scales, tables = (w13_scale, w2_scale, w13_smooth_scale, w2_smooth_scale), (expert_map, expert_mask)
     options = _check_inputs(
-        hidden_states, w13, w2, topk_weights, topk_ids, *scales, *tables, activation, quantize_activations
+        hidden_states,
+        w13,
+        w2,
+        topk_weights,
+        topk_ids,
+        *scales,
+        *tables,
+        activation,
+        quantize_activations,
+        swiglu_limit,
+        swiglu_alpha,
+        swiglu_beta,
     )
     out = hidden_states.new_empty(*hidden_states.shape)
     _fused_experts(

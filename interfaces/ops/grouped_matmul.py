@@ -25,8 +25,7 @@ def _check_values(group_list: Tensor, are_counts: bool, row_index: Tensor, out_r
 
 
 def _words(name: str, vector: Tensor) -> Tensor:
-    """An integer vector as int32 rows, the low word first. The control CPU reads only int32."""
-    return memory.activation(name, vector)[:, None].view(torch.int32)
+    return memory.words(memory.activation(name, vector)[:, None])
 
 
 def _column(name: str, vector: Tensor | None) -> Tensor | None:

@@ -7,9 +7,13 @@ import torch
 from torch import Tensor
 
 from pypto_moe.interfaces import checks, memory
+from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.kernels.sizes import MAX_REDUCTION_ROWS
 from pypto_moe.kernels.specs import GROUP_SCORES, Routing
 from pypto_moe.kernels.tiling.problem import BOTH_16_BIT, BOTH_FP32, MIXED
+
+MAX_VOCABULARY = 1 << 24  # the kernel clamps a token's id in fp32
+MAX_HASHED_SLOTS = 32
 
 
 def check_gate_weight(gate_weight: Tensor, hidden: int, device: torch.device) -> int:
@@ -64,6 +68,32 @@ def check_routing(
     if group_score == "top2_sum" and members < 2:
         raise ValueError("group_score must be 'max' when each group has one expert, got 'top2_sum'")
     return replace(ungrouped, groups=groups, kept_groups=kept, group_score=group_score)
+
+
+def check_table(tid2eid: Any, input_ids: Any, routing: Routing, num_tokens: int, device: torch.device) -> Routing:
+    """Check the tensors of hash routing, if any. It has no use for groups."""
+    if tid2eid is None and input_ids is None:
+        return routing
+    if tid2eid is None or input_ids is None:
+        absent = "tid2eid" if tid2eid is None else "input_ids"
+        raise ValueError(f"{absent} must be given, since hash routing takes both tid2eid and input_ids, got None")
+    vocabulary, _ = checks.tensor("tid2eid", tid2eid, checks.INDEX, ("vocabulary", routing.top_k), device)
+    checks.size("tid2eid", "rows", vocabulary, MAX_VOCABULARY)
+    checks.size("tid2eid", "columns", routing.top_k, MAX_HASHED_SLOTS)
+    checks.tensor("input_ids", input_ids, checks.INDEX, (num_tokens,), device)
+    return replace(routing, groups=1, kept_groups=1, group_score="max")
+
+
+def table_tensors(tid2eid: Tensor | None, input_ids: Tensor | None, num_experts: int) -> dict[str, Tensor]:
+    if tid2eid is None or input_ids is None:
+        return {}
+    if dispatch.sees_values(input_ids):
+        checks.values_within("input_ids", input_ids, 0, len(tid2eid) - 1)
+        checks.values_within("tid2eid", tid2eid[input_ids], 0, num_experts - 1)
+    return {
+        "tid2eid": memory.words(memory.dense("tid2eid", tid2eid)),
+        "input_ids": memory.words(memory.activation("input_ids", input_ids)[:, None]),
+    }
 
 
 def outputs(

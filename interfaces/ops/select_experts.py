@@ -14,7 +14,13 @@ from pypto_moe.kernels.tiling.problem import Problem, bucket
 
 @operator("topk_weights", "topk_ids")
 def _select_experts(
-    router_logits: Tensor, e_score_correction_bias: Tensor | None, topk_weights: Tensor, topk_ids: Tensor, routing: str
+    router_logits: Tensor,
+    e_score_correction_bias: Tensor | None,
+    tid2eid: Tensor | None,
+    input_ids: Tensor | None,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    routing: str,
 ) -> None:
     num_tokens, num_experts = router_logits.shape
     if num_tokens == 0:
@@ -23,6 +29,7 @@ def _select_experts(
     tensors = {
         "router_logits": memory.activation("router_logits", router_logits),
         "bias": memory.row("e_score_correction_bias", e_score_correction_bias),
+        **router.table_tensors(tid2eid, input_ids, num_experts),
         **routes,
     }
     problem = Problem("select_experts", bucket(num_tokens), 0, num_experts)
@@ -30,12 +37,15 @@ def _select_experts(
 
 
 @checks.remembered
-def _check_inputs(router_logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[tuple[int, int], str]:
+def _check_inputs(
+    router_logits: Tensor, bias: Tensor | None, tid2eid: Any, input_ids: Any, *options: Any
+) -> tuple[tuple[int, int], str]:
     """Returns the outputs' shape, and the routing."""
     num_tokens, num_experts = checks.token_matrix("router_logits", router_logits, checks.FLOAT, "E", checks.MAX_EXPERTS)
     if bias is not None:
         checks.tensor("e_score_correction_bias", bias, checks.FP32_OR_BF16, (num_experts,), router_logits.device)
     routing = router.check_routing(num_experts, bias, *options)
+    routing = router.check_table(tid2eid, input_ids, routing, num_tokens, router_logits.device)
     return (num_tokens, routing.top_k), flatten(routing)
 
 
@@ -53,15 +63,16 @@ def select_experts(
     scoring_func: str = "sigmoid",
     group_score: str | None = None,
     routed_scaling_factor: float = 1.0,
+    tid2eid: Tensor | None = None,
+    input_ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """fp32 weights and int32 ids [T, K] of each token's best experts, best first.
 
     The outputs may be column slices of wider buffers.
     """
     options = top_k, renormalize, topk_group, num_expert_group, scoring_func, group_score, routed_scaling_factor
-    shape, routing = _check_inputs(router_logits, e_score_correction_bias, *options)
+    inputs = router_logits, e_score_correction_bias, tid2eid, input_ids
+    shape, routing = _check_inputs(*inputs, *options)
     weights, ids = router.outputs(topk_weights, topk_ids, shape, router_logits.device)
-    _select_experts(
-        router_logits, e_score_correction_bias, weights, ids, routing, not (topk_weights is topk_ids is None)
-    )
+    _select_experts(*inputs, weights, ids, routing, not (topk_weights is topk_ids is None))
     return weights, ids

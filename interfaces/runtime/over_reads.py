@@ -13,12 +13,8 @@ from torch import Tensor
 
 from pypto_moe.interfaces.runtime.cpu import toolchain
 from pypto_moe.interfaces.runtime.launch import Launch
-from pypto_moe.kernels.catalog import GROUPED_MATMUL, SCRATCH
-from pypto_moe.kernels.sizes import (
-    ALIGNMENT,
-    ceil_div,
-    round_up,
-)
+from pypto_moe.kernels.catalog import GATE, GROUPED_MATMUL, MOE_FUSION, SCRATCH, SHARED_EXPERT
+from pypto_moe.kernels.sizes import ALIGNMENT, ceil_div, round_up
 
 
 @functools.cache
@@ -44,12 +40,14 @@ def spare_rows(launch: Launch, nz: Collection[str]) -> dict[str, int]:
     """For each tensor that the cube loads row-major, the rows that must exist after it. `nz` names the NZ weights."""
     tensors, tiling, x = launch.tensors, launch.tiling, launch.first
     spare = {name: _for_weight(weight) for name, weight in launch.cube_weights().items() if name not in nz}
-    if (gate_weight := tensors.get("gate_weight")) is not None:
-        cube_dtype = x.dtype if x.dtype == gate_weight.dtype else torch.float32  # any other is widened first
-        if x.dtype == cube_dtype:
+    if launch.kernel in (GATE, SHARED_EXPERT, MOE_FUSION):
+        # The cube loads an operand as it is if the other has its type, or is widened to it.
+        gate_weight, w13 = tensors.get("gate_weight"), tensors.get("w13")
+        is_gate_operand = gate_weight is not None and x.dtype in (gate_weight.dtype, torch.float32)
+        if is_gate_operand or (w13 is not None and w13.dtype == x.dtype):
             last_block = (len(x) - 1) // tiling.block * tiling.block
             spare["hidden_states"] = last_block + round_up(tiling.block, _unit(x)) - len(x) + _for_columns(x)
-        if gate_weight.dtype == cube_dtype:
+        if gate_weight is not None and gate_weight.dtype in (x.dtype, torch.float32):
             spare["gate_weight"] = _for_weight(gate_weight)
     elif launch.kernel == GROUPED_MATMUL:
         spare["x"] = round_up(tiling.block, ALIGNMENT) + _for_columns(x)  # a group can start at any row

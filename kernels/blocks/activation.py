@@ -11,16 +11,20 @@ ERFC_P = 0.3275911
 ERFC_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
-def times_sigmoid(value: pypto.Tensor, x: pypto.Tensor) -> pypto.Tensor:
+def times_sigmoid(value: pypto.Tensor, x: pypto.Tensor, slope: float = 1.0) -> pypto.Tensor:
     """`pypto.sigmoid` loses the valid shape of a padded block, so this is made of `exp`."""
-    return pypto.div(value, pypto.add(pypto.exp(pypto.mul(x, -1.0)), 1.0))
+    return pypto.div(value, pypto.add(pypto.exp(pypto.mul(x, -slope)), 1.0))
 
 
 def swiglu(rows: Rows, x: pypto.Tensor, activation: Activation) -> pypto.Tensor:
-    """silu(gate) * up, where x has the gate's columns and then the others."""
+    """gate * sigmoid(alpha * gate) * (up + beta), where x has the gate's columns and then the others."""
     width = x.shape[1] // 2
     gate, up = rows.columns(x, 0, width), rows.columns(x, width, width)
-    return pypto.mul(times_sigmoid(gate, gate), up)
+    if (limit := activation.limit) is not None:
+        gate, up = pypto.minimum(gate, limit), pypto.maximum(pypto.minimum(up, limit), -limit)
+    if activation.beta:
+        up = pypto.add(up, activation.beta)
+    return pypto.mul(times_sigmoid(gate, gate, activation.alpha), up)
 
 
 def gelu(rows: Rows, x: pypto.Tensor, activation: Activation) -> pypto.Tensor:

@@ -9,16 +9,14 @@ from pypto_moe.kernels.blocks.quant import to_int8
 from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, Rows, row_of, tile_rows, to_fp32
 from pypto_moe.kernels.blocks.unpack import INT4_EXCESS, unpack_int4
 from pypto_moe.kernels.jit import across_inputs, given
-from pypto_moe.kernels.tiling.classes import (
-    GroupedTiling,
-)
+from pypto_moe.kernels.tiling.classes import GroupedTiling
 
 
 def int8_product(rows: Rows, x: pypto.Tensor, layer: Linear, tiling: GroupedTiling) -> pypto.Tensor:
     pypto.set_pass_options(
         cube_l1_reuse_setting={-1: tiling.cube_merge}, vec_nbuffer_setting=across_inputs(tiling.out_merge)
     )
-    return layer.apply(rows, Operand(x), tiling.product, (tiling.out_rows, tiling.out_columns))
+    return layer.apply(rows, Operand(x), tiling.product, (tiling.out_rows, tiling.out_columns), pypto.DT_FP32)
 
 
 def int4_product(

@@ -6,7 +6,7 @@ import pypto
 
 from pypto_moe.kernels.blocks.matmul import partial_products, total
 from pypto_moe.kernels.blocks.quant import quantize, quantize_fp8, quantize_like_fp8
-from pypto_moe.kernels.blocks.rows import Index, Rows, row_of, to_fp32
+from pypto_moe.kernels.blocks.rows import Index, Rows, cast, row_of, to_fp32
 from pypto_moe.kernels.blocks.unpack import decode_fp8, widen_int8
 from pypto_moe.kernels.jit import given
 from pypto_moe.kernels.specs import Format, Number
@@ -17,7 +17,7 @@ QUANTIZERS = {
     Number.INT8: lambda x, dtype: quantize(x),
     Number.FP8: lambda x, dtype: quantize_fp8(x),
     Number.SOFT_FP8: quantize_like_fp8,
-    Number.FLOAT16: lambda x, dtype: (pypto.cast(x, dtype), None),
+    Number.FLOAT16: lambda x, dtype: (cast(x, dtype), None),
 }
 WIDENERS = {Number.INT8: widen_int8, Number.SOFT_FP8: decode_fp8}
 
@@ -35,27 +35,41 @@ class Linear:
     format: Format
     weight: pypto.Tensor  # [in, out]
     scale: pypto.Tensor | None  # [1, out]
+    is_transposed: bool = False  # the weight is [out, in]
     smooth: pypto.Tensor | None = None  # [1, in]
     is_stacked: bool = False  # the weight is a view into those of all experts
 
+    @property
+    def width(self) -> int:
+        return self.weight.shape[0 if self.is_transposed else 1]
+
     def operand(self, rows: Rows, x: pypto.Tensor, dtype: pypto.DataType) -> Operand:
-        """`x` is fp32, and `dtype` is the kernel's 16-bit type."""
+        """`dtype` is the kernel's 16-bit type. `x` is fp32, or may have that type if it is not to be quantised."""
         smoothed = x if self.smooth is None else pypto.mul(x, rows.repeat(self.smooth))
         return Operand(*QUANTIZERS[self.format.activation](smoothed, dtype))
 
     def apply(
-        self, rows: Rows, x: Operand, tiling: MatmulTiling, tile: tuple[int, int], repeats_scale: bool = False
+        self,
+        rows: Rows,
+        x: Operand,
+        tiling: MatmulTiling,
+        tile: tuple[int, int],
+        dtype: pypto.DataType,
+        repeats_scale: bool = False,
     ) -> pypto.Tensor:
-        """The fp32 result, in vector tiles of `tile`. `repeats_scale` suits tiles of whole rows: see `Rows.repeat`."""
+        """The result, in vector tiles of `tile`. `repeats_scale` suits tiles of whole rows: see `Rows.repeat`."""
         weight = self.weight if self.format.allows_nz else WIDENERS[self.format.weight](self.weight, x.values.dtype)
         if self.is_stacked:  # the load of an NZ weight needs the size of one matrix
-            pypto.set_matrix_size([rows.size, weight.shape[0], weight.shape[1]])
-        terms = partial_products(rows, x.values, weight, tiling)
+            pypto.set_matrix_size([rows.size, x.values.shape[1], self.width])
+        needs_no_vector_stage = self.scale is None and x.scale is None and tiling.splits == 1 and dtype == weight.dtype
+        terms = partial_products(rows, x.values, weight, tiling, self.is_transposed, needs_no_vector_stage)
         pypto.set_vec_tile_shapes(*tile)
+        if needs_no_vector_stage:
+            return terms[0]
         result = total(terms) if x.scale is None else pypto.mul(total(terms), x.scale)
-        if self.scale is None:
-            return result
-        return pypto.mul(result, rows.repeat(self.scale) if repeats_scale else to_fp32(self.scale))
+        if self.scale is not None:
+            result = pypto.mul(result, rows.repeat(self.scale) if repeats_scale else to_fp32(self.scale))
+        return cast(result, dtype)
 
 
 @dataclass(frozen=True)
@@ -67,15 +81,21 @@ class Stack:
     scales: pypto.Tensor | None
     smooth: pypto.Tensor | None
     height: int  # of one expert's weight
+    is_transposed: bool
 
     @classmethod
     def of(
-        cls, format: Format, weights: pypto.Tensor, scales: pypto.Tensor, smooth: pypto.Tensor | None = None
+        cls,
+        format: Format,
+        weights: pypto.Tensor,
+        scales: pypto.Tensor,
+        smooth: pypto.Tensor | None = None,
+        is_transposed: bool = False,
     ) -> "Stack":
         """Call this before the kernel's loops, with its own arguments."""
         experts, height, width = weights.shape
         flat = pypto.reshape(weights, [experts * height, width], inplace=True)
-        return cls(format, flat, given(scales), None if smooth is None else given(smooth), height)
+        return cls(format, flat, given(scales), None if smooth is None else given(smooth), height, is_transposed)
 
     def weight(self, index: Index) -> pypto.Tensor:
         return pypto.view(self.weights, [self.height, self.weights.shape[1]], [index * self.height, 0])
@@ -83,4 +103,4 @@ class Stack:
     def expert(self, index: Index) -> Linear:
         weight = self.weight(index)
         scale, smooth = (None if rows is None else row_of(rows, index) for rows in (self.scales, self.smooth))
-        return Linear(self.format, weight, scale, smooth, is_stacked=True)
+        return Linear(self.format, weight, scale, self.is_transposed, smooth, is_stacked=True)

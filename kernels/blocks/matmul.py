@@ -5,14 +5,8 @@ import functools
 import pypto
 
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
-from pypto_moe.kernels.sizes import (
-    ALIGNMENT,
-    ceil_div,
-    round_up,
-)
-from pypto_moe.kernels.tiling.classes import (
-    MatmulTiling,
-)
+from pypto_moe.kernels.sizes import ALIGNMENT, ceil_div, round_up
+from pypto_moe.kernels.tiling.classes import MatmulTiling
 
 L0_TILE_BYTES = 32 * 1024  # with half of L0A or L0B for a tile, the next one loads while this one multiplies
 
@@ -25,14 +19,16 @@ def set_cube_tiles(tiling: MatmulTiling, dtype: pypto.DataType) -> None:
 
 
 def partial_products(
-    rows: Rows, x: pypto.Tensor, w: pypto.Tensor, tiling: MatmulTiling, transposed: bool = False
+    rows: Rows, x: pypto.Tensor, w: pypto.Tensor, tiling: MatmulTiling, transposed: bool = False, narrowed: bool = False
 ) -> list[pypto.Tensor]:
     """x @ w as `tiling.splits` terms, int32 for int8 operands and fp32 otherwise.
+
+    With `narrowed`, the cube rounds its fp32 sums to the operands' type as it writes them.
 
     The consumer adds the terms with `total`. PyPTO's own split-K adds atomically, in an order that varies.
     """
     inner, outer = x.shape[1], w.shape[0 if transposed else 1]
-    accumulator = pypto.DT_INT32 if x.dtype == pypto.DT_INT8 else pypto.DT_FP32
+    accumulator = pypto.DT_INT32 if x.dtype == pypto.DT_INT8 else x.dtype if narrowed else pypto.DT_FP32
     step = round_up(ceil_div(inner, tiling.splits), ALIGNMENT)
     set_cube_tiles(tiling, x.dtype)
     terms = []

@@ -1,14 +1,14 @@
 """From logits to expert ids and weights."""
 
+from dataclasses import dataclass
+
 import pypto
 
 from pypto_moe.kernels.blocks.matmul import total
-from pypto_moe.kernels.blocks.rows import Rows, tile_rows, unshared
+from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32, unshared
 from pypto_moe.kernels.blocks.scoring import SCORING_FUNCTIONS
 from pypto_moe.kernels.jit import given
-from pypto_moe.kernels.sizes import (
-    MAX_REDUCTION_ROWS,
-)
+from pypto_moe.kernels.sizes import MAX_REDUCTION_ROWS, round_up
 from pypto_moe.kernels.specs import Routing
 
 # The chip's sort pads with -inf and does not order NaN, so choices are held within +-LIMIT.
@@ -45,40 +45,59 @@ def _reshape(rows: Rows, x: pypto.Tensor, width: int) -> pypto.Tensor:
     return pypto.reshape(x, [rows.size, width], valid_shape=[rows.valid, width])
 
 
-def _route(
-    rows: Rows, logits: pypto.Tensor, bias: pypto.Tensor, routing: Routing, task_rows: int
-) -> tuple[pypto.Tensor, pypto.Tensor]:
-    """Weights and ids of each row's best experts, best first."""
-    scores = SCORING_FUNCTIONS[routing.scoring](rows, logits)
-    choice = scores if given(bias) is None else pypto.add(scores, rows.repeat(bias))
-    choice = pypto.where(pypto.ge(choice, -LIMIT), choice, -LIMIT)
-    if routing.groups > 1:
-        choice = _exclude_groups(rows, choice, routing, task_rows)
-
-    ids = pypto.topk(choice, routing.top_k, -1, True)[1]
-    weights = pypto.gather(scores, 1, ids)
-    if routing.renormalize:
-        weights = pypto.div(unshared(weights), pypto.add(pypto.sum(weights, -1, True), 1e-20))
-    return pypto.mul(weights, routing.factor), ids
+def _clamped(index: pypto.Tensor, count: int) -> pypto.Tensor:
+    return pypto.cast(pypto.minimum(pypto.maximum(to_fp32(index), 0.0), count - 1.0), pypto.DT_INT32)
 
 
-def store_routes(
-    rows: Rows,
-    terms: list[pypto.Tensor],
-    bias: pypto.Tensor,
-    topk_weights: pypto.Tensor,
-    topk_ids: pypto.Tensor,
-    routing: Routing,
-    columns: tuple[int, int],
-    task_rows: int,
-) -> None:
-    """Route the rows whose logits are the sum of `terms`. Weights and ids start at `columns` of their buffers."""
-    # Groups need reshapes, which stay within a task only if they take a whole tensor of one tile.
-    step = task_rows if routing.groups > 1 else rows.size
-    for first in range(0, rows.size, step):
-        part = rows.part(first, step)
-        tile_rows(task_rows, terms[0].shape[1])
-        logits = total(terms if part is rows else [Rows(first, step, part.valid).load(term) for term in terms])
-        weights, ids = _route(part, logits, bias, routing, task_rows)
-        part.store(weights, topk_weights, columns[0])
-        part.store(ids, topk_ids, columns[1])
+@dataclass(frozen=True)
+class Router:
+    """A kernel's own arguments. int64 tensors come as pairs of int32 words, the low one first."""
+
+    bias: pypto.Tensor
+    tid2eid: pypto.Tensor
+    input_ids: pypto.Tensor
+    topk_weights: pypto.Tensor
+    topk_ids: pypto.Tensor
+    routing: Routing
+    columns: tuple[int, int]  # where the weights and the ids start in their buffers
+
+    def _best(self, rows: Rows, scores: pypto.Tensor, task_rows: int) -> pypto.Tensor:
+        """The ids of each row's best experts, best first."""
+        choice = scores if given(self.bias) is None else pypto.add(scores, rows.repeat(self.bias))
+        choice = pypto.where(pypto.ge(choice, -LIMIT), choice, -LIMIT)
+        if self.routing.groups > 1:
+            choice = _exclude_groups(rows, choice, self.routing, task_rows)
+        return pypto.topk(choice, self.routing.top_k, -1, True)[1]
+
+    def _looked_up(self, rows: Rows, experts: int, task_rows: int) -> pypto.Tensor:
+        """The ids in each token's row of the table."""
+        (vocabulary, words), top_k = self.tid2eid.shape, self.routing.top_k
+        tokens = _clamped(rows.load_column(self.input_ids, 0), vocabulary)
+        pypto.set_vec_tile_shapes(task_rows, 8, round_up(words, 8))
+        entries = _reshape(rows, pypto.index_select(self.tid2eid, 0, tokens), words)
+        tile_rows(task_rows, max(experts, words))
+        if words > top_k:
+            low_words = pypto.cast(
+                rows.repeat(pypto.unsqueeze(pypto.arange(0.0, float(words), 2.0), 0)), pypto.DT_INT32
+            )
+            entries = pypto.gather(entries, 1, low_words)
+        return _clamped(entries, experts)
+
+    def store(self, rows: Rows, terms: list[pypto.Tensor], task_rows: int, logits_out: pypto.Tensor | None) -> None:
+        """Route the rows whose logits are the sum of `terms`."""
+        routing, experts, is_hashed = self.routing, terms[0].shape[1], given(self.tid2eid) is not None
+        # A reshape stays within a task only if it takes a whole tensor of one tile.
+        step = task_rows if routing.groups > 1 or is_hashed else rows.size
+        for first in range(0, rows.size, step):
+            part = rows.part(first, step)
+            tile_rows(task_rows, experts)
+            logits = total(terms if part is rows else [Rows(first, step, part.valid).load(term) for term in terms])
+            if logits_out is not None:
+                part.store(logits, logits_out)
+            scores = SCORING_FUNCTIONS[routing.scoring](part, logits)
+            ids = self._looked_up(part, experts, task_rows) if is_hashed else self._best(part, scores, task_rows)
+            weights = pypto.gather(scores, 1, ids)
+            if routing.renormalize:
+                weights = pypto.div(unshared(weights), pypto.add(pypto.sum(weights, -1, True), 1e-20))
+            part.store(pypto.mul(weights, routing.factor), self.topk_weights, self.columns[0])
+            part.store(ids, self.topk_ids, self.columns[1])

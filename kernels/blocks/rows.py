@@ -5,9 +5,7 @@ from typing import TypeAlias
 
 import pypto
 
-from pypto_moe.kernels.sizes import (
-    tile_columns,
-)
+from pypto_moe.kernels.sizes import tile_columns
 
 Index: TypeAlias = int | pypto.SymbolicScalar
 

@@ -5,9 +5,7 @@ import math
 import pypto
 
 from pypto_moe.kernels.blocks.quant import fp16_to_int8
-from pypto_moe.kernels.sizes import (
-    tile_columns,
-)
+from pypto_moe.kernels.sizes import tile_columns
 
 INT4_EXCESS = 12
 

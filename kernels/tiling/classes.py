@@ -44,6 +44,11 @@ class FusionTiling(FfnTiling):
     gate: MatmulTiling
     logit_rows: int  # rows of a task that adds up the gate's splits and routes
 
+    @property
+    def cast_rows(self) -> int:
+        """The task that quantises hidden states widens them for the gate too."""
+        return self.quant_rows
+
 
 @dataclass(frozen=True)
 class GroupedTiling:

@@ -8,14 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from pypto_moe.kernels.chips import ASCEND_910, Chip
-from pypto_moe.kernels.sizes import (
-    ALIGNMENT,
-    MAX_REDUCTION_ROWS,
-    VECTOR_ELEMENTS,
-    ceil_div,
-    round_up,
-    tile_columns,
-)
+from pypto_moe.kernels.sizes import ALIGNMENT, MAX_REDUCTION_ROWS, VECTOR_ELEMENTS, ceil_div, round_up, tile_columns
 from pypto_moe.kernels.tiling.classes import (
     FfnTiling,
     FusionTiling,
@@ -107,13 +100,13 @@ def _gate_matmul(space: Space, problem: Problem, block: int, tasks: float) -> Ma
     return _matmul(space, "gate", block, problem.hidden, problem.experts, item_bytes, tasks, 2 if block <= 32 else 4)
 
 
-def _gate(space: Space, problem: Problem) -> GateTiling:
+def _gate(space: Space, problem: Problem, logit_rows: int = 32) -> GateTiling:
     block = _block(space, problem)
     return GateTiling(
         block,
         cast_rows=_task_rows(space, "cast_rows", block, problem.hidden, 4, 2 * VECTOR_ELEMENTS),
         gate=_gate_matmul(space, problem, block, min(_cores_per_block(space, problem, block), 20)),
-        logit_rows=_task_rows(space, "logit_rows", block, problem.experts, 32, SORT_ELEMENTS),
+        logit_rows=_task_rows(space, "logit_rows", block, problem.experts, logit_rows, SORT_ELEMENTS),
     )
 
 
@@ -127,10 +120,11 @@ def _ffn(space: Space, problem: Problem) -> FfnTiling:
     block = _block(space, problem)
     cores = _cores_per_block(space, problem, block)
     # A task costs the scheduler about as much as loading 300 KB costs a core.
-    up_tasks = min(cores, max(hidden * 2 * intermediate / 300_000, block / 8))
-    down_tasks = min(cores, 20, max(hidden * intermediate / 200_000, block / 4))
-    up = _matmul(space, "up", block, hidden, 2 * intermediate, 1, up_tasks)
-    down = _matmul(space, "down", block, intermediate, hidden, 1, down_tasks)
+    item_bytes = problem.format.cube_bytes
+    up_tasks = min(cores, max(hidden * 2 * intermediate * item_bytes / 300_000, block / 8))
+    down_tasks = min(cores, 20, max(hidden * intermediate * item_bytes / 200_000, block / 4))
+    up = _matmul(space, "up", block, hidden, 2 * intermediate, item_bytes, up_tasks)
+    down = _matmul(space, "down", block, intermediate, hidden, item_bytes, down_tasks)
     out_columns = round_up(down.n // space.pick("out_parts", (1, 2), 1), ALIGNMENT)
     return FfnTiling(
         block,
@@ -145,7 +139,9 @@ def _ffn(space: Space, problem: Problem) -> FfnTiling:
     )
 
 
-def _moe_fusion(space: Space, problem: Problem) -> FusionTiling:
+def _moe_fusion(space: Space, problem: Problem) -> FusionTiling | GateTiling:
+    if not problem.intermediate:
+        return _gate(space, problem, logit_rows=16)
     ffn = _ffn(space, problem)
     return FusionTiling(
         **vars(ffn),

@@ -15,6 +15,7 @@ from pypto_moe.tools.verify import verification
 from pypto_moe.tools.verify.variants import variants
 from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, GroupedMatmul, MoeFusion
 from support.cases import SMALL, assert_matches_reference
+from support.options import EVERY
 
 FEW = MoEConfig(256, 4, 2, 128)
 
@@ -113,3 +114,10 @@ def test_routed_shapes_match_the_reference(model, tokens):
 @pytest.mark.parametrize("quant", FusedExperts.quants)
 def test_routed_types_compile_at_full_size(quant, chip):
     assert_compiles(FusedExperts(MoEConfig(4096, 32, 5, 512), 7, quant=quant), chip)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("chip", [ASCEND_910, ASCEND_950], ids=str)
+@pytest.mark.parametrize("name", EVERY)
+def test_the_options_of_newer_models_verify(name, chip):
+    assert verification.on_host(EVERY[name], chip).failures == []

@@ -14,6 +14,7 @@ from pypto_moe.tools.common.presets import GROUPED_MATMUL, PRESETS, find_model
 from pypto_moe.tools.verify import code_rules
 from pypto_moe.tools.workloads import FusedExperts, Gate, GroupedMatmul, MoeFusion, SharedExpert
 from support.cases import DECODE, SMALL, assert_accurate
+from support.options import APART, EVERY, TOGETHER
 from support.shipped import TABLE, workloads_for
 
 pytestmark = pytest.mark.emulator
@@ -53,6 +54,26 @@ def assert_sound(workload, nz=True, valid=None, **changes):
 )
 def test_each_kernel(workload):
     assert_sound(workload)
+
+
+@pytest.mark.parametrize("name", [*TOGETHER, *(pytest.param(name, marks=sweep) for name in APART)])
+def test_the_options_of_newer_models(name):
+    assert_sound(EVERY[name], nz=False)
+
+
+@sweep
+@pytest.mark.parametrize("name", [name for name, workload in EVERY.items() if workload.nz_weights])
+def test_those_options_with_nz_weights(name):
+    assert_sound(EVERY[name])
+
+
+@sweep
+@pytest.mark.parametrize("tokens", [1, 19, 259])
+@pytest.mark.parametrize("quant", MoeFusion.quants)
+@pytest.mark.parametrize("model", ["glm-5", "deepseek-v4-flash", "qwen3.5-35b-a3b", "minimax-m2"])
+def test_newer_models_at_full_size(model, quant, tokens):
+    for form in MoeFusion(PRESETS[model], tokens, 8, gate_dtype=BF16, quant=quant).forms():
+        assert_sound(form)
 
 
 def test_an_expert_mask():

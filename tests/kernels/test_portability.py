@@ -20,7 +20,7 @@ NAMES = """
     TileOpFormat.TILEOP_ND CastMode.CAST_RINT CastMode.CAST_ROUND CastMode.CAST_TRUNC SaturationMode.ON
     frontend.jit experimental.set_operation_options set_pass_options set_vec_tile_shapes set_cube_tile_shapes
     abs add amax assemble bytes_of cast div exp expand_clone full gather ge loop matmul maximum min minimum mul
-    reshape scatter sub sum topk view where
+    reshape scatter sqrt sub sum topk view where
     DT_FP8E4M3 CastMode.CAST_FLOOR CastMode.CAST_CEIL arange cumsum index_select is_loop_begin is_loop_end max
     set_matrix_size tensor unsqueeze
 """

@@ -42,7 +42,7 @@ def assert_matches_reference(workload, device, nz=True, **changes):
 
 def assert_identical(actual, expected):
     for got, wanted in zip(as_tuple(actual), as_tuple(expected), strict=True):
-        torch.testing.assert_close(got.cpu(), wanted.cpu(), rtol=0, atol=0)
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0, check_device=False)
 
 
 def faulty_launch(fault, x=None, out_shape=None):

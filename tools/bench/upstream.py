@@ -17,6 +17,6 @@ CYCLES = {
 def cycles(workload: Workload) -> int | None:
     """Upstream's figure, where it has one for these sizes. It always has fp32 gate weights."""
     fits = workload.model == PRESETS["glm-4.5"] and (workload.tp == 8 or not workload.nz_weights)
-    if fits and workload.op in CYCLES and workload.tokens in TOKENS:
+    if fits and workload.quant == "w8a8" and workload.op in CYCLES and workload.tokens in TOKENS:
         return CYCLES[workload.op][TOKENS.index(workload.tokens)]
     return None

@@ -65,7 +65,7 @@ def workload(
         return kind(shape, tokens, 1 if tp is None else tp, DTYPES[dtype], ep=ranks, quant=quant)
     if ep is not None:
         raise ValueError(f"--ep divides routed experts, which {op} does not compute")
-    return kind(shape, tokens, 8 if tp is None else tp, DTYPES[dtype], DTYPES[gate_dtype])
+    return kind(shape, tokens, 8 if tp is None else tp, DTYPES[dtype], DTYPES[gate_dtype], quant)
 
 
 def model_name(op: str, model: str | None) -> str:

@@ -12,6 +12,10 @@ PRESETS = {
     "glm-4.5-air": MoEConfig(4096, 128, 8, 1408),
     "deepseek-v3": MoEConfig(7168, 256, 8, 2048, groups=8, kept_groups=4, factor=2.5),
     "qwen3-30b-a3b": MoEConfig(2048, 128, 8, 768, shared_experts=0, scoring="softmax", has_bias=False),
+    "glm-5": MoEConfig(6144, 256, 8, 2048, factor=2.5),
+    "deepseek-v4-flash": MoEConfig(4096, 256, 6, 2048, scoring="sqrtsoftplus", factor=1.5, swiglu_limit=10.0),
+    "qwen3.5-35b-a3b": MoEConfig(2048, 256, 8, 512, scoring="softmax", has_bias=False, gated_shared=True),
+    "minimax-m2": MoEConfig(3072, 256, 8, 1536, shared_experts=0),
 }
 TP_SIZES = (1, 2, 4, 8, 16)
 

@@ -14,7 +14,7 @@ from pypto_moe.kernels.chips import Chip
 from pypto_moe.tools.common import options
 from pypto_moe.tools.verify import verification
 from pypto_moe.tools.verify.verification import Verdict
-from pypto_moe.tools.workloads import WORKLOADS
+from pypto_moe.tools.workloads import WORKLOADS, MoeFusion
 from pypto_moe.tools.workloads import device as device_tools
 from pypto_moe.tools.workloads.base import Workload
 
@@ -28,6 +28,15 @@ class Variant(NamedTuple):
 def _identity(launch: Launch, nz: bool) -> tuple[Any, ...]:
     tensors = tuple((tensor.dtype, tensor.shape) for tensor in launch.arguments())
     return launch.kernel, *launch.keywords.values(), tensors, host.nz_weights(launch, nz)
+
+
+def _options(form: Workload) -> str:
+    shown = {
+        " transposed": form.transposed,
+        " with logits": isinstance(form, MoeFusion) and form.gives_logits,
+        f" hashed by {form.index_dtype}": form.model.hash_vocabulary,
+    }
+    return "".join(text for text, is_set in shown.items() if is_set)
 
 
 def variants(
@@ -49,12 +58,13 @@ def variants(
         ):
             subject = options.workload(op, model, count, tp, gate_dtype, quant=quant, dtype=dtype)
             subject = dataclasses.replace(subject.for_verifying(), tokens=count) if counts else subject.for_verifying()
-            key = tuple(_identity(launch, nz) for launch in subject.launches(chip))
-            if key not in seen:
-                seen.add(key)
-                details = f" {dtype} gate={gate_dtype} {'NZ' if nz else 'ND'}" if every_type else ""
-                label = f"{op} {options.model_name(op, model)} {subject.parallelism} T={subject.tokens}{details}"
-                yield Variant(label, subject, nz)
+            for form in subject.forms() if every_type else [subject]:
+                key = tuple(_identity(launch, nz) for launch in form.launches(chip))
+                if key not in seen:
+                    seen.add(key)
+                    details = f" {dtype} gate={gate_dtype} {'NZ' if nz else 'ND'}{_options(form)}" if every_type else ""
+                    label = f"{op} {options.model_name(op, model)} {form.parallelism} T={form.tokens}{details}"
+                    yield Variant(label, form, nz)
 
 
 def _on_npu(variant: Variant, index: int, verdict: Verdict) -> Verdict:

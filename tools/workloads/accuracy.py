@@ -63,6 +63,8 @@ def routing(
 ) -> Accuracy:
     """Ids must be distinct, valid, best first and, outside ties, the expected set. "ids" counts wrong rows."""
     (weights, ids), (wanted_weights, wanted_ids) = ((w.cpu(), i.cpu().long()) for w, i in (actual, expected))
+    if options.get("tid2eid") is not None:
+        return {"ids": Error(int((ids != wanted_ids).any(1).sum()), 0), "weights": fp32_error(weights, wanted_weights)}
     kept_groups, scoring = options["topk_group"], options["scoring_func"]
     _, choice, groups = reference.routing_choices(
         logits, bias, kept_groups, options["num_expert_group"], scoring, options.get("group_score")

@@ -14,6 +14,7 @@ from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.chips import ASCEND_910, Chip
 from pypto_moe.kernels.tiling.problem import BUCKETS, MAX_TOKENS, Problem, bucket
+from pypto_moe.tools.workloads import stock
 from pypto_moe.tools.workloads.accuracy import Accuracy
 
 Arguments = dict[str, Any]
@@ -39,6 +40,13 @@ class Draw:
         """Factors that differ enough for a wrong or missing one to show."""
         return (torch.rand(shape, generator=self.generator) + 0.5).mul_(around).to(dtype)
 
+    def float_weight(self, *shape: int, dtype: torch.dtype, transposed: bool) -> torch.Tensor:
+        """A weight [..., in, out] that keeps a unit spread."""
+        *stack, inputs, outputs = shape
+        if transposed:
+            return self.normal(*stack, outputs, inputs, spread=inputs**-0.5, dtype=dtype).mT
+        return self.normal(*shape, spread=inputs**-0.5, dtype=dtype)
+
     def int8_weight(self, *shape: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
         """A weight [..., in, out] and its scale, which together keep a unit spread."""
         return self.int8(*shape), self.scale(*shape[:-2], shape[-1], around=1 / (74 * shape[-2] ** 0.5), dtype=dtype)
@@ -56,6 +64,9 @@ class Workload(abc.ABC):
     tp: int = 1
     dtype: torch.dtype = torch.bfloat16
     gate_dtype: torch.dtype = torch.float32
+    quant: str = "w8a8"
+    transposed: bool = False  # 16-bit weights lie as transformers stores them
+    index_dtype: torch.dtype = torch.int64  # of hash routing's tensors
 
     def __post_init__(self) -> None:
         checks.integer("--tokens", self.tokens, 1, MAX_TOKENS)
@@ -84,7 +95,8 @@ class Workload(abc.ABC):
         moved = {
             name: value.to(device) if isinstance(value, torch.Tensor) else value for name, value in arguments.items()
         }
-        return moved | {name: pypto_moe.to_nz(moved[name]) for name in self.nz_weights if nz}
+        weights = self.nz_weights if nz and not self.transposed else ()
+        return moved | {name: pypto_moe.to_nz(moved[name]) for name in weights if moved[name] is not None}
 
     def call(self, arguments: Arguments) -> Any:
         return getattr(pypto_moe, self.op)(**arguments)
@@ -122,15 +134,19 @@ class Workload(abc.ABC):
 
     @property
     def parallelism(self) -> str:
-        return f"--tp {self.tp}"
+        return f"--tp {self.tp}" + ("" if self.quant == "w8a8" else f" --quant {self.quant}")
 
     @property
     def has_golden(self) -> bool:
         """Whether `torch_npu` computes the same."""
-        return True
+        return self.quant == "w8a8" and stock.computes(self.model)
 
     def for_tuning(self, problem: Problem) -> "Workload":
         return replace(self, tokens=problem.typical_tokens)
+
+    def forms(self) -> list["Workload"]:
+        """This, and the same with each option that no model or flag selects."""
+        return [self, replace(self, transposed=True)] if self.quant == "none" else [self]
 
     def unfused(self) -> list["Workload"]:
         """The separate ops that do the same work."""

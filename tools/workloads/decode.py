@@ -1,19 +1,18 @@
 """Workloads of the four decode ops."""
 
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
 
 from pypto_moe import reference
+from pypto_moe.interfaces import checks
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.tools.workloads import accuracy
 from pypto_moe.tools.workloads.accuracy import Accuracy
-from pypto_moe.tools.workloads.base import (
-    Arguments,
-    Draw,
-    Workload,
-    tensor_bytes,
-)
+from pypto_moe.tools.workloads.base import Arguments, Draw, Workload, tensor_bytes
+
+VOCABULARY = 129280  # DeepSeek-V4's
 
 
 class Gate(Workload):
@@ -36,12 +35,29 @@ class Gate(Workload):
         return 2 * self.tokens * self.model.hidden * self.model.experts / chip.ops_per_us_16bit
 
 
+def _router_inputs(workload: Workload, draw: Draw, bias_name: str) -> Arguments:
+    model = workload.model
+    bias = draw.normal(model.experts, spread=0.1, dtype=torch.bfloat16) if model.has_bias else None
+    arguments = {bias_name: bias, **model.routing}
+    if model.hash_vocabulary:
+        firsts = torch.randint(model.experts, (model.hash_vocabulary, 1), generator=draw.generator)
+        tokens = torch.randint(model.hash_vocabulary, (workload.tokens,), generator=draw.generator)
+        table = (firsts + torch.arange(model.top_k)) % model.experts
+        arguments |= {"tid2eid": table.to(workload.index_dtype), "input_ids": tokens.to(workload.index_dtype)}
+    return arguments
+
+
+def _hashed(workload: Workload) -> list[Workload]:
+    hashed = replace(workload, model=replace(workload.model, hash_vocabulary=VOCABULARY))
+    return [replace(hashed, index_dtype=dtype) for dtype in checks.INDEX]
+
+
 class SelectExperts(Workload):
     op = "select_experts"
 
     def draw(self, draw: Draw) -> Arguments:
         logits = draw.normal(self.tokens, self.model.experts)
-        return {"router_logits": logits, "e_score_correction_bias": _bias(self, draw), **self.model.routing}
+        return {"router_logits": logits, **_router_inputs(self, draw, "e_score_correction_bias")}
 
     def compare(self, arguments: Arguments, actual: Any, expected: Any) -> Accuracy:
         return accuracy.routing(
@@ -49,64 +65,101 @@ class SelectExperts(Workload):
         )
 
     def compulsory_bytes(self, arguments: Arguments) -> int:
-        return tensor_bytes(arguments) + self.tokens * self.model.top_k * 8
+        return tensor_bytes(arguments | {"tid2eid": None}) + self.tokens * self.model.top_k * 8
 
     def arithmetic_us(self, arguments: Arguments, chip: Chip) -> float:
         return 0
+
+    def forms(self) -> list[Workload]:
+        return [self, *_hashed(self)]
 
 
 class SharedExpert(Workload):
     op = "ffn_shared_expert_quant"
     nz_weights = ("w13", "w2")
+    quants = ("w8a8", "none")
 
     @property
     def intermediate(self) -> int:
         """A model without a shared expert gets one as wide as its routed experts."""
-        return self.model.intermediate * max(self.model.shared_experts, 1) // self.tp
+        return (self.model.shared_width or self.model.intermediate) // self.tp
+
+    def _layer(self, name: str, draw: Draw, *shape: int) -> Arguments:
+        if not self.intermediate:
+            weight, scale = None, None
+        elif self.quant == "none":
+            weight, scale = draw.float_weight(*shape, dtype=self.dtype, transposed=self.transposed), None
+        else:
+            weight, scale = draw.int8_weight(*shape, dtype=self.dtype)
+        return {name: weight, f"{name}_scale": scale}
 
     def draw(self, draw: Draw) -> Arguments:
         hidden = self.model.hidden
-        x = draw.normal(self.tokens, hidden, dtype=self.dtype)
-        w13, w13_scale = draw.int8_weight(hidden, 2 * self.intermediate, dtype=self.dtype)
-        w2, w2_scale = draw.int8_weight(self.intermediate, hidden, dtype=self.dtype)
-        return {"hidden_states": x, "w13": w13, "w13_scale": w13_scale, "w2": w2, "w2_scale": w2_scale}
+        arguments = {
+            "hidden_states": draw.normal(self.tokens, hidden, dtype=self.dtype),
+            **self._layer("w13", draw, hidden, 2 * self.intermediate),
+            **self._layer("w2", draw, self.intermediate, hidden),
+            **self.model.activation,
+        }
+        if self.model.gated_shared:
+            arguments["shared_gate_weight"] = draw.normal(1, hidden, spread=hidden**-0.5, dtype=self.dtype)
+        return arguments
 
     def compare(self, arguments: Arguments, actual: Any, expected: Any) -> Accuracy:
-        return {"ffn": accuracy.ffn_error(actual, expected)}
+        return {"ffn": accuracy.ffn_error(actual, expected)} if self.intermediate else {}
 
     def compulsory_bytes(self, arguments: Arguments) -> int:
-        return tensor_bytes(arguments) + arguments["hidden_states"].nbytes
+        result_bytes = arguments["hidden_states"].nbytes if self.intermediate else 0
+        return tensor_bytes(arguments | {"tid2eid": None}) + result_bytes
 
     def arithmetic_us(self, arguments: Arguments, chip: Chip) -> float:
-        return 6 * self.tokens * self.model.hidden * self.intermediate / chip.ops_per_us_8bit
+        rate = chip.ops_per_us_16bit if self.quant == "none" else chip.ops_per_us_8bit
+        return 6 * self.tokens * self.model.hidden * self.intermediate / rate
 
 
+@dataclass(frozen=True)
 class MoeFusion(SharedExpert):
     op = "moe_fusion"
 
+    gives_logits: bool = False
+
+    @property
+    def intermediate(self) -> int:
+        return self.model.shared_width // self.tp
+
+    @property
+    def has_golden(self) -> bool:
+        return super().has_golden and not self.gives_logits
+
+    def _as(self, kind: type[Workload]) -> Workload:
+        return kind(**{field.name: getattr(self, field.name) for field in fields(kind)})
+
     def draw(self, draw: Draw) -> Arguments:
-        gate_weight = Gate(**vars(self)).draw(draw)["gate_weight"]
-        return {
-            "gate_weight": gate_weight,
-            "e_score_bias": _bias(self, draw),
-            **super().draw(draw),
-            **self.model.routing,
-        }
+        gate_weight = self._as(Gate).draw(draw)["gate_weight"]
+        return {"gate_weight": gate_weight, **_router_inputs(self, draw, "e_score_bias"), **super().draw(draw)}
+
+    def call(self, arguments: Arguments) -> Any:
+        if not self.gives_logits:
+            return super().call(arguments)
+        logits = arguments["gate_weight"].new_empty(self.tokens, self.model.experts, dtype=torch.float32)
+        return *super().call(arguments | {"router_logits_out": logits}), logits
 
     def compare(self, arguments: Arguments, actual: Any, expected: Any) -> Accuracy:
         logits = reference.gate(arguments["hidden_states"], arguments["gate_weight"])
-        routing = accuracy.routing(logits, arguments["e_score_bias"], arguments, actual[:2], expected[:2])
-        return routing | super().compare(arguments, actual[2], expected[2])
+        errors = accuracy.routing(logits, arguments["e_score_bias"], arguments, actual[:2], expected[:2])
+        if self.gives_logits:
+            errors["logits"] = accuracy.fp32_error(actual[3], logits)
+        return errors | super().compare(arguments, actual[2], expected[2])
 
     def compulsory_bytes(self, arguments: Arguments) -> int:
-        return super().compulsory_bytes(arguments) + self.tokens * self.model.top_k * 8
+        written = self.model.top_k * 8 + self.gives_logits * self.model.experts * 4
+        return super().compulsory_bytes(arguments) + self.tokens * written
 
     def arithmetic_us(self, arguments: Arguments, chip: Chip) -> float:
-        return super().arithmetic_us(arguments, chip) + Gate(**vars(self)).arithmetic_us(arguments, chip)
+        return super().arithmetic_us(arguments, chip) + self._as(Gate).arithmetic_us(arguments, chip)
+
+    def forms(self) -> list[Workload]:
+        return [*super().forms(), replace(self, gives_logits=True), *_hashed(self)]
 
     def unfused(self) -> list[Workload]:
-        return [Gate(**vars(self)), SelectExperts(**vars(self)), SharedExpert(**vars(self))]
-
-
-def _bias(workload: Workload, draw: Draw) -> torch.Tensor | None:
-    return draw.normal(workload.model.experts, spread=0.1, dtype=torch.bfloat16) if workload.model.has_bias else None
+        return [self._as(kind) for kind in (Gate, SelectExperts, SharedExpert)[: 3 if self.intermediate else 2]]

@@ -59,7 +59,7 @@ def measured(workload: Workload, target: torch.device, chip: Chip) -> dict[str, 
         "cycles": round(replay_us(workload) * chip.cycles_per_us),
         "unfused_cycles": round(sum(map(replay_us, workload.unfused())) * chip.cycles_per_us) or None,
     }
-    if workload.op not in stock.SERVED:
+    if workload.op not in stock.SERVED or workload.quant == "none" or not stock.computes(workload.model):
         return row
     try:
         row["stock_cycles"] = round(

@@ -13,12 +13,7 @@ from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Problem
 from pypto_moe.tools.common.presets import SCHEMES
 from pypto_moe.tools.workloads import accuracy, stock
 from pypto_moe.tools.workloads.accuracy import Accuracy
-from pypto_moe.tools.workloads.base import (
-    Arguments,
-    Draw,
-    Workload,
-    tensor_bytes,
-)
+from pypto_moe.tools.workloads.base import Arguments, Draw, Workload, tensor_bytes
 
 FP8 = torch.float8_e4m3fn
 MOST_INTERPRETED_WEIGHTS = 1 << 22  # of one projection, over all local experts
@@ -35,7 +30,6 @@ class Routed(Workload):
     """What the first of `ep` expert-parallel ranks computes."""
 
     ep: int = 1
-    quant: str = "w8a8"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,13 +72,13 @@ class FusedExperts(Routed):
 
     @property
     def has_golden(self) -> bool:
-        return (self.quant, self.activation) == ("w8a8", "swiglu")
+        return super().has_golden and self.activation == "swiglu"
 
     def _layer(self, name: str, draw: Draw, inputs: int, outputs: int) -> Arguments:
         format, smooth = SCHEMES[self.quant]
         shape = self.local_experts, inputs, outputs
         if format.weight is Number.FLOAT16:
-            return {name: draw.normal(*shape, spread=inputs**-0.5, dtype=self.dtype)}
+            return {name: draw.float_weight(*shape, dtype=self.dtype, transposed=self.transposed)}
         weight, scale = draw.int8_weight(*shape, dtype=self.dtype)
         if format.weight is not Number.INT8:
             weight = weight.to(FP8) if draw.values else weight.view(FP8)
@@ -102,6 +96,7 @@ class FusedExperts(Routed):
             "topk_ids": self.routing(draw),
             "expert_map": ids.masked_fill(ids >= self.local_experts, -1) if self.ep > 1 else None,
             "activation": self.activation,
+            **self.model.activation,
             "quantize_activations": SCHEMES[self.quant].format.activation is not Number.FLOAT16,
         }
 

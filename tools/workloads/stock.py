@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.interfaces.runtime import npu
+
+
+def computes(model: MoEConfig) -> bool:
+    """Whether the sequences here have all of this model's maths."""
+    is_plain = (model.swiglu_limit, model.swiglu_alpha, model.swiglu_beta) == (None, 1.0, 0.0)
+    return is_plain and model.scoring in ("sigmoid", "softmax") and not (model.gated_shared or model.hash_vocabulary)
 
 
 def gate(hidden_states: Tensor, gate_weight: Tensor) -> Tensor:
@@ -22,6 +29,7 @@ def select_experts(
     num_expert_group: int,
     scoring_func: str,
     routed_scaling_factor: float,
+    **_: Any,
 ) -> tuple[Tensor, Tensor]:
     sigmoid, bias = scoring_func == "sigmoid", e_score_correction_bias
     if sigmoid and not renormalize:
@@ -47,7 +55,7 @@ def _matmul(x: Tensor, x_scale: Tensor, w: Tensor, w_scale: Tensor, dtype: torch
 
 
 def ffn_shared_expert_quant(
-    hidden_states: Tensor, w13: Tensor, w13_scale: Tensor, w2: Tensor, w2_scale: Tensor
+    hidden_states: Tensor, w13: Tensor, w13_scale: Tensor, w2: Tensor, w2_scale: Tensor, **_: Any
 ) -> Tensor:
     """The plain five-op chain, which takes any intermediate size."""
     ops, dtype = npu.backend(), hidden_states.dtype
@@ -56,7 +64,7 @@ def ffn_shared_expert_quant(
     return _matmul(act, act_scale, w2, w2_scale, dtype)
 
 
-def served_ffn(hidden_states: Tensor, w13: Tensor, w13_scale: Tensor, w2: Tensor, w2_scale: Tensor) -> Tensor:
+def served_ffn(hidden_states: Tensor, w13: Tensor, w13_scale: Tensor, w2: Tensor, w2_scale: Tensor, **_: Any) -> Tensor:
     """The four launches that vLLM-Ascend serves with. Like it, pass an fp32 `w13_scale` to spare a cast."""
     ops = npu.backend()
     x, x_scale = ops.npu_dynamic_quant(hidden_states)
@@ -67,19 +75,19 @@ def served_ffn(hidden_states: Tensor, w13: Tensor, w13_scale: Tensor, w2: Tensor
     return _matmul(act, act_scale, w2, w2_scale, hidden_states.dtype)
 
 
-def _fused(ffn: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+def _fused(ffn: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor, Tensor | None]]:
     def sequence(
         gate_weight: Tensor,
         hidden_states: Tensor,
         e_score_bias: Tensor | None,
-        w13: Tensor,
+        w13: Tensor | None,
         w13_scale: Tensor,
         w2: Tensor,
         w2_scale: Tensor,
         **routing: Any,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         weights, ids = select_experts(gate(hidden_states, gate_weight), e_score_bias, **routing)
-        return weights, ids, ffn(hidden_states, w13, w13_scale, w2, w2_scale)
+        return weights, ids, None if w13 is None else ffn(hidden_states, w13, w13_scale, w2, w2_scale)
 
     return sequence
 

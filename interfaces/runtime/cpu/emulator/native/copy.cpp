@@ -84,20 +84,27 @@ void fill_l1(const void* out, uint64_t config, uint32_t pattern) {
 // Stores L0C, which holds strips of 16 sums of 4 bytes, to global memory as a row-major matrix.
 void store_product(const void* out, const void* in, uint64_t shape, uint64_t config) {
   issue(Pipe::FIX, "a matmul's store");
-  constexpr Int STRIP = 64;  // bytes
-  Int row_length = (shape >> 4 & 0xfff) * 4, rows = shape >> 16 & 0xffff, out_stride = (shape >> 32) * 4;
-  Int strip_stride = (config & 0xffff) * STRIP;
-  bool converts = config >> 34 & 0xff, is_row_major = config >> 43 & 1;
-  if (converts || !is_row_major) form_not_emulated("with quantisation, ReLU or an NZ result");
+  constexpr Int STRIP = 64;                 // bytes
+  constexpr Int TO_FP16 = 1, TO_BF16 = 16;  // F322F16 and F322BF16 of QuantMode_t
+  Int conversion = config >> 34 & 0xff, strip_stride = (config & 0xffff) * STRIP;
+  bool narrows = conversion == TO_FP16 || conversion == TO_BF16, is_row_major = config >> 43 & 1;
+  Int size = narrows ? 2 : 4, columns = shape >> 4 & 0xfff;
+  Int row_length = columns * 4, rows = shape >> 16 & 0xffff, out_stride = (shape >> 32) * size;
+  if ((conversion && !narrows) || (narrows && registers.adds_atomically) || !is_row_major)
+    form_not_emulated("with quantisation, ReLU or an NZ result");
   if (count_if_empty(!rows || !row_length)) return;
   announce(Access::READ, {in, rows * STRIP, ceil_div(row_length, STRIP), strip_stride});
-  announce(Access::WRITE, {out, row_length, rows, out_stride});
+  announce(Access::WRITE, {out, columns * size, rows, out_stride});
   for (Int row = 0; row < rows; row++)
     for (Int column = 0; column < row_length; column += STRIP) {
       char *from = bytes_at(in, column / STRIP * strip_stride + row * STRIP),
-           *to = bytes_at(out, row * out_stride + column);
+           *to = bytes_at(out, row * out_stride + column / 4 * size);
       Int length = std::min(STRIP, row_length - column);
-      if (!registers.adds_atomically)
+      auto* sums = reinterpret_cast<const float*>(from);
+      if (narrows)
+        std::transform(sums, sums + length / 4, reinterpret_cast<uint16_t*>(to),
+                       conversion == TO_FP16 ? Fp16Format::narrow : Bf16Format::narrow);
+      else if (!registers.adds_atomically)
         std::memcpy(to, from, length);
       else if (registers.atomic_type == Type::F32)
         add_to<float>(to, from, length);

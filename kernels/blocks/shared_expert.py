@@ -1,0 +1,38 @@
+"""The expert that every token goes through."""
+
+from dataclasses import dataclass
+
+import pypto
+
+from pypto_moe.kernels.blocks.ffn import Ffn
+from pypto_moe.kernels.blocks.linear import Linear
+from pypto_moe.kernels.blocks.rows import Rows, tile_rows
+from pypto_moe.kernels.blocks.scoring import sigmoid
+from pypto_moe.kernels.jit import given
+from pypto_moe.kernels.specs import UNQUANTIZED, W8A8, Activation
+from pypto_moe.kernels.tiling.classes import FfnTiling
+
+
+@dataclass(frozen=True)
+class SharedExpert:
+    """A kernel's own arguments."""
+
+    w13: pypto.Tensor
+    w13_scale: pypto.Tensor
+    w2: pypto.Tensor
+    w2_scale: pypto.Tensor
+    gate_weight: pypto.Tensor
+    activation: Activation
+    transposed: tuple[bool, bool]
+
+    def store(self, rows: Rows, x: pypto.Tensor, wide_x: pypto.Tensor, out: pypto.Tensor, tiling: FfnTiling) -> None:
+        """`wide_x` is `x` in fp32."""
+        format = W8A8 if self.w13.dtype == pypto.DT_INT8 else UNQUANTIZED
+        up = Linear(format, self.w13, given(self.w13_scale), self.transposed[0])
+        down = Linear(format, self.w2, given(self.w2_scale), self.transposed[1])
+        factor = None
+        if given(self.gate_weight) is not None:
+            tile_rows(tiling.quant_rows, x.shape[1])
+            factor = sigmoid(rows, pypto.sum(pypto.mul(wide_x, rows.repeat(self.gate_weight)), -1, True))
+        ffn = Ffn(up, self.activation, down, tiling, out.dtype)
+        rows.store(ffn.apply(rows, wide_x if format is W8A8 else x, out.dtype, factor), out)
