@@ -32,7 +32,7 @@ def row_of(subject: Workload, npu: torch.device | None, chip: Chip) -> dict[str,
     arguments = subject.arguments(values=False)
     row: dict[str, Any] = {"op": subject.op, "tokens": subject.tokens}
     row |= measure.measured(subject, npu, chip) if npu else measure.modelled(subject, chip)
-    row["us"] = round(row["cycles"] / 2)
+    row["us"] = round(row["cycles"] / chip.cycles_per_us, 2)
     row["floor_cycles"] = subject.floor_cycles(arguments, chip)
     row["compulsory_bytes"] = subject.compulsory_bytes(arguments)
     row["upstream_cycles"] = upstream.cycles(subject) if chip == ASCEND_910 and not npu else None
