@@ -40,7 +40,7 @@ def row(name: str, vector: torch.Tensor | None) -> torch.Tensor | None:
     if vector is None:
         return None
     _require_contiguous(name, vector)
-    return vector[None]
+    return vector.unsqueeze(0)
 
 
 def weight(name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -44,6 +44,17 @@ def choose(chip: Chip, problem: Problem) -> Choice:
     return choice
 
 
+def suspected_entry(chip: Chip, problem: Problem | None) -> str:
+    """For the end of PyPTO's errors, which do not say where a tiling is from. Empty unless it is the user's."""
+    table = str(user_table_path())
+    if problem is None or choose(chip, problem).origin != table:
+        return ""
+    return (
+        f"\nThe tuning table {table} sets the tiling of {problem} on the {chip}. "
+        "If that entry is the cause, remove it and tune again."
+    )
+
+
 @contextlib.contextmanager
 def on_trial(chip: Chip, problem: Problem, tiling: Any, scheduling: Scheduling) -> Iterator[None]:
     """Calls get this candidate as if it were in the first table."""

@@ -18,7 +18,7 @@ MAX_HASHED_SLOTS = 32
 
 def check_gate_weight(gate_weight: Tensor, hidden: int, device: torch.device) -> int:
     """Returns the number of experts."""
-    num_experts, _ = checks.tensor("gate_weight", gate_weight, checks.FP32_OR_BF16, ("E", hidden), device)
+    num_experts, _ = checks.tensor("gate_weight", gate_weight, checks.FLOAT, ("E", hidden), device)
     checks.size("gate_weight", "rows (experts)", num_experts, checks.MAX_EXPERTS)
     return num_experts
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from pypto_moe.interfaces import tilings
-from pypto_moe.interfaces.runtime import over_reads, reservations, schedules, variants
-from pypto_moe.interfaces.runtime.files import cache_dir
+from pypto_moe.interfaces.runtime import cache, over_reads, reservations, schedules, variants
+from pypto_moe.interfaces.runtime.files import cache_dir, probe
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
 from pypto_moe.kernels.catalog import SCRATCH
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950, Chip
@@ -74,8 +74,10 @@ def nz_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
+@cache.writing()
 def _redirect_output() -> None:
     """PyPTO would leave its build files in the working and home directories."""
+    probe(cache_dir())
     folder = tempfile.mkdtemp(dir=cache_dir(), prefix="npu-")
     owner = os.getpid()
     atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
@@ -113,4 +115,5 @@ def run(launch: Launch) -> None:
             with backend().npu.device(device.index):
                 _queue(launch)
         except Exception as error:
-            raise KernelError(f"{launch.kernel} failed on {device}: {error}") from error
+            entry = tilings.suspected_entry(chip(), launch.problem)
+            raise KernelError(f"{launch.kernel} failed on {device}: {error}{entry}") from error

@@ -96,7 +96,7 @@ def test_decode_ranges(kind, most):
     ("kind", "dtype", "gate_dtype"),
     [
         *itertools.product([Gate], (BF16, FP16, FP32), (BF16, FP32)),
-        *itertools.product([MoeFusion], (BF16, FP16), (BF16, FP32)),
+        *itertools.product([MoeFusion], (BF16, FP16), (BF16, FP16, FP32)),
     ],
 )
 def test_decode_types_and_remainders(kind, dtype, gate_dtype, model, tokens):

@@ -14,6 +14,7 @@ import torch
 from pypto import pypto_impl
 
 from pypto_moe import kernels
+from pypto_moe.interfaces.runtime import cache
 from pypto_moe.interfaces.runtime.cpu import artifacts, toolchain
 from pypto_moe.interfaces.runtime.cpu.emulator import program, scheduler
 from pypto_moe.interfaces.runtime.cpu.emulator.build import Binaries
@@ -162,7 +163,7 @@ def generate(folder: Path, launch: Launch, nz: tuple[str, ...], chip: Chip) -> P
         program.save(artifacts.generated_code(folder), list(launch.kernel.tensors), draft)
         program.load(launch.kernel.name, draft)  # what cannot be read is not kept
 
-    return toolchain.cached(f"generated/{_variant(launch, nz, chip)}", make)
+    return cache.cached(f"generated/{_variant(launch, nz, chip)}", make)
 
 
 def emulate(

@@ -18,7 +18,7 @@ import torch
 from pypto_moe.interfaces import tilings
 from pypto_moe.interfaces.runtime import cache
 from pypto_moe.interfaces.runtime.cpu import toolchain
-from pypto_moe.interfaces.runtime.files import cache_dir, user_table_path
+from pypto_moe.interfaces.runtime.files import cache_dir
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
 from pypto_moe.kernels.chips import ASCEND_950, Chip
 
@@ -80,14 +80,7 @@ class Worker:
         return value
 
     def _failure(self, launch: Launch, cause: str) -> KernelError:
-        """Only PyPTO can tell whether a tiling fits, and its message names neither the tiling nor where it is from."""
-        table = str(user_table_path())
-        if launch.problem and tilings.choose(self.chip, launch.problem).origin == table:
-            cause += (
-                f"\nThe tuning table {table} sets the tiling of {launch.problem} on the {self.chip}. "
-                "If that entry is the cause, remove it and tune again."
-            )
-        return KernelError(f"{launch.kernel}: {cause}")
+        return KernelError(f"{launch.kernel}: {cause}{tilings.suspected_entry(self.chip, launch.problem)}")
 
     def close(self) -> None:
         with contextlib.suppress(ProcessLookupError):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import pypto_moe
-from pypto_moe.interfaces.runtime import cache, files
+from pypto_moe.interfaces.runtime import cache, files, npu
 from pypto_moe.interfaces.runtime.cpu import toolchain
 
 DAMAGE = {
@@ -71,6 +71,13 @@ def test_a_cache_that_takes_no_files(monkeypatch, folder, runner):
     monkeypatch.setenv("PYPTO_MOE_CACHE", folder)
     monkeypatch.setenv("PYPTO_MOE_CPU", runner)
     with pytest.raises(pypto_moe.KernelError, match=rf"cache {folder} \(.+\)\. Set PYPTO_MOE_CACHE"):
+        dot()
+
+
+def test_such_a_cache_on_an_npu(launches, monkeypatch):
+    monkeypatch.setenv("PYPTO_MOE_CACHE", "/proc")
+    npu._redirect_output.cache_clear()
+    with pytest.raises(pypto_moe.KernelError, match=r"cache /proc \(.+\)\. Set PYPTO_MOE_CACHE"):
         dot()
 
 
