@@ -12,6 +12,8 @@ from pypto_moe.kernels.catalog import MOE_FUSION
 from pypto_moe.kernels.specs import Activation, Routing
 from pypto_moe.kernels.tiling.problem import Problem, bucket
 
+NO_ROUTING = 1, False, None, None, "sigmoid", None, 1.0  # options that any gate allows
+
 
 @operator("topk_weights", "topk_ids", "ffn_res", "router_logits_out")
 def _moe_fusion(
@@ -25,8 +27,8 @@ def _moe_fusion(
     w2: Tensor | None,
     w2_scale: Tensor | None,
     shared_gate_weight: Tensor | None,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
+    topk_weights: Tensor | None,
+    topk_ids: Tensor | None,
     ffn_res: Tensor | None,
     router_logits_out: Tensor | None,
     routing: str,
@@ -134,10 +136,35 @@ def moe_fusion(
     elif ffn_res is not None:
         raise ValueError(f"ffn_res must be None without a shared expert, got {type(ffn_res).__name__}")
     if router_logits_out is not None:
-        checks.output("router_logits_out", router_logits_out, torch.float32, (num_tokens, len(gate_weight)), device)
+        checks.output("router_logits_out", router_logits_out, torch.float32, (num_tokens, gate_weight.shape[0]), device)
     has_given_output = not (topk_weights is topk_ids is ffn_res is router_logits_out is None)
     _moe_fusion(*inputs, weights, ids, result, router_logits_out, *specs, has_given_output)
     return weights, ids, result
+
+
+@allow_in_graph
+def logits_and_shared(
+    gate_weight: Tensor,
+    hidden_states: Tensor,
+    w13: Tensor,
+    w13_scale: Tensor | None,
+    w2: Tensor,
+    w2_scale: Tensor | None,
+    *,
+    swiglu_limit: float | None = None,
+    swiglu_alpha: float = 1.0,
+    swiglu_beta: float = 0.0,
+    shared_gate_weight: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The same launch without the top-k, for a caller that routes elsewhere. Returns fp32 logits and `ffn_res`."""
+    inputs = hidden_states, gate_weight, None, None, None, w13, w13_scale, w2, w2_scale, shared_gate_weight
+    num_tokens, hidden, _, specs = _check_inputs(*inputs, swiglu_limit, swiglu_alpha, swiglu_beta, *NO_ROUTING)
+    if w2 is None:
+        raise TypeError("w2 must be a torch.Tensor, got NoneType. Without a shared expert, call gate.")
+    logits = hidden_states.new_empty(num_tokens, gate_weight.shape[0], dtype=torch.float32)
+    result = hidden_states.new_empty(num_tokens, hidden)
+    _moe_fusion(*inputs, None, None, result, logits, *specs, False)
+    return logits, result
 
 
 def moe_fusion_pto(

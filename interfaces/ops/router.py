@@ -105,8 +105,10 @@ def outputs(
     )
 
 
-def windows(topk_weights: Tensor, topk_ids: Tensor) -> tuple[dict[str, Tensor], tuple[int, int]]:
+def windows(topk_weights: Tensor | None, topk_ids: Tensor | None) -> tuple[dict[str, Tensor], tuple[int, int]]:
     """The kernel's two outputs, and its option `columns`."""
+    if topk_weights is None or topk_ids is None:
+        return {}, (0, 0)
     weights, weights_column = memory.window("topk_weights", topk_weights)
     ids, ids_column = memory.window("topk_ids", topk_ids)
     return {"topk_weights": weights, "topk_ids": ids}, (weights_column, ids_column)

@@ -83,21 +83,25 @@ class Router:
             entries = pypto.gather(entries, 1, low_words)
         return _clamped(entries, experts)
 
+    def _route(self, rows: Rows, logits: pypto.Tensor, task_rows: int) -> None:
+        routing, is_hashed = self.routing, given(self.tid2eid) is not None
+        scores = SCORING_FUNCTIONS[routing.scoring](rows, logits)
+        ids = self._looked_up(rows, logits.shape[1], task_rows) if is_hashed else self._best(rows, scores, task_rows)
+        weights = pypto.gather(scores, 1, ids)
+        if routing.renormalize:
+            weights = pypto.div(unshared(weights), pypto.add(pypto.sum(weights, -1, True), 1e-20))
+        rows.store(pypto.mul(weights, routing.factor), self.topk_weights, self.columns[0])
+        rows.store(ids, self.topk_ids, self.columns[1])
+
     def store(self, rows: Rows, terms: list[pypto.Tensor], task_rows: int, logits_out: pypto.Tensor | None) -> None:
-        """Route the rows whose logits are the sum of `terms`."""
-        routing, experts, is_hashed = self.routing, terms[0].shape[1], given(self.tid2eid) is not None
+        """Route the rows whose logits are the sum of `terms`, or only store those if there is no place for ids."""
         # A reshape stays within a task only if it takes a whole tensor of one tile.
-        step = task_rows if routing.groups > 1 or is_hashed else rows.size
+        step = task_rows if self.routing.groups > 1 or given(self.tid2eid) is not None else rows.size
         for first in range(0, rows.size, step):
             part = rows.part(first, step)
-            tile_rows(task_rows, experts)
+            tile_rows(task_rows, terms[0].shape[1])
             logits = total(terms if part is rows else [Rows(first, step, part.valid).load(term) for term in terms])
             if logits_out is not None:
                 part.store(logits, logits_out)
-            scores = SCORING_FUNCTIONS[routing.scoring](part, logits)
-            ids = self._looked_up(part, experts, task_rows) if is_hashed else self._best(part, scores, task_rows)
-            weights = pypto.gather(scores, 1, ids)
-            if routing.renormalize:
-                weights = pypto.div(unshared(weights), pypto.add(pypto.sum(weights, -1, True), 1e-20))
-            part.store(pypto.mul(weights, routing.factor), self.topk_weights, self.columns[0])
-            part.store(ids, self.topk_ids, self.columns[1])
+            if given(self.topk_ids) is not None:
+                self._route(part, logits, task_rows)

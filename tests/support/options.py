@@ -6,6 +6,7 @@ import torch
 
 from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.tools.workloads import FusedExperts, MoeFusion, SelectExperts, SharedExpert
+from pypto_moe.tools.workloads.decode import LogitsAndShared
 
 BF16, FP16 = torch.bfloat16, torch.float16
 PLAIN = MoEConfig(hidden=256, experts=24, top_k=6, intermediate=96, factor=1.5)
@@ -25,6 +26,8 @@ APART = {
     "hashed-int32": SelectExperts(HASHED, 35, index_dtype=torch.int32),
     "hashed-shared": MoeFusion(HASHED, 67, gives_logits=True),
     "logits-of-groups": MoeFusion(replace(PLAIN, groups=4, kept_groups=2), 35, gives_logits=True),
+    "no-top-k": LogitsAndShared(GATED, 35, gate_dtype=BF16),
+    "no-top-k-fp16": LogitsAndShared(PLAIN, 3, dtype=FP16, gate_dtype=FP16, quant="none"),
     "w8a8-gated": SharedExpert(GATED, 19),
     "w8a8-gated-one-token": MoeFusion(GATED, 1),
     "16-bit": SharedExpert(replace(PLAIN, intermediate=88), 3, quant="none"),

@@ -17,6 +17,7 @@ from pypto_moe.tools.verify.verification import Verdict
 from pypto_moe.tools.workloads import WORKLOADS, MoeFusion
 from pypto_moe.tools.workloads import device as device_tools
 from pypto_moe.tools.workloads.base import Workload
+from pypto_moe.tools.workloads.decode import LogitsAndShared
 
 
 class Variant(NamedTuple):
@@ -33,6 +34,7 @@ def _identity(launch: Launch, nz: bool) -> tuple[Any, ...]:
 def _options(form: Workload) -> str:
     shown = {
         " transposed": form.transposed,
+        " without top-k": isinstance(form, LogitsAndShared),
         " with logits": isinstance(form, MoeFusion) and form.gives_logits,
         f" hashed by {form.index_dtype}": form.model.hash_vocabulary,
     }

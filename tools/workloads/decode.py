@@ -7,6 +7,7 @@ import torch
 
 from pypto_moe import reference
 from pypto_moe.interfaces import checks
+from pypto_moe.interfaces.ops.moe_fusion import logits_and_shared
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.tools.workloads import accuracy
 from pypto_moe.tools.workloads.accuracy import Accuracy
@@ -159,7 +160,28 @@ class MoeFusion(SharedExpert):
         return super().arithmetic_us(arguments, chip) + self._as(Gate).arithmetic_us(arguments, chip)
 
     def forms(self) -> list[Workload]:
-        return [*super().forms(), replace(self, gives_logits=True), *_hashed(self)]
+        unrouted = [self._as(LogitsAndShared)] if self.intermediate else []
+        return [*super().forms(), replace(self, gives_logits=True), *_hashed(self), *unrouted]
 
     def unfused(self) -> list[Workload]:
         return [self._as(kind) for kind in (Gate, SelectExperts, SharedExpert)[: 3 if self.intermediate else 2]]
+
+
+class LogitsAndShared(MoeFusion):
+    """The form of that kernel with no top-k, which the vLLM plugin calls."""
+
+    has_golden = False
+
+    def draw(self, draw: Draw) -> Arguments:
+        return self._as(Gate).draw(draw) | self._as(SharedExpert).draw(draw)
+
+    def call(self, arguments: Arguments) -> Any:
+        return logits_and_shared(**arguments)
+
+    def check(self, arguments: Arguments, actual: Any) -> Accuracy:
+        shared = {name: value for name, value in arguments.items() if name != "gate_weight"}
+        logits = reference.gate(arguments["hidden_states"], arguments["gate_weight"])
+        return {"logits": accuracy.fp32_error(actual[0], logits)} | self._as(SharedExpert).check(shared, actual[1])
+
+    def unfused(self) -> list[Workload]:
+        return [self._as(Gate), self._as(SharedExpert)]
