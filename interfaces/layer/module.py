@@ -3,13 +3,14 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from pypto_moe.interfaces import checks
+from pypto_moe.interfaces.layer import convention, state
 from pypto_moe.interfaces.layer.checkpoint import Checkpoint
 from pypto_moe.interfaces.layer.shard import Shard, pack
 from pypto_moe.interfaces.layer.source import Source
@@ -35,19 +36,25 @@ def _shard(group: "dist.ProcessGroup | None", parallel: str) -> Shard:
 class MoELayer(torch.nn.Module):
     """[..., H] -> [..., H], for inference. Build it with `from_transformers` or `from_checkpoint`."""
 
-    _version = 1  # of the buffers' names and layouts; torch records it in a state_dict
+    _version = state.VERSION  # torch records it in a state_dict
 
     gate_weight: Tensor
     bias: Tensor | None
+    tid2eid: Tensor | None
     expert_map: Tensor | None
     w13: Tensor
     w13_scale: Tensor | None
     w2: Tensor
     w2_scale: Tensor | None
-    shared_w13: Tensor
-    shared_w13_scale: Tensor
-    shared_w2: Tensor
-    shared_w2_scale: Tensor
+    shared_w13: Tensor | None
+    shared_w13_scale: Tensor | None
+    shared_w2: Tensor | None
+    shared_w2_scale: Tensor | None
+    shared_gate_weight: Tensor | None
+
+    # Set where the layer stands in for a transformers block.
+    _router_name: str | None = None
+    _result_ranks: tuple[int, int] | None = None
 
     def __init__(
         self,
@@ -62,7 +69,7 @@ class MoELayer(torch.nn.Module):
         checks.one_of("quant", quant, ("w8a8", None))
         checks.one_of("dtype", dtype, (*checks.FLOAT16, None))
         self.config, self.quant, self.shard, self.group = source.config, quant, shard, group
-        gate_weight, bias, *_ = source.gates()
+        gate_weight, bias, tid2eid, shared_gate_weight = source.gates()
         local = shard.experts(self.config.experts)
         stored = source.projection(local[0], "up_proj", slice(0, 1)).weight.dtype
         self.dtype = dtype or (stored if stored in checks.FLOAT16 else torch.bfloat16)
@@ -73,20 +80,30 @@ class MoELayer(torch.nn.Module):
             )
         device = torch.device(gate_weight.device if device is None else device)
 
-        weight_dtype = torch.int8 if quant else self.dtype
-        buffers = pack(source, local, shard, weight_dtype, device)
-        if self.config.shared_experts:
-            buffers |= {f"shared_{name}": t for name, t in pack(source, [None], shard, weight_dtype, device).items()}
-        gate_dtype = torch.bfloat16 if gate_weight.dtype == self.dtype == torch.bfloat16 else torch.float32
-        buffers["gate_weight"] = gate_weight.to(device, gate_dtype, copy=True).contiguous()
+        def weight_dtype(shared: bool) -> torch.dtype:
+            return torch.int8 if quant and not source.keeps_16_bits(shared) else self.dtype
+
+        def gate_copy(weight: Tensor) -> Tensor:
+            kept = torch.bfloat16 if weight.dtype == self.dtype == torch.bfloat16 else torch.float32
+            return weight.to(device, kept, copy=True).contiguous()
+
+        buffers = pack(source, local, shard, weight_dtype(False), device)
+        shared = pack(source, [None], shard, weight_dtype(True), device) if self.config.shared_experts else {}
+        buffers |= {f"shared_{name}": shared.get(name) for name in buffers}
+        buffers["gate_weight"] = gate_copy(gate_weight)
+        buffers["shared_gate_weight"] = None if shared_gate_weight is None else gate_copy(shared_gate_weight)
         buffers["bias"] = None if bias is None else bias.to(device, torch.float32, copy=True)
+        if tid2eid is not None:
+            checks.values_within("tid2eid", tid2eid, 0, self.config.experts - 1)
+        buffers["tid2eid"] = None if tid2eid is None else tid2eid.to(device, torch.int32, copy=True).contiguous()
         places = [local.index(expert) if expert in local else -1 for expert in range(self.config.experts)]
         buffers["expert_map"] = torch.tensor(places, dtype=torch.int32, device=device) if -1 in places else None
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor)
 
         no_tokens = torch.empty(0, self.config.hidden, dtype=self.dtype, device=device)
-        self.routed(no_tokens, *self.route(no_tokens)[:2])  # the ops check their limits now, and launch nothing
+        no_ids = torch.empty(0, dtype=torch.int32, device=device)
+        self.routed(no_tokens, *self.route(no_tokens, no_ids)[:2])  # the ops check their limits now, and launch nothing
 
     @classmethod
     def from_transformers(
@@ -99,8 +116,12 @@ class MoELayer(torch.nn.Module):
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> "MoELayer":
-        """A replacement for the MoE block of a Glm4Moe, DeepseekV3 or Qwen3Moe model. The block is not changed."""
-        return cls(TransformersBlock(block), quant, _shard(group, parallel), group, dtype, device)
+        """A replacement for a model's MoE block, if a trial proves that it computes the same. The block is kept."""
+        share, source = _shard(group, parallel), TransformersBlock(block)
+        layer = cls(source, quant, share, group, dtype, device)
+        layer._router_name, layer._result_ranks = source.tensors.router, source.result_ranks
+        layer.add_module(layer._router_name, convention.hollow_router(block.get_submodule(layer._router_name)))
+        return layer
 
     @classmethod
     def from_checkpoint(
@@ -117,40 +138,58 @@ class MoELayer(torch.nn.Module):
         """One layer of a Hugging Face folder. Each rank of `group` reads only its own share."""
         return cls(Checkpoint(Path(path).expanduser(), layer), quant, _shard(group, parallel), group, dtype, device)
 
-    def _in_16_bits(self, x: Tensor) -> Tensor:
-        return x if self.quant and x.dtype in checks.FLOAT16 else x.to(self.dtype)
+    def _in_16_bits(self, x: Tensor, weight: Tensor | None) -> Tensor:
+        """int8 weights take either 16-bit type, and 16-bit weights only their own."""
+        takes_either = weight is None or weight.dtype == torch.int8
+        return x if takes_either and x.dtype in checks.FLOAT16 else x.to(self.dtype)
 
-    def _shared_expert(self, x: Tensor) -> Tensor:
-        if self.quant:
-            return ffn_shared_expert_quant(x, **self._shared_weights())
-        ids = x.new_zeros(x.shape[0], 1, dtype=torch.int32)
-        return fused_experts(x, self.shared_w13, self.shared_w2, torch.ones_like(ids, dtype=torch.float32), ids)
+    def _route(
+        self, x: Tensor, input_ids: Tensor | None, logits: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        routing, narrow = self.config.routing, self._in_16_bits(x, self.shared_w2)
+        if self.tid2eid is not None:
+            if input_ids is None:
+                raise ValueError("input_ids must be given, since this layer routes by token id, got None")
+            routing |= {"tid2eid": self.tid2eid, "input_ids": input_ids}
+        ffn: dict[str, Any] = {name: getattr(self, f"shared_{name}") for name in ("w13", "w13_scale", "w2", "w2_scale")}
+        if self.shared_w2 is not None:
+            ffn |= self.config.shared_activation | {"shared_gate_weight": self.shared_gate_weight}
+        if narrow.dtype == x.dtype:
+            return moe_fusion(self.gate_weight, x, e_score_bias=self.bias, router_logits_out=logits, **routing, **ffn)
+        # Rounding the tokens for `moe_fusion` could change their experts.
+        weights, ids = select_experts(gate(x, self.gate_weight, logits), e_score_correction_bias=self.bias, **routing)
+        return weights, ids, None if self.shared_w2 is None else ffn_shared_expert_quant(narrow, **ffn)
 
-    def _shared_weights(self) -> dict[str, Any]:
-        return {name: getattr(self, f"shared_{name}") for name in ("w13", "w13_scale", "w2", "w2_scale")}
-
-    def route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def route(self, x: Tensor, input_ids: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
         """For tokens [T, H]: their experts' weights and ids, and this rank's result of the shared expert."""
-        has_shared, routing = self.config.shared_experts > 0, self.config.routing
-        if has_shared and self.quant and x.dtype in checks.FLOAT16:
-            return moe_fusion(self.gate_weight, x, e_score_bias=self.bias, **routing, **self._shared_weights())
-        weights, ids = select_experts(gate(x, self.gate_weight), e_score_correction_bias=self.bias, **routing)
-        return weights, ids, self._shared_expert(self._in_16_bits(x)) if has_shared else None
+        return self._route(x, input_ids, None)
 
     def routed(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         """This rank's part of the routed experts' sum."""
         return fused_experts(
-            *(self._in_16_bits(x), self.w13, self.w2, weights, ids),
+            *(self._in_16_bits(x, self.w2), self.w13, self.w2, weights, ids),
             w13_scale=self.w13_scale,
             w2_scale=self.w2_scale,
             expert_map=self.expert_map,
+            **self.config.activation,
         )
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, input_ids: Tensor | None = None) -> Any:
+        """`input_ids` has one id for each token. Only a layer that routes by token id reads it."""
         leading = ("...",) * (hidden_states.dim() - 1) if isinstance(hidden_states, Tensor) else ()
         checks.tensor("hidden_states", hidden_states, checks.FLOAT, (*leading, self.config.hidden), self.w2.device)
         x = hidden_states.reshape(-1, self.config.hidden)
-        weights, ids, shared = self.route(x)
+        router = getattr(self, self._router_name) if self._router_name else None
+        is_watched = router is not None and len(router._forward_hooks) > 0
+        logits = None
+        if is_watched or self._result_ranks:
+            logits = x.new_empty(x.shape[0], self.config.experts, dtype=torch.float32)
+        weights, ids, shared = self._route(
+            x, input_ids.flatten() if isinstance(input_ids, Tensor) else input_ids, logits
+        )
+        if router is not None and is_watched:
+            router(x, results=(logits, weights, ids.long()))
+
         out = self.routed(x, weights, ids)
         if shared is not None and self.shard.parallel == "tensor":  # a partial sum, like `out`
             out += shared
@@ -158,11 +197,32 @@ class MoELayer(torch.nn.Module):
             dist.all_reduce(out, group=self.group)
         if shared is not None and self.shard.parallel == "expert":  # whole on every rank
             out += shared
-        return out.to(hidden_states.dtype).view(hidden_states.shape)
+        out = out.to(hidden_states.dtype)
+        if logits is None or self._result_ranks is None:
+            return out.view(hidden_states.shape)
+        results = zip((out, logits), self._result_ranks, strict=True)
+        return tuple(convention.with_rank(rows, rank, hidden_states) for rows, rank in results)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        state.to_stored(destination, prefix)
+
+    def _load_from_state_dict(self, stored: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+        state.require_known(metadata.get("version", state.VERSION), prefix)
+        state.from_stored(stored, prefix, self.shared_w2)
+        super()._load_from_state_dict(stored, prefix, metadata, *rest)
+
+    @property
+    def _tied_weights_keys(self) -> NoReturn:
+        """`save_pretrained`, and nothing else in transformers, asks this of every module before it writes weights."""
+        raise ValueError(
+            "save_pretrained cannot save a model that holds a MoELayer, because from_pretrained would not read its "
+            'packed weights. Save the model before the swap, or use experts_implementation="pypto_moe".'
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MoELayer":
         """Follow a model to another device, but not to another dtype, which would narrow the bias and the scales."""
-        for name, tensor in self.named_buffers():
+        for name, tensor in self.named_buffers(recurse=False):
             result = fn(tensor)
             if result.dtype != tensor.dtype:
                 result = tensor.to(result.device)

@@ -19,9 +19,10 @@ class Shard(NamedTuple):
     def _share(self, total: int, parallel: str, what: str) -> range:
         if self.parallel != parallel:
             return range(total)
-        if total % self.ranks:
-            raise ValueError(f"the group's {self.ranks} ranks must divide the {what}, which is {total}")
-        return range(total // self.ranks * self.rank, total // self.ranks * (self.rank + 1))
+        if total < self.ranks:
+            raise ValueError(f"the group's {self.ranks} ranks must not exceed the {what}, which is {total}")
+        each, left_over = divmod(total, self.ranks)  # the first ranks take one more
+        return range(*(each * rank + min(rank, left_over) for rank in (self.rank, self.rank + 1)))
 
     def experts(self, total: int) -> range:
         return self._share(total, "expert", "number of experts")
@@ -43,7 +44,10 @@ def _convert(projection: Projection, dtype: torch.dtype) -> Projection:
 def pack(
     source: Source, experts: range | list[None], shard: Shard, dtype: torch.dtype, device: torch.device
 ) -> dict[str, Tensor | None]:
-    """`w13`, `w2` and their scales as stacks of `experts`. One matrix at a time is held in any other form."""
+    """`w13`, `w2` and their scales as stacks of `experts`, or unstacked for the shared one.
+
+    One matrix at a time is held in any other form.
+    """
     hidden, part = source.config.hidden, shard.columns(source.width(experts[0]))
     count, width = len(experts), part.stop - part.start
     w13 = torch.empty(count, hidden, 2 * width, dtype=dtype, device=device)
@@ -57,7 +61,7 @@ def pack(
             if scale is not None:
                 scales[index] = scale
     scaled = dtype == torch.int8
-    if scaled and experts == [None]:  # the W8A8 shared expert's op takes no stack
+    if experts == [None]:
         w13, w2, w13_scale, w2_scale = w13[0], w2[0], w13_scale[0], w2_scale[0]
     return {
         "w13": to_nz(w13),

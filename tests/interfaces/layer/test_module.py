@@ -1,13 +1,17 @@
 """`MoELayer` against the transformers blocks that it replaces."""
 
 import copy
+import pickle
 
 import pytest
 import torch
 
 from pypto_moe import MoELayer
+from pypto_moe.interfaces.layer.shard import Shard
+from pypto_moe.interfaces.layer.transformers_block import TransformersBlock
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.tools.workloads.accuracy import row_error
+from support import hf_blocks
 from support.cases import assert_identical
 from support.hf_models import FAMILIES, small_model
 
@@ -24,6 +28,43 @@ def test_matches_the_block(device, family, quant):
     block, x = last_block(family), torch.randn(2, 5, 192).bfloat16()
     result = MoELayer.from_transformers(block, quant).to(device)(x.to(device))
     assert result.dtype == x.dtype and row_error(result, block(x.float())) < TOLERANCES[quant]
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "quant"),
+    [("deepseek_v4", {"layer_idx": 0, "swiglu_limit": 1.0}, "w8a8"), ("qwen3_5_moe", {}, None)],
+    ids=["hash-and-limit", "gated-shared-expert"],
+)
+def test_newer_blocks_match(device, family, options, quant):
+    block, x = hf_blocks.build(hf_blocks.named(family), **options), torch.randn(1, 5, 64).bfloat16()
+    ids = [torch.randint(50, (1, 5))] if family == "deepseek_v4" else []
+    result = MoELayer.from_transformers(block, quant, device=device)(*(t.to(device) for t in (x, *ids)))
+    assert row_error(result, block(x.float(), *ids)) < TOLERANCES[quant]
+
+
+def test_hash_routing_needs_ids_and_a_table_in_range():
+    block = hf_blocks.build(hf_blocks.named("deepseek_v4"), layer_idx=0)
+    layer, x = MoELayer.from_transformers(block), torch.zeros(1, 3, 64).bfloat16()
+    with pytest.raises(ValueError, match="input_ids must be given"):
+        layer(x)
+    with pytest.raises(ValueError, match="input_ids must have shape"):
+        layer(x, input_ids=torch.zeros(1, 4).long())
+    block.gate.tid2eid[7, 0] = 16
+    with pytest.raises(ValueError, match="tid2eid must hold values from 0 to 15, got 16"):
+        MoELayer.from_transformers(block)
+
+
+class WithSharedExpertKept(TransformersBlock):
+    def keeps_16_bits(self, shared):
+        return shared
+
+
+def test_a_16_bit_shared_expert_beside_int8_routed_ones(device):
+    block, x = last_block(), torch.randn(10, 192).bfloat16()
+    layer = MoELayer(WithSharedExpertKept(block), "w8a8", Shard(), device=device)
+    assert (layer.w2.dtype, layer.shared_w2.dtype) == (torch.int8, torch.bfloat16)
+    assert row_error(layer.route(x.to(device))[2], block.shared_experts(x.float())) < TOLERANCES[None]
+    assert row_error(layer(x.to(device)), block(x.float())) < TOLERANCES["w8a8"]
 
 
 def test_obeys_the_blocks_own_options(device):
@@ -46,10 +87,7 @@ def steady_prompt(model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_model_with_every_block_replaced_generates(device, family):
     original = small_model(family, num_hidden_layers=3 if family == "glm4_moe" else 2)
-    model, prompt = copy.deepcopy(original), steady_prompt(original)
-    for layer in model.model.layers:
-        if hasattr(layer.mlp, "experts"):
-            layer.mlp = MoELayer.from_transformers(layer.mlp)
+    model, prompt = swapped(copy.deepcopy(original)), steady_prompt(original)
     options = {"max_new_tokens": 2, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     generated = model.to(device).generate(prompt.to(device), **options)
     expected = original(generated.sequences[:, :-1].cpu()).logits[0, -2:]
@@ -60,8 +98,8 @@ def test_a_model_with_every_block_replaced_generates(device, family):
     ("family", "quant", "kernels"),
     [
         ("glm4_moe", "w8a8", ["moe_fusion", "experts_decode"]),
-        ("glm4_moe", None, ["gate", "select_experts", "experts_decode", "experts_decode"]),
-        ("qwen3_moe", "w8a8", ["gate", "select_experts", "experts_decode"]),
+        ("glm4_moe", None, ["moe_fusion", "experts_decode"]),
+        ("qwen3_moe", "w8a8", ["moe_fusion", "experts_decode"]),
     ],
 )
 def test_all_of_it_runs_on_our_kernels(family, quant, kernels):
@@ -94,6 +132,60 @@ def test_the_state_dict_keeps_format_1():
     assert state._metadata[""]["version"] == 1
 
 
+def test_a_16_bit_shared_expert_is_stored_as_a_stack_of_one():
+    saved, loaded = (MoELayer.from_transformers(last_block(), None) for _ in range(2))
+    loaded.shared_w2.zero_()
+    state = saved.state_dict()
+    loaded.load_state_dict(state)
+    assert state["shared_w2"].shape == (1, 128, 192)
+    assert_identical(loaded.shared_w2, saved.shared_w2)
+
+
+def test_a_stored_int8_shared_expert_loads_into_a_16_bit_one():
+    block = last_block()
+    layer = MoELayer(WithSharedExpertKept(block), "w8a8", Shard())
+    layer.shared_w2.zero_()
+    layer.load_state_dict(MoELayer.from_transformers(block).state_dict())
+    assert row_error(layer.shared_w2, block.shared_experts.down_proj.weight.T) < 0.02
+
+
+def test_a_later_format_is_refused_before_anything_is_loaded():
+    model = torch.nn.ModuleDict({"mlp": MoELayer.from_transformers(last_block())})
+    state = copy.deepcopy(model.state_dict())
+    state._metadata["mlp"]["version"] = 2
+    state["mlp.w2"].zero_()
+    with pytest.raises(ValueError, match="state dict of mlp has format version 2"):
+        model.load_state_dict(state, strict=False)
+    assert model["mlp"].w2.any()
+
+
+def test_can_be_pickled_and_printed():
+    layer = MoELayer.from_transformers(last_block())
+    assert repr(pickle.loads(pickle.dumps(layer))) == repr(layer)
+
+
+def swapped(model):
+    for layer in model.model.layers:
+        if hasattr(layer.mlp, "experts"):
+            layer.mlp = MoELayer.from_transformers(layer.mlp)
+    return model
+
+
+@pytest.mark.parametrize("was_recorded", [False, True])
+def test_a_swapped_model_gives_router_logits(device, was_recorded):
+    original, ids = small_model("glm4_moe"), torch.randint(64, (1, 3))
+    model = original if was_recorded else copy.deepcopy(original)
+    expected = original(ids, output_router_logits=True).router_logits
+    logits = swapped(model.bfloat16()).to(device)(ids.to(device), output_router_logits=True).router_logits
+    assert len(logits) == 1 and row_error(logits[0], expected[0]) < 0.03
+
+
+def test_a_swapped_model_refuses_save_pretrained(tmp_path):
+    with pytest.raises(ValueError, match="save_pretrained cannot save a model that holds a MoELayer"):
+        swapped(small_model("glm4_moe")).save_pretrained(tmp_path)
+    assert list(tmp_path.glob("*.safetensors*")) == []
+
+
 def test_bad_arguments():
     model = small_model("glm4_moe")
     block = model.model.layers[-1].mlp
@@ -104,7 +196,7 @@ def test_bad_arguments():
             MoELayer.from_transformers(block, **{name: value})
     with pytest.raises(ValueError, match=r"hidden_states must have shape \[..., 192\], got \[2, 96\]"):
         MoELayer.from_transformers(block)(torch.zeros(2, 96))
-    with pytest.raises(ValueError, match="hidden_act must be 'silu'"):
+    with pytest.raises(ValueError, match=r"Glm4MoeExperts has a gated activation \(GELUActivation\)"):
         MoELayer.from_transformers(last_block(hidden_act="gelu"))
     block.experts.down_proj[3, 0, 0] = 1e6
     with pytest.raises(ValueError, match=r"overflow torch\.float16"):

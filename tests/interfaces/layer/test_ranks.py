@@ -14,9 +14,11 @@ import support
 from pypto_moe import MoELayer
 from pypto_moe.interfaces.layer.checkpoint import Checkpoint
 from pypto_moe.interfaces.layer.shard import Shard
+from pypto_moe.interfaces.layer.transformers_block import TransformersBlock
 from pypto_moe.tools.workloads.accuracy import row_error
 from support import checkpoints
 from support.cases import assert_identical
+from support.hf_models import small_model
 
 # The sums round to bf16 in another order. Cutting a W8A8 expert also gives each part its own quantisation scales.
 TOLERANCES = {
@@ -61,8 +63,20 @@ def test_a_rank_needs_no_file_of_anothers_experts(tmp_path):
     assert_identical(layer.w2.float(), block.experts.down_proj[8:].mT)
 
 
+@pytest.mark.usefixtures("ops_in_torch")
+@pytest.mark.parametrize(("parallel", "axis", "sizes"), [("expert", 0, [3, 3, 2]), ("tensor", 1, [43, 43, 42])])
+def test_uneven_shares_add_up_to_the_whole(parallel, axis, sizes):
+    block, x = small_model("glm4_moe", n_routed_experts=8).model.layers[-1].mlp, torch.randn(20, 192).bfloat16()
+    layers = [MoELayer(TransformersBlock(block), None, Shard(rank, 3, parallel)) for rank in range(3)]
+    assert [layer.w2.shape[axis] for layer in layers] == sizes
+    routes = [layer.route(x) for layer in layers]
+    routed = sum(layer.routed(x, *route[:2]).float() for layer, route in zip(layers, routes, strict=True))
+    shared = routes[0][2] if parallel == "expert" else sum(route[2].float() for route in routes)
+    assert row_error(routed + shared, block(x.float())) < 0.01
+
+
 @pytest.mark.parametrize(("parallel", "what"), [("tensor", "intermediate size"), ("expert", "number of experts")])
-def test_ranks_that_do_not_divide(tmp_path, parallel, what):
+def test_more_ranks_than_shares(tmp_path, parallel, what):
     checkpoints.save(tmp_path)
-    with pytest.raises(ValueError, match=f"3 ranks must divide the {what}"):
-        MoELayer(Checkpoint(tmp_path, 1), "w8a8", Shard(0, 3, parallel))
+    with pytest.raises(ValueError, match=f"129 ranks must not exceed the {what}"):
+        MoELayer(Checkpoint(tmp_path, 1), "w8a8", Shard(0, 129, parallel))
