@@ -1,5 +1,6 @@
 """Modelled cycles must not get worse. They repeat exactly, so nothing here is timed."""
 
+import operator
 from dataclasses import replace
 
 import pytest
@@ -7,14 +8,24 @@ import torch
 
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.tools.common.presets import GROUPED_MATMUL, PRESETS, find_model
-from pypto_moe.tools.workloads import FusedExperts, GroupedMatmul, MoeFusion, measure
+from pypto_moe.tools.workloads import FusedExperts, GroupedMatmul, MoeFusion, SelectExperts, measure
 from support.shipped import TABLE, workloads_for
 
 GLM = PRESETS["glm-4.5"]
+ROUTING_CYCLES = {
+    "glm-4.5": (9384, 9384, 9984, 10784),
+    "glm-4.5-air": (9384, 9384, 9984, 10784),
+    "deepseek-v3": (9384, 9384, 10784, 21026),
+    "qwen3-30b-a3b": (6503, 6503, 7103, 7903),
+    "glm-5": (9384, 9384, 10784, 20625),
+    "deepseek-v4-flash": (9384, 9384, 10784, 21026),
+    "qwen3.5-35b-a3b": (6503, 6503, 7903, 15264),
+    "minimax-m2": (9384, 9384, 10784, 20625),
+}
 
 
 def shipped():
-    for chip, problem in TABLE:
+    for chip, problem in (key for key in TABLE if key[1].op != "select_experts"):
         is_headline = (chip, problem.op, problem.intermediate) == (ASCEND_910, "moe_fusion", 192)
         marks = () if is_headline and problem.max_tokens in (1, 16, 64) else pytest.mark.sweep
         yield pytest.param(chip, problem, marks=marks, id=f"{chip} {problem}")
@@ -22,10 +33,16 @@ def shipped():
 
 @pytest.mark.parametrize(("chip", "problem"), list(shipped()))
 def test_a_shipped_tiling_is_as_fast_as_its_table_says(chip, problem):
-    """Presets with other routing options can share a tiling, and the table holds the cycles of one."""
-    assert any(
-        measure.cycles(workload, chip) <= TABLE[chip, problem].cycles for workload in workloads_for(chip, problem)
-    )
+    workloads = {repr(workload.launches(chip)[-1].options): workload for workload in workloads_for(chip, problem)}
+    assert max(measure.cycles(workload, chip) for workload in workloads.values()) <= TABLE[chip, problem].cycles
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("model", PRESETS)
+def test_each_presets_routing(model):
+    """Presets with as many experts share a tiling of `select_experts`, so each has cycles of its own here."""
+    measured = [measure.cycles(SelectExperts(PRESETS[model], tokens)) for tokens in (1, 16, 128, 1024)]
+    assert all(map(operator.le, measured, ROUTING_CYCLES[model])), measured
 
 
 @pytest.mark.sweep

@@ -1,6 +1,7 @@
 """Every op against torch_npu, eagerly and under graph replay. Without an NPU the same bodies run on a stand-in."""
 
 import importlib.util
+import itertools
 import os
 import zipfile
 from dataclasses import replace
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.tools.common.presets import GROUPED_MATMUL, PRESETS, find_model
 from pypto_moe.tools.verify import verification
 from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, GroupedMatmul, MoeFusion, device, measure, stock
@@ -80,7 +82,10 @@ def test_the_stock_grouped_matmul_gets_only_what_it_takes(npu_device, hidden, in
 
 def test_timing_is_the_median_replay(torch_npu, monkeypatch):
     monkeypatch.setattr(stand_in.Graph, "replay", lambda self: None)
-    row = measure.measured(MoeFusion(SMALL, 7), torch.device("cpu"))  # each replay of ten calls takes 0.5 ms
+    # Each replay has ten calls. No mean, extreme, first, middle or last of these milliseconds is their median.
+    replays = itertools.cycle([0.4] * 3 + [0.5] + [9.0] * 10 + [0.3] * 7)
+    torch_npu.npu.Event(enable_timing=True).elapsed_time = lambda other: next(replays)
+    row = measure.measured(MoeFusion(SMALL, 7), torch.device("cpu"), ASCEND_910)
     assert row == {"source": "device", "cycles": 90_000, "unfused_cycles": 270_000, "stock_cycles": 90_000}
 
 
