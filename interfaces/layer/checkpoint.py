@@ -1,95 +1,122 @@
-"""One layer of a Hugging Face folder as a source of weights. Only safetensors files are opened."""
+"""One layer of a Hugging Face folder as a source of weights."""
 
-import re
-from pathlib import Path, PurePosixPath
-from typing import Any
+from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+import torch
 
 from pypto_moe.interfaces import checks
 from pypto_moe.interfaces.layer.config import family_of, read_config, read_json, text_fields
+from pypto_moe.interfaces.layer.families import BIAS
+from pypto_moe.interfaces.layer.log import warn_once
 from pypto_moe.interfaces.layer.named_tensors import NamedTensors
-from pypto_moe.interfaces.layer.quantization import require_supported
+from pypto_moe.interfaces.layer.quantization import Module, Quantization, Scheme
+from pypto_moe.interfaces.layer.source import ALL, PROJECTIONS, Gates, Projection, Source
+from pypto_moe.interfaces.layer.stored_matrix import COMPANIONS, StoredMatrix, scale_of
 
-# Vision towers and draft models number their layers too.
-IN_A_LAYER = r"(?P<prefix>(?:(?:model|language_model)\.)*layers\.(?P<layer>\d+)\.{block}\.)(?P<name>.+)"
-
-
-def _open(path: Path) -> Any:
-    if not path.is_file():
-        raise FileNotFoundError(f"the shard {path} is missing")
-    try:
-        return safe_open(path, framework="pt")
-    except SafetensorError as error:
-        raise ValueError(f"{path} is truncated or is no safetensors file: {error}") from None
+SHARED_GATE = "shared_expert_gate.weight"
+STACKS = ("experts.gate_up_proj", "experts.down_proj")
 
 
-def _visible(folder: Path, pattern: str) -> list[Path]:
-    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _from_index(index: Path) -> dict[str, Path]:
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
-        raise ValueError(f"{index} must have a weight_map from tensor names to file names")
-    paths = {shard: PurePosixPath(shard) for shard in set(shards.values())}
-    if outside := [shard for shard, path in paths.items() if path.is_absolute() or ".." in path.parts]:
-        raise ValueError(f"{index} must name files inside its folder, got {outside[0]}")
-    files = {shard: index.parent / path for shard, path in paths.items()}
-    return {name: files[shard] for name, shard in shards.items()}
+class Checkpoint(Source):
+    """Reads parts of tensors, and refuses any tensor that would go unused."""
 
-
-def _locate_tensors(folder: Path) -> dict[str, Path]:
-    indices = _visible(folder, "*.safetensors.index.json")
-    if len(indices) > 1:
-        raise ValueError(f"{folder} must have one index, got {' and '.join(index.name for index in indices)}")
-    if indices:
-        return _from_index(indices[0])
-    if not (paths := _visible(folder, "*.safetensors")):
-        raise FileNotFoundError(f"{folder} has no .safetensors file. Pickled weights (.bin, .pt) are never loaded.")
-    homes: dict[str, Path] = {}
-    for path in paths:
-        for name in _open(path).keys():  # noqa: SIM118
-            if homes.setdefault(name, path) != path:
-                raise ValueError(f"{name} is in both {homes[name]} and {path.name}, and no index says which counts")
-    return homes
-
-
-class Checkpoint(NamedTensors):
     def __init__(self, folder: Path, layer: int) -> None:
         layer = checks.integer("layer", layer, 0, 1 << 16)
         if not folder.is_dir():
             raise FileNotFoundError(f"a checkpoint must be a local folder, and {folder} is none")
-        config, homes = read_config(folder), _locate_tensors(folder)
-        fields = text_fields(read_json(folder / "config.json"))
-        naming = family_of(fields).names
-        in_a_layer = re.compile(IN_A_LAYER.format(block=naming.block))
-        matches = [match for match in map(in_a_layer.fullmatch, homes) if match]
-        sparse = {int(match["layer"]) for match in matches if match["name"].startswith((naming.router, naming.experts))}
-        own = [match for match in matches if int(match["layer"]) == layer]
-        if layer not in sparse:
-            others = f"its MoE layers run from {min(sparse)} to {max(sparse)}" if sparse else "it has no MoE layer"
-            raise ValueError(f"layer {layer} {'is dense' if own else 'does not exist'} in {folder}; {others}")
+        self.folder, self.config = folder, read_config(folder, layer)
+        document = read_json(folder / "config.json")
+        self.tensors = NamedTensors(folder, layer, family_of(document).names, document.get("transformers_weights"))
+        self.where, self.quantization = self.tensors.where, Quantization(folder, text_fields(document))
 
-        self.homes = {match["name"]: (homes[match[0]], match[0]) for match in own}
-        self.files: dict[Path, Any] = {}
-        super().__init__(config, naming, self.homes, f"layer {layer} in {folder}")
-        modules = [own[0]["prefix"] + module for module in self.modules]
-        require_supported(folder, fields, modules)
-        self.check_names()
+        experts = [*range(self.config.experts), *([None] if self.config.shared_experts else [])]
+        owners = {self._weight_name(expert, name): expert for expert in experts for name in PROJECTIONS}
+        self.matrices = {name: self._matrix(name, expert) for name, expert in owners.items()}
+        self._check_names()
 
-    def _slice(self, name: str) -> Any:
-        path, full_name = self.homes[name]
-        if path not in self.files:
-            self.files[path] = _open(path)
-        try:
-            return self.files[path].get_slice(full_name)
-        except SafetensorError:
-            raise ValueError(f"{path} lacks {full_name}, which the index places there") from None
+    def _stored(self, weight: str) -> str | None:
+        return next((name for name in (weight, f"{weight}_packed") if name in self.tensors), None)
 
-    def shape(self, name: str) -> list[int]:
-        return self._slice(name).get_shape()
+    def _weight_name(self, expert: int | None, projection: str) -> str:
+        """Routed experts may be stacked, and the gate and up projections may be one matrix."""
+        if expert is not None and self._stored(STACKS[0]):
+            return STACKS[projection == "down_proj"]
+        owner = "shared_experts" if expert is None else f"experts.{expert}"
+        if projection != "down_proj" and self._stored(fused := f"{owner}.gate_up_proj.weight"):
+            return fused
+        return f"{owner}.{projection}.weight"
 
-    def read(self, name: str, index: tuple[slice, ...]) -> Tensor:
-        return self._slice(name)[index if self.shape(name) else ...]
+    def _scheme(self, name: str) -> Scheme:
+        if (stored := self._stored(name)) is None:
+            return Scheme()
+        module = Module(
+            stored=self.tensors.stored_name(stored).removesuffix("_packed").removesuffix(".weight"),
+            in_memory=f"{self.tensors.block}.{name.removesuffix('.weight')}",
+            has_scale=scale_of(self.tensors, name) is not None,
+            is_shared=name.startswith("shared"),
+        )
+        return self.quantization.scheme(module)
+
+    def _matrix(self, name: str, expert: int | None) -> StoredMatrix:
+        experts, hidden, width = self.config.experts, self.config.hidden, self.width(expert)
+        shape = (hidden, width) if "down_proj" in name else ((2 if "gate_up_proj" in name else 1) * width, hidden)
+        if name not in STACKS:
+            return StoredMatrix(self.tensors, name, self._scheme(name), shape)
+        stacks = [self.tensors.shape(stack) for stack in STACKS if stack in self.tensors]
+        transposed = stacks == [[experts, hidden, 2 * width], [experts, width, hidden]]  # as in Qwen3-VL
+        return StoredMatrix(self.tensors, name, self._scheme(name), shape, experts, transposed)
+
+    def _check_names(self) -> None:
+        config = self.config
+        gates = {"gate.weight": True, BIAS: config.has_bias, "gate.tid2eid": config.hash_vocabulary}
+        needed = [name for name, is_used in (gates | {SHARED_GATE: config.gated_shared}).items() if is_used]
+        known = {*needed, *self.matrices}
+        for name in (name for name, matrix in self.matrices.items() if matrix.scale_name):
+            known |= {name + suffix for suffix in COMPANIONS}
+            known.add(name.removesuffix("weight") + "scale_bias")  # sums of the weights, for CANN's int4 matmul
+        known |= {name + suffix for name in self.matrices for suffix in ("_packed", "_offset", "_zero_point")}
+        if unused := sorted(self.tensors.homes.keys() - known):
+            raise ValueError(f"{self.where} has {_some(unused)}, which pypto-moe does not compute for this config")
+        if missing := [name for name in (*needed, *self.matrices) if not self._stored(name)]:
+            raise ValueError(f"{self.where} lacks {_some(missing)}")
+
+    def gates(self) -> Gates:
+        config, read = self.config, self.tensors.read
+        table = [config.hash_vocabulary, config.top_k]
+        return Gates(
+            read("gate.weight", [config.experts, config.hidden], checks.FLOAT),
+            read(BIAS, [config.experts], checks.FLOAT) if config.has_bias else None,
+            read("gate.tid2eid", table, (torch.int32, torch.int64)) if config.hash_vocabulary else None,
+            read(SHARED_GATE, [1, config.hidden], checks.FLOAT) if config.gated_shared else None,
+        )
+
+    def projection(self, expert: int | None, name: str, part: slice = ALL) -> Projection:
+        matrix, width = self.matrices[self._weight_name(expert, name)], self.width(expert)
+        first, last, _ = part.indices(width)
+        offset = width if name == "up_proj" and "gate_up_proj" in matrix.name else 0
+        own = slice(offset + first, offset + last)
+        return matrix.read(expert or 0, *((ALL, own) if name == "down_proj" else (own, ALL)))
+
+    def _part(self, shared: bool) -> list[StoredMatrix]:
+        return [matrix for name, matrix in self.matrices.items() if name.startswith("shared") == shared]
+
+    def keeps_16_bits(self, shared: bool) -> bool:
+        is_quantized = self.quantization.is_declared or any(matrix.scale_name for matrix in self.matrices.values())
+        return is_quantized and not all(matrix.scale_name for matrix in self._part(shared))
+
+    def log_conversions(self, quant: str | None) -> None:
+        """Says where the weights differ from what is stored or from `quant`, once for all the folder's layers."""
+        changes = []
+        for shared, part in ((False, "routed experts"), (True, "shared expert")):
+            forms = {matrix.form for matrix in self._part(shared)}
+            result = "int8" if quant and not self.keeps_16_bits(shared) else "16 bits"
+            if converted := sorted(forms - {result, "16 bits"}):
+                changes.append(f"{part} converted from {' and '.join(converted)} to {result}")
+            elif quant and self.keeps_16_bits(shared):
+                changes.append(f"{part} kept in 16 bits, as stored")
+        if changes:
+            warn_once(f"{self.folder}: {'; '.join(changes)}.")

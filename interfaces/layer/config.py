@@ -2,10 +2,12 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 from pypto_moe.interfaces import checks
-from pypto_moe.interfaces.layer.families import FAMILIES, Family, Fields
+from pypto_moe.interfaces.layer.families import FAMILIES, PLAIN, Family, Fields
+from pypto_moe.interfaces.layer.log import warn_once
 from pypto_moe.interfaces.model_config import MoEConfig
 
 OTHER_NAMES = {
@@ -15,18 +17,17 @@ OTHER_NAMES = {
     "n_group": ("num_expert_group", "num_group"),
     "norm_topk_prob": ("moe_renormalize",),
     "scoring_func": ("score_function", "moe_router_activation_func"),
+    "routed_scaling_factor": ("router_scaling_factor",),
+    "shared_expert_intermediate_size": ("shared_intermediate_size",),
     "hidden_act": ("hidden_activation",),
 }
 NOT_COMPUTED = {
-    "swiglu_limit": "a SwiGLU limit",
-    "swiglu_limits": "a SwiGLU limit",
-    "swiglu_limits_shared": "a SwiGLU limit",
-    "swiglu_alpha": "a scaled SwiGLU",
-    "shared_expert_intermediate_size": "a gated shared expert",
+    "swiglu_limits": "a SwiGLU limit for each layer",
+    "swiglu_limits_shared": "a SwiGLU limit for each layer",
     "zero_expert_num": "identity experts",
-    "num_hash_layers": "routing by token id",
     "moe_apply_router_weight_on_input": "routing weights on the experts' input",
 }
+MAX_VOCABULARY = 1 << 31
 
 
 def read_json(path: Path) -> Fields:
@@ -62,11 +63,36 @@ def _under_one_name(fields: Fields) -> Fields:
 
 
 def family_of(document: Fields) -> Family:
+    """A multimodal model's own type comes first, since its `text_config` often borrows another's."""
     fields = text_fields(document)
-    if not (model_type := fields.get("model_type")):
-        return FAMILIES["glm4_moe" if "n_routed_experts" in fields else "qwen3_moe"]
-    checks.one_of("model_type", model_type, tuple(FAMILIES))
-    return FAMILIES[model_type]
+    if not fields.get("model_type"):  # written by hand: it must give every size, and all that it says counts
+        like = FAMILIES["glm4_moe" if "n_routed_experts" in fields else "qwen3_moe"]
+        like = FAMILIES["qwen2_moe"] if fields.get("shared_expert_intermediate_size") else like
+        defaults = PLAIN | like.fixed | like.defaults | {"vocab_size": None}
+        return replace(like, sizes=(None,) * 4, defaults=defaults, fixed={})
+    outer, inner = (str(part.get("model_type")).removesuffix("_text") for part in (document, fields))
+    checks.one_of("model_type", model_type := outer if outer in FAMILIES else inner, tuple(FAMILIES))
+    family = FAMILIES[model_type]
+    if family.fixed.get("topk_method") == "noaux_tc" and fields.get("topk_method") not in (None, "noaux_tc"):
+        # transformers cannot load a router that has no bias. vLLM can, and obeys these fields.
+        return replace(family, defaults=PLAIN | family.fixed | family.defaults, fixed={})
+    return family
+
+
+def _as_the_model_reads(stated: Fields, family: Family) -> Fields:
+    sizes = zip(("hidden_size", "n_routed_experts", "num_experts_per_tok", family.width), family.sizes, strict=True)
+    defaults = dict(sizes) | family.defaults
+    fields = PLAIN | family.fixed | {name: stated.get(name, default) for name, default in defaults.items()}
+    # "swigluoai" is MiniMax's name for a SwiGLU with a limit, an alpha and a beta.
+    activations = ("silu", "swish", *(["swigluoai"] if fields["swiglu_beta"] else []))
+    checks.one_of("hidden_act", stated.get("hidden_act", "silu"), activations)
+    for name in [name for name in PLAIN if name != "hidden_act" and stated.get(name) is not None]:
+        if (stated[name] or None) != (fields[name] or None):
+            warn_once(
+                f"config.json has {name} = {stated[name]!r}, which transformers' {stated['model_type']} model ignores. "
+                f"pypto-moe follows the model, with {fields[name]!r}."
+            )
+    return fields
 
 
 def _count(fields: Fields, name: str, most: int, if_null: int | None = None, least: int = 1) -> int:
@@ -77,45 +103,68 @@ def _count(fields: Fields, name: str, most: int, if_null: int | None = None, lea
     return if_null
 
 
-def moe_config(document: Fields) -> MoEConfig:
-    given = text_fields(document)
+def _number(fields: Fields, name: str) -> float:
+    return PLAIN[name] if fields[name] is None else checks.real(name, fields[name])
+
+
+def _routes_by_token_id(fields: Fields, kinds: object, layer: int) -> bool:
+    if isinstance(kinds, list):
+        return kinds[layer : layer + 1] == ["hash_moe"]
+    return layer < _count(fields, "num_hash_layers", 1 << 16, if_null=0, least=0)
+
+
+def moe_config(document: Fields, layer: int | None = None) -> MoEConfig:
+    """With no `layer`, it describes those layers that route by score."""
+    given, family = text_fields(document), family_of(document)
     for name, what in NOT_COMPUTED.items():
         values = given[name] if isinstance(given.get(name), list) else [given.get(name)]
         if any(value and value != math.inf for value in values):
             raise ValueError(f"{name} = {given[name]} asks for {what}, which pypto-moe does not compute")
-    fields = _under_one_name(given)
-    experts = _count(fields, "n_routed_experts", checks.MAX_EXPERTS)
-    fields = family_of(given).defaults | fields
-    checks.one_of("hidden_act", fields.get("hidden_act", "silu"), ("silu", "swish"))
-    checks.one_of("scoring_func", fields["scoring_func"], ("sigmoid", "softmax"))
+    fields = _as_the_model_reads(_under_one_name(given), family)
+    checks.one_of("scoring_func", fields["scoring_func"], ("sigmoid", "softmax", "sqrtsoftplus"))
     checks.one_of("topk_method", fields["topk_method"], ("noaux_tc", "group_limited_greedy", "greedy"))
 
-    grouped = fields["topk_method"] != "greedy" and fields.get("use_grouped_topk", True)
+    experts = _count(fields, "n_routed_experts", checks.MAX_EXPERTS)
+    grouped = fields["topk_method"] != "greedy" and given.get("use_grouped_topk", True)
     groups = _count(fields, "n_group", experts, if_null=1) if grouped else 1
     if experts % groups:
         raise ValueError(f"n_group must divide the {experts} experts, got {groups}")
     kept_groups = _count(fields, "topk_group", groups) if groups > 1 else 1
-    factor, renormalize = fields.get("routed_scaling_factor"), fields["norm_topk_prob"]
+    hashed = layer is not None and _routes_by_token_id(fields, given.get("mlp_layer_types"), layer)
+
+    width = _count(fields, family.width, checks.MAX_WIDTH)
+    shared = _count(fields, "n_shared_experts", experts, if_null=0, least=0)
+    shared_width = _count(fields, "shared_expert_intermediate_size", checks.MAX_WIDTH, if_null=width * shared, least=0)
+    if not shared_width and family.defaults.get("shared_expert_intermediate_size"):
+        shared = 0
+    limit, renormalize = fields["swiglu_limit"], fields["norm_topk_prob"]
     return MoEConfig(
         hidden=_count(fields, "hidden_size", checks.MAX_WIDTH),
         experts=experts,
         top_k=_count(fields, "num_experts_per_tok", experts // groups * kept_groups),
-        intermediate=_count(fields, "moe_intermediate_size", checks.MAX_WIDTH),
-        shared_experts=_count(fields, "n_shared_experts", experts, if_null=0, least=0),
+        intermediate=width,
+        shared_experts=shared,
         groups=groups,
         kept_groups=kept_groups,
         scoring=fields["scoring_func"],
-        has_bias=fields["topk_method"] == "noaux_tc",
+        has_bias=fields["topk_method"] == "noaux_tc" and not hashed,
         renormalize=renormalize is not None and checks.flag("norm_topk_prob", renormalize),
-        factor=1.0 if factor is None else checks.real("routed_scaling_factor", factor),
+        factor=_number(fields, "routed_scaling_factor"),
+        swiglu_limit=None if limit in (None, 0, math.inf) else _number(fields, "swiglu_limit"),
+        swiglu_alpha=_number(fields, "swiglu_alpha"),
+        swiglu_beta=_number(fields, "swiglu_beta"),
+        shared_intermediate=None if shared_width in (0, width * shared) else shared_width,
+        gated_shared=family.gated_shared and shared > 0,
+        hash_vocabulary=_count(fields, "vocab_size", MAX_VOCABULARY) if hashed else 0,
+        limits_shared=family.limits_shared,
     )
 
 
-def read_config(path: Path) -> MoEConfig:
+def read_config(path: Path, layer: int | None = None) -> MoEConfig:
     """`path` is a `config.json` or the folder that holds it."""
     file = path / "config.json" if path.is_dir() else path
     document = read_json(file)
     try:
-        return moe_config(document)
+        return moe_config(document, layer)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{file}: {error}") from None

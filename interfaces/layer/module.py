@@ -136,7 +136,10 @@ class MoELayer(torch.nn.Module):
         device: torch.device | str | None = None,
     ) -> "MoELayer":
         """One layer of a Hugging Face folder. Each rank of `group` reads only its own share."""
-        return cls(Checkpoint(Path(path).expanduser(), layer), quant, _shard(group, parallel), group, dtype, device)
+        source = Checkpoint(Path(path).expanduser(), layer)
+        built = cls(source, quant, _shard(group, parallel), group, dtype, device)
+        source.log_conversions(quant)
+        return built
 
     def _in_16_bits(self, x: Tensor, weight: Tensor | None) -> Tensor:
         """int8 weights take either 16-bit type, and 16-bit weights only their own."""

@@ -1,104 +1,87 @@
-"""One MoE block's tensors under their Hugging Face names, wherever they are kept."""
+"""The tensors of one MoE block in a checkpoint, under the names that GLM-4.5 gives them."""
 
-import abc
-from collections.abc import Collection
+import functools
+import re
+from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
-from pypto_moe.interfaces import checks
-from pypto_moe.interfaces.layer.families import Names
-from pypto_moe.interfaces.layer.source import ALL, PROJECTIONS, Gates, Projection, Source
-from pypto_moe.interfaces.model_config import MoEConfig
+from pypto_moe.interfaces.layer.tensor_files import as_held, locate_tensors, open_file
 
-ZERO_POINTS = ("weight_offset", "weight_zero_point")
+# Vision towers and draft models number their layers too, under other prefixes.
+IN_A_BLOCK = re.compile(
+    r"(?P<root>(?:(?:model|language_model)\.)*)(?:layers|blocks)\.(?P<layer>\d+)"
+    r"\.(?:mlp|block_sparse_moe|ffn)\.(?P<name>.+)"
+)
 
 
-class NamedTensors(Source):
-    """Reads parts of tensors, and refuses any tensor that would go unused."""
+def _renamed(name: str, names: dict[str, str]) -> str:
+    """Replaces whole parts of a dotted name. A weight's companions, such as `weight_scale`, follow it."""
+    table = {ours: ours for ours in names.values()} | names
+    parts = "|".join(map(re.escape, sorted(table, key=len, reverse=True)))
+    whole = rf"(?<![^.])({parts})(?=\.|$|_scale|_packed|_shape|_zero_point)"
+    return re.sub(whole, lambda part: table[part[0]], name) if names else name
 
-    def __init__(self, config: MoEConfig, naming: Names, names: Collection[str], where: str) -> None:
-        self.config, self.naming, self.names, self.where = config, naming, names, where
-        self.is_stacked = self.naming.stacks[0] in names
-        experts: list[int | None] = [] if self.is_stacked else [*range(config.experts)]
-        experts += [None] if config.shared_experts else []
-        self.modules = [self._module(expert, projection) for expert in experts for projection in PROJECTIONS]
 
-    @abc.abstractmethod
-    def shape(self, name: str) -> list[int]: ...
+class NamedTensors:
+    def __init__(self, folder: Path, layer: int, names: dict[str, str], chosen_file: object) -> None:
+        self.where, self._open = f"layer {layer} in {folder}", functools.cache(open_file)
+        homes = locate_tensors(folder, chosen_file)
+        matches = [match for match in map(IN_A_BLOCK.fullmatch, homes) if match]
+        own = [match for match in matches if int(match["layer"]) == layer]
+        distinct = {match["name"] for match in matches}
+        of_moe = {name for name in distinct if _renamed(name, names).startswith(("gate.", "experts."))}
+        if layer not in (sparse := {int(match["layer"]) for match in matches if match["name"] in of_moe}):
+            others = f"its MoE layers run from {min(sparse)} to {max(sparse)}" if sparse else "it has no MoE layer"
+            raise ValueError(f"layer {layer} {'is dense' if own else 'does not exist'} in {folder}; {others}")
 
-    @abc.abstractmethod
-    def read(self, name: str, index: tuple[slice, ...]) -> Tensor: ...
+        found = as_held({match[0]: homes[match[0]] for match in own})
+        self.homes: dict[str, tuple[Path, str]] = {}
+        for match in map(IN_A_BLOCK.fullmatch, found):
+            if match and int(match["layer"]) == layer:
+                name = _renamed(match["name"], names)
+                if self.homes.setdefault(name, (found[match[0]], match[0]))[1] != match[0]:
+                    raise ValueError(f"{folder} has both {self.stored_name(name)} and {match[0]}, which mean the same")
+        # Whatever the checkpoint calls it, this is the block's name in a transformers model.
+        root = "model.language_model." if "language_model" in own[0]["root"] else "model."
+        self.block = f"{root}layers.{layer}.mlp"
 
-    def _module(self, expert: int | None, projection: str) -> str:
-        """An `expert` of None is the shared one."""
-        owner = self.naming.shared if expert is None else f"{self.naming.experts}.{expert}"
-        return f"{owner}.{self.naming.projections[PROJECTIONS.index(projection)]}"
+    def __contains__(self, name: str) -> bool:
+        return name in self.homes
 
-    def check_names(self) -> None:
-        needed = [self.naming.router, *(f"{module}.weight" for module in self.modules)]
-        needed += [
-            *([self.naming.bias] if self.config.has_bias else []),
-            *(self.naming.stacks if self.is_stacked else ()),
-        ]
-        optional = [f"{module}.{part}" for module in self.modules for part in ("weight_scale", *ZERO_POINTS)]
-        if unused := sorted(set(self.names) - {*needed, *optional}):
-            gated = any("shared_expert_gate" in name for name in unused)
-            what = "a gated shared expert (shared_expert_gate)" if gated else _some(unused)
-            raise ValueError(f"{self.where} has {what}, which pypto-moe does not compute for this config")
-        if missing := [name for name in needed if name not in self.names]:
-            raise ValueError(f"{self.where} lacks {_some(missing)}")
+    def stored_name(self, name: str) -> str:
+        return self.homes[name][1]
 
-    def _checked(
-        self, name: str, shape: list[int], index: tuple[slice, ...], dtypes: tuple[torch.dtype, ...] = checks.FLOAT
+    def error(self, name: str, complaint: str) -> ValueError:
+        return ValueError(f"{self.stored_name(name)} of {self.where} {complaint}")
+
+    def _slice(self, name: str) -> Any:
+        path, stored_name = self.homes[name]
+        try:
+            return self._open(path).get_slice(stored_name)
+        except SafetensorError:
+            raise ValueError(f"{path} lacks {stored_name}, which the index places there") from None
+
+    def shape(self, name: str) -> list[int]:
+        return self._slice(name).get_shape()
+
+    def has_8_bits(self, name: str) -> bool:
+        return self._slice(name).get_dtype().startswith(("I8", "U8", "F8"))
+
+    def read(
+        self, name: str, shape: list[int], dtypes: tuple[torch.dtype, ...], index: tuple[slice, ...] = ()
     ) -> Tensor:
+        """Part of a tensor, which must have that shape and one of those types, and be finite."""
         if self.shape(name) != shape:
-            raise ValueError(f"{name} of {self.where} must have shape {shape} by its config, got {self.shape(name)}")
-        tensor = self.read(name, index)
+            raise self.error(name, f"must have shape {shape} by its config, got {self.shape(name)}")
+        tensor = self._slice(name)[index or ...]
         if tensor.dtype not in dtypes:
-            wanted = " or ".join(map(str, dtypes))
-            raise ValueError(f"{name} of {self.where} must have dtype {wanted}, got {tensor.dtype}")
+            raise self.error(name, f"must have dtype {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+        if tensor.is_floating_point() and tensor.element_size() == 1:  # torch computes little in 8-bit floats
+            tensor = tensor.float()
         if tensor.is_floating_point() and not tensor.isfinite().all():
-            raise ValueError(f"{name} of {self.where} must be finite, got NaN or Inf")
+            raise self.error(name, "must be finite, got NaN or Inf")
         return tensor
-
-    def gates(self) -> Gates:
-        experts = self.config.experts
-        weight = self._checked(self.naming.router, [experts, self.config.hidden], (ALL,))
-        return Gates(weight, self._checked(self.naming.bias, [experts], (ALL,)) if self.config.has_bias else None)
-
-    def projection(self, expert: int | None, name: str, part: slice = ALL) -> Projection:
-        """One of an expert's `PROJECTIONS`, cut to `part` of the intermediate axis."""
-        if self.is_stacked and expert is not None:
-            return Projection(self._from_stack(expert, name, part))
-        module, hidden, width = self._module(expert, name), self.config.hidden, self.width(expert)
-        shape, index = ([hidden, width], (ALL, part)) if name == "down_proj" else ([width, hidden], (part, ALL))
-        weight = self._checked(f"{module}.weight", shape, index, (*checks.FLOAT, torch.int8))
-        if (f"{module}.weight_scale" in self.names) != (weight.dtype == torch.int8):
-            raise ValueError(f"{module} of {self.where} must have a weight_scale if, and only if, its weight is int8")
-        for zero_point in (f"{module}.{suffix}" for suffix in ZERO_POINTS):
-            if zero_point in self.names and self.read(zero_point, (ALL,)).any():
-                raise ValueError(f"{zero_point} of {self.where} is not zero: asymmetric quantisation is not supported")
-        return Projection(weight.T, self._scale(module, shape[0])[index[0]] if weight.dtype == torch.int8 else None)
-
-    def _scale(self, module: str, outputs: int) -> Tensor:
-        name = f"{module}.weight_scale"
-        shape = self.shape(name) if self.shape(name) in ([], [1], [1, 1], [outputs]) else [outputs, 1]
-        return self._checked(name, shape, (ALL,) * len(shape)).float().flatten().expand(outputs)
-
-    def _from_stack(self, expert: int, name: str, part: slice) -> Tensor:
-        """Stacks are [E, out, in], or [E, in, out] in some multimodal checkpoints."""
-        experts, hidden, width = self.config.experts, self.config.hidden, self.config.intermediate
-        shapes = [[experts, 2 * width, hidden], [experts, hidden, width]]
-        flipped = [self.shape(stack) for stack in self.naming.stacks] == [[e, b, a] for e, a, b in shapes]
-        first, last, _ = part.indices(width)
-        offset, is_down = width if name == "up_proj" else 0, name == "down_proj"
-        own, (_, outputs, inputs) = slice(offset + first, offset + last), shapes[is_down]
-        one, (rows, columns) = slice(expert, expert + 1), (ALL, own) if is_down else (own, ALL)
-        if flipped:
-            return self._checked(self.naming.stacks[is_down], [experts, inputs, outputs], (one, columns, rows))[0]
-        return self._checked(self.naming.stacks[is_down], [experts, outputs, inputs], (one, rows, columns))[0].T
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -5,6 +5,10 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
+from pypto_moe.interfaces.layer.checkpoint import Checkpoint
+from pypto_moe.tools.run.layer_check import unquantised, unquantised_routing
+from pypto_moe.tools.workloads.accuracy import row_error
+from support import families
 from support.hf_models import small_model
 
 MLP = "model.layers.1.mlp."
@@ -54,3 +58,11 @@ def save(folder, family="glm4_moe", form="plain", **options):
         kinds = {name: "W8A8_DYNAMIC" if "experts." in name else "FLOAT" for name in load_file(path)}
         (folder / "quant_model_description.json").write_text(json.dumps({"model_quant_type": "W8A8_DYNAMIC"} | kinds))
     return model.float().model.layers[1].mlp
+
+
+def error_of_source(folder, block, layer=1):
+    """Of the fp32 maths on what we read from the folder, against a transformers block. It runs no kernel."""
+    source = Checkpoint(folder, layer)
+    x, input_ids = families.tokens(hidden=source.config.hidden)
+    ours = unquantised(source, x, *unquantised_routing(source, x, input_ids))
+    return row_error(ours, families.run_block(block, x, input_ids))

@@ -1,7 +1,7 @@
 """Runs one layer of a checkpoint on our kernels, beside its unquantised maths."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,15 +25,27 @@ class Outcome(NamedTuple):
 
 def _expert(source: Source, expert: int | None, x: Tensor) -> Tensor:
     gate, up, down = (source.projection(expert, name).as_float().float() for name in PROJECTIONS)
-    return (torch.nn.functional.silu(x @ gate) * (x @ up)) @ down
+    config, g, u = source.config, x @ gate, x @ up
+    if limit := (config.shared_activation if expert is None else config.activation)["swiglu_limit"]:
+        g, u = g.clamp(max=limit), u.clamp(-limit, limit)
+    return (g * torch.sigmoid(config.swiglu_alpha * g) * (u + config.swiglu_beta)) @ down
+
+
+def unquantised_routing(source: Source, x: Tensor, input_ids: Tensor | None) -> tuple[Tensor, Tensor]:
+    gates = source.gates()
+    by_id: dict[str, Any] = {} if gates.tid2eid is None else {"tid2eid": gates.tid2eid, "input_ids": input_ids}
+    logits = reference.gate(x, gates.weight)
+    return reference.select_experts(logits, e_score_correction_bias=gates.bias, **source.config.routing, **by_id)
 
 
 def unquantised(source: Source, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
     """The experts in fp32. One is in memory at a time."""
     out = _expert(source, None, x) if source.config.shared_experts else torch.zeros_like(x)
+    if (shared_gate := source.gates().shared_weight) is not None:
+        out *= torch.sigmoid(x @ shared_gate.float().T)
     for expert in ids.unique().tolist():
         token, slot = (ids == expert).nonzero(as_tuple=True)
-        out[token] += weights[token, slot, None] * _expert(source, expert, x[token])
+        out.index_add_(0, token, weights[token, slot, None] * _expert(source, expert, x[token]))
     return out
 
 
@@ -55,21 +67,23 @@ def check_layer(
     track: Callable[[range], Iterable[int]],
 ) -> Outcome:
     config, pieces = source.config, 1 if npu else _pieces(source)
-    x = torch.randn(tokens, config.hidden, generator=torch.Generator().manual_seed(seed)).to(npu or "cpu")
+    generator, place = torch.Generator().manual_seed(seed), npu or "cpu"
+    x = torch.randn(tokens, config.hidden, generator=generator).to(place)
+    input_ids = torch.randint(config.hash_vocabulary or 1, (tokens,), generator=generator)
     total = torch.zeros_like(x)
     for rank in track(range(pieces)):
         layer = MoELayer(source, quant, Shard(rank, pieces, "expert"), device=npu)
         if rank == 0:
             x = x.to(layer.dtype)
-            weights, ids, shared = layer.route(x)
+            weights, ids, shared = layer.route(x, input_ids.to(place))
             total += 0 if shared is None else shared
         total += layer.routed(x, weights, ids)
 
-    x, ids, (gate_weight, bias, *_) = x.cpu().float(), ids.cpu(), source.gates()
-    logits = reference.gate(x, gate_weight)
-    wanted = reference.select_experts(logits, e_score_correction_bias=bias, **config.routing)
+    x, ids, gates = x.cpu().float(), ids.cpu(), source.gates()
+    wanted = unquantised_routing(source, x, input_ids)
     agree = (ids.sort().values == wanted[1].sort().values).all(1)
     error = accuracy.row_error(total.cpu()[agree], unquantised(source, x, *wanted)[agree])
-    errors = accuracy.routing(logits, bias, config.routing, (weights, ids), wanted)
+    logits, options = reference.gate(x, gates.weight), config.routing | {"tid2eid": gates.tid2eid}
+    errors = accuracy.routing(logits, gates.bias, options, (weights, ids), wanted)
     load = ids.flatten().bincount(minlength=config.experts).tolist()
     return Outcome(errors | {"layer": Error(error, TOLERANCES[quant])}, int(agree.sum()), load)

@@ -44,8 +44,9 @@ def run_layer(folder: Path, layer: int, quant: str, tokens: int, seed: int, devi
     shape = source.config
     sizes = f"H={shape.hidden}, E={shape.experts}, K={shape.top_k}, I={shape.intermediate}"
     out.print(f"MoELayer    {source.where} ({sizes}), --quant {quant}, {tokens} random tokens", soft_wrap=True)
+    source.log_conversions(wanted := None if quant == "none" else quant)
     with options.progress() as progress:
-        outcome = check_layer(source, None if quant == "none" else quant, tokens, seed, npu, progress.track)
+        outcome = check_layer(source, wanted, tokens, seed, npu, progress.track)
     load = outcome.load
     out.print(f"ran on      {_place(npu, chip)}")
     out.print(f"error       {outcome.errors['layer'].value:.2%} in the worst row, against the unquantised maths")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from pypto_moe import MoELayer
 from pypto_moe.tools.workloads.accuracy import row_error
@@ -78,6 +79,79 @@ def test_only_the_layers_own_shards_are_opened(folder):
         MoELayer.from_checkpoint(folder, 1)
 
 
+INDEX = "model.safetensors.index.json"
+
+
+def _link_the_index(folder):
+    (folder / INDEX).rename(folder / "quant_model_weights.safetensors.index.json")
+    (folder / INDEX).symlink_to("quant_model_weights.safetensors.index.json")
+
+
+def _leave_an_index_without_shards(folder):
+    if (folder / INDEX).exists():
+        (folder / INDEX).rename(folder / "quant_model_weights.safetensors.index.json")
+    (folder / INDEX).write_text(json.dumps({"weight_map": {f"{DOWN}weight": "model-00001-of-00099.safetensors"}}))
+
+
+def _leave_other_weights(folder):
+    for name in ("model-00001-of-00099", "consolidated", "model.fp16"):
+        save_file({f"{DOWN}weight": torch.zeros(192, 128)}, folder / f"{name}.safetensors")
+    (folder / "old.safetensors.index.json").write_text('{"weight_map": {"x": "consolidated.safetensors"}}')
+    (folder / "half_downloaded.safetensors").write_bytes(b"\0" * 5)
+
+
+def _leave_an_unsharded_file(folder):
+    save_file({f"{DOWN}weight": torch.zeros(192, 128)}, folder / "model.safetensors")
+
+
+def _move_a_tensor_to_a_side_file(folder):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file({f"{DOWN}weight": tensors.pop(f"{DOWN}weight")}, folder / "mtp.safetensors")
+    save_file(tensors, folder / "model.safetensors")
+
+
+def _drop_a_tensor_from_the_index(folder):
+    homes = json.loads((folder / INDEX).read_text())["weight_map"]
+    edit_json(folder / INDEX, weight_map={name: shard for name, shard in homes.items() if name != f"{DOWN}weight"})
+
+
+def _name_the_file_in_the_config(folder):
+    (folder / "model.safetensors").rename(folder / "tuned.safetensors")
+    save_file({f"{DOWN}weight": torch.zeros(1)}, folder / "model.safetensors")
+    edit_json(folder / "config.json", transformers_weights="tuned.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("shard_size", "change"),
+    [
+        ("300KB", _link_the_index),
+        ("300KB", _leave_an_index_without_shards),
+        ("300KB", _leave_other_weights),
+        ("300KB", _leave_an_unsharded_file),
+        ("300KB", _drop_a_tensor_from_the_index),
+        ("1GB", _leave_an_index_without_shards),
+        ("1GB", _leave_other_weights),
+        ("1GB", _move_a_tensor_to_a_side_file),
+        ("1GB", _name_the_file_in_the_config),
+    ],
+)
+def test_which_files_count(folder, shard_size, change):
+    block = checkpoints.save(folder, max_shard_size=shard_size)
+    change(folder)
+    assert checkpoints.error_of_source(folder, block) < 1e-5
+
+
+def test_files_that_disagree_are_refused(folder):
+    checkpoints.save(folder, form="modelslim")
+    save_file({f"{DOWN}weight": torch.zeros(192, 128)}, folder / "other.safetensors")
+    with pytest.raises(ValueError, match="is in both"):
+        MoELayer.from_checkpoint(folder, 1)
+    for path in list(folder.glob("*.safetensors")):
+        (folder / f"{path.name}.index.json").write_text(json.dumps({"weight_map": {"x": path.name}}))
+    with pytest.raises(ValueError, match="disagree"):
+        MoELayer.from_checkpoint(folder, 1)
+
+
 @pytest.mark.parametrize(
     ("layer", "message"), [(0, "layer 0 is dense"), (2, "layer 2 does not exist"), (-1, "layer must")]
 )
@@ -97,7 +171,8 @@ def test_never_unpickles(folder):
 @pytest.mark.parametrize(
     ("name", "tensor", "message"),
     [
-        (f"{MLP}shared_expert_gate.weight", torch.ones(1, 192), "a gated shared expert"),
+        (f"{MLP}shared_expert_gate.weight", torch.ones(1, 192), "has shared_expert_gate.weight"),
+        ("model.layers.1.ffn.gate.weight", torch.ones(16, 192), "which mean the same"),
         (f"{DOWN}bias", torch.ones(192), "has experts.3.down_proj.bias"),
         (f"{MLP}experts.16.up_proj.weight", torch.ones(1), "has experts.16.up_proj.weight"),
         (f"{MLP}gate.e_score_correction_bias", None, "lacks gate.e_score_correction_bias"),
@@ -121,9 +196,12 @@ def test_no_tensor_is_ignored_or_misread(folder, name, tensor, message):
     [
         ({"quant_method": "awq"}, "quant_method is awq"),
         ({"model_quant_type": "W4A8"}, "is not described"),
-        (compressed_tensors(a=W8A8 | {"weights": {"num_bits": 4}}), "weights.num_bits = 4"),
-        (compressed_tensors(a=W8A8 | {"weights": {"type": "float"}}), "weights.type = float"),
-        (compressed_tensors(a=W8A8 | {"input_activations": None}), "has no input_activations"),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "activation_scheme is static"),
+        (compressed_tensors(a=W8A8 | {"weights": {"num_bits": 3}}), "weights.num_bits = 3"),
+        (compressed_tensors(a=W8A8 | {"weights": {"type": "float", "num_bits": 4}}), "weights.type = float"),
+        (compressed_tensors(a=W8A8 | {"weights": {"type": "float"}}), "must have dtype torch.float8_e4m3fn"),
+        (compressed_tensors(a=W8A8 | {"weights": {"strategy": "group", "group_size": 0}}), "malformed"),
+        (compressed_tensors(a=W8A8 | {"weights": {"symmetric": False}}), "has no zero point"),
         (compressed_tensors(a=W8A8 | {"input_activations": {"dynamic": False}}), "dynamic = False"),
         (compressed_tensors(a=W8A8) | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (compressed_tensors(a=[]), "malformed"),

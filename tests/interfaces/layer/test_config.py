@@ -53,21 +53,43 @@ def test_spellings_of_one_model(document):
     assert moe_config(document) == PRESETS["glm-4.5"]
 
 
-def test_stated_options_beat_the_familys():
+def test_a_router_that_transformers_cannot_load_is_as_stated():
     stated = {"scoring_func": "softmax", "topk_method": "group_limited_greedy", "n_shared_experts": None}
     groups = {"num_expert_group": 4, "topk_group": 2, "norm_topk_prob": False}
     changes = {"scoring": "softmax", "has_bias": False, "shared_experts": 0, "renormalize": False}
     assert moe_config(GLM | stated | groups) == replace(PRESETS["glm-4.5"], groups=4, kept_groups=2, **changes)
 
 
+def test_all_that_a_config_with_no_model_type_says_counts():
+    stated = {"model_type": None, "scoring_func": "sqrtsoftplus", "swiglu_limit": 7, "swiglu_beta": 1}
+    assert moe_config(GLM | stated) == replace(
+        PRESETS["glm-4.5"], scoring="sqrtsoftplus", swiglu_limit=7, swiglu_beta=1
+    )
+    gated = moe_config(GLM | {"model_type": None, "shared_expert_intermediate_size": 512})
+    assert gated.gated_shared and gated.shared_width == 512
+
+
+def test_minimax_m3_as_published():
+    stated = {"model_type": "minimax_m3_text", "hidden_act": "swigluoai", "n_shared_experts": 1, "swiglu_limit": 6.0}
+    config = moe_config({"model_type": "minimax_m3_vl", "text_config": stated})
+    assert config.activation == {"swiglu_limit": 6.0, "swiglu_alpha": 1.702, "swiglu_beta": 1.0}
+
+
+@pytest.mark.parametrize("stated", [{"num_hash_layers": 2}, {"mlp_layer_types": ["hash_moe", "hash_moe", "moe"]}])
+def test_which_layers_route_by_token_id(stated):
+    configs = [moe_config({"model_type": "deepseek_v4"} | stated, layer) for layer in (1, 2, 3, None)]
+    assert [(config.hash_vocabulary, config.has_bias) for config in configs] == [(129280, False), *[(0, True)] * 3]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"swiglu_limit": 7.0}, "swiglu_limit = 7.0 asks for a SwiGLU limit"),
-        ({"model_type": "qwen2_moe", "shared_expert_intermediate_size": 512}, "a gated shared expert"),
-        ({"model_type": "mixtral"}, "model_type must be .* got 'mixtral'"),
+        ({"swiglu_limits": [0, 7.0]}, "asks for a SwiGLU limit for each layer"),
+        ({"model_type": "glm5_next", "swiglu_limit": "7"}, "swiglu_limit must be"),
+        ({"model_type": "gpt_oss"}, "model_type must be .* got 'gpt_oss'"),
+        ({"hidden_act": "swigluoai"}, "hidden_act"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"scoring_func": "sqrtsoftplus"}, "scoring_func"),
+        ({"model_type": "deepseek_v4", "scoring_func": "relu"}, "scoring_func"),
         ({"num_experts": 128}, "must agree"),
         ({"n_routed_experts": None}, "n_routed_experts or num_experts .* is missing"),
         ({"hidden_size": "5120"}, "hidden_size must be an int"),

@@ -1,7 +1,7 @@
 import pytest
 
 from pypto_moe import reference
-from support import checkpoints
+from support import checkpoints, families, granite, quantized
 
 
 def test_the_default_is_glm_at_full_size(command):
@@ -19,7 +19,7 @@ def test_it_says_when_the_emulator_ran(command, small, monkeypatch):
 
 
 def test_a_mismatch_fails(command, small, monkeypatch):
-    monkeypatch.setattr(reference, "_swiglu", lambda x: x.chunk(2, -1)[0])
+    monkeypatch.setattr(reference, "_swiglu", lambda x, activation: x.chunk(2, -1)[0])
     done = command("run", *small)
     assert done.status == 1 and "MISMATCH    ffn error" in done.out and "OK" not in done.out
 
@@ -30,6 +30,27 @@ def test_a_layer_of_a_checkpoint(command, tmp_path):
     assert done.status == 0 and "3 of 3 tokens agree" in done.out
     (load,) = [line for line in done.out.splitlines() if line.lstrip().startswith("0:")]
     assert sum(map(int, load.split()[1:])) == 3 * 4
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", families.MODELS)
+def test_a_layer_of_each_family(command, tmp_path, family):
+    families.small_model(family).save_pretrained(tmp_path)
+    done = command("run", "--checkpoint", tmp_path, "--layer", 1, "--tokens", 2)
+    assert done.status == 0 and "2 of 2 tokens agree" in done.out
+
+
+def test_a_converted_layer_that_routes_by_token_id(command, tmp_path):
+    quantized.save(tmp_path, quantized.FORMS["fp4 of DeepSeek-V4"], layer=0)
+    done = command("run", "--checkpoint", tmp_path, "--layer", 0, "--tokens", 2, "--quant", "none")
+    assert done.status == 0 and "2 of 2 tokens agree" in done.out
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("quant", ["w8a8", "none"])
+def test_a_layer_of_a_trained_model(command, quant):
+    done = command("run", "--checkpoint", granite.folder(), "--layer", 3, "--quant", quant)
+    assert done.status == 0 and "16 of 16 tokens agree" in done.out
 
 
 @pytest.mark.parametrize(
