@@ -70,3 +70,43 @@ def test_fused_experts(layer, quant):
         (w13, scales["w13_scale"]), (w2, scales["w2_scale"]) = map(pypto_moe.quantize_per_channel, (w13, w2))
     out = pypto_moe.fused_experts(x, w13, w2, weights, ids.int(), **scales)
     assert_close(out, lambda: block.experts(x.float(), ids, weights), quant)
+
+
+@pytest.fixture(scope="module")
+def text():
+    """Token ids, and what the fp32 model and transformers' own bf16 one predict after each."""
+    ids = granite.tokens(granite.PROSE)[:, :512]
+    in_fp32, in_bf16 = (predictions(granite.load(dtype), ids) for dtype in (torch.float32, torch.bfloat16))
+    report("transformers in fp32", in_fp32, in_fp32, ids)
+    report("transformers in bf16", in_bf16, in_fp32, ids)
+    return ids, in_fp32
+
+
+def predictions(model, ids):
+    return model(ids).logits[0].float().log_softmax(-1)
+
+
+def report(name, actual, expected, ids):
+    """Returns the share of equal next tokens, and the mean KL divergence."""
+    agreement = (actual.argmax(-1) == expected.argmax(-1)).float().mean()
+    divergence = torch.nn.functional.kl_div(actual, expected, reduction="batchmean", log_target=True)
+    perplexity = torch.nn.functional.nll_loss(actual[:-1], ids[0, 1:]).exp()
+    print(f"\n{name}: {agreement:.1%} of {len(actual)} tokens agree, KL {divergence:.4f}, perplexity {perplexity:.2f}")
+    return agreement, divergence
+
+
+@pytest.mark.parametrize(
+    ("way", "least_agreement", "most_divergence"), [("hook", 0.93, 0.02), ("16 bits", 0.93, 0.02), ("w8a8", 0.85, 0.1)]
+)
+def test_next_tokens_with_every_layer_on_our_kernels(text, monkeypatch, way, least_agreement, most_divergence):
+    monkeypatch.setenv("PYPTO_MOE_CPU", "emulator")
+    ids, expected = text
+    if way == "hook":
+        pypto_moe.register_transformers()
+        model = granite.load(torch.bfloat16, experts_implementation="pypto_moe")
+    else:
+        model, quant = granite.load(torch.bfloat16), "w8a8" if way == "w8a8" else None
+        for layer in model.model.layers:
+            layer.block_sparse_moe = pypto_moe.MoELayer.from_transformers(layer.block_sparse_moe, quant)
+    agreement, divergence = report(way, predictions(model, ids), expected, ids)
+    assert agreement >= least_agreement and divergence <= most_divergence

@@ -68,9 +68,8 @@ class Trial:
         for name in filter(None, (router, shared_gate)):
             drawn[name] = self._normal(*own[name].shape) * self._is_seen * gain
         if bias:  # as low as the real one, since some routers give an excluded group's experts a score of 0
-            drawn[bias] = 0.1 * self._normal(*own[bias].shape) + own[bias].detach().min().nan_to_num(0, 0, 0).clamp(
-                max=0
-            )
+            lowest = own[bias].detach().min().nan_to_num().clamp(-2, 0)
+            drawn[bias] = lowest + 0.1 * self._normal(*own[bias].shape)
         if table:
             drawn[table] = self._integers(tensors.experts, *own[table].shape)
         # deepcopy takes what it finds in its memo: our tensors for the block's, and each hook as it is.

@@ -1,6 +1,7 @@
 """A trained model, and its activations on real text."""
 
 import functools
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ SENTENCE = (
     "When the tide went out that evening, the fishermen of the small northern harbour counted 47 boats, mended their "
     "nets by lamplight, and argued about whether the price of herring would rise again before the first snow fell."
 )
+PROSE = " ".join(topics["objects"].split())  # "Objects, values and types", from the Python language reference
 
 
 @functools.cache

@@ -132,6 +132,13 @@ def test_an_excluded_group_that_can_still_win_is_refused():
 
 
 @pytest.mark.usefixtures("ops_in_torch")
+def test_a_bias_that_turns_an_expert_off():
+    block = block_of("glm4_moe")
+    block.gate.e_score_correction_bias[3] = -1e9
+    assert_computes(MoELayer.from_transformers(block, None), block)
+
+
+@pytest.mark.usefixtures("ops_in_torch")
 def test_a_module_for_each_expert():
     class Experts(torch.nn.ModuleList):
         def forward(self, x, ids, weights):
