@@ -32,6 +32,9 @@ class BlockTensors:
         has_shared = any(self.all[name].numel() for name in in_shared)  # n_shared_experts=0 leaves empty weights
         self.shared = in_shared[0].partition(".")[0] if has_shared else None
         self.in_experts += in_shared
+        self.in_int8 = [name for name in self.in_experts if f"{name}_scale" in self.all]
+        for name in self.in_int8:
+            self._claim_scale(name)
         self.gate_names = (  # in the order of `Gates`
             self._claim_one(r".*weight", [self.experts, self.hidden]),
             self._claim_one(r".*_bias", [self.experts], [1, self.experts]),
@@ -60,6 +63,14 @@ class BlockTensors:
                 return name
         return None
 
+    def _claim_scale(self, name: str) -> None:
+        del self._unclaimed[f"{name}_scale"]
+        zero_points = [self._unclaimed.pop(f"{name}_{part}", None) for part in ("offset", "zero_point")]
+        if self.all[name].dtype != torch.int8 or self.all[f"{name}_scale"].numel() not in (1, len(self.all[name])):
+            raise self.refusal(f"{name} quantised otherwise than to int8 with a scale for each output")
+        if any(point is not None and point.any() for point in zero_points):
+            raise self.refusal(f"{name} quantised asymmetrically")
+
     def gates(self) -> Gates:
         weight, bias, table, shared = (None if name is None else self.all[name] for name in self.gate_names)
         assert weight is not None
@@ -78,6 +89,13 @@ class BlockTensors:
                 raise self.refusal(f"an expert with no {name} ({owner})")
             matrix = self.all[f"{owner}.gate_up_proj.weight"]
         return matrix if name == "down_proj" else matrix.chunk(2)[PROJECTIONS.index(name)]
+
+    def scale(self, expert: int | None, name: str) -> Tensor | None:
+        """fp32 [out], if that matrix is int8."""
+        weight = f"{self.shared if expert is None else f'experts.{expert}'}.{name}.weight"
+        if f"{weight}_scale" not in self.all:
+            return None
+        return self.all[f"{weight}_scale"].float().flatten().expand(len(self.all[weight]))
 
     def narrowed_shape(self, name: str, width: int) -> list[int]:
         """The shape that one of `in_experts` would have with an intermediate size of `width`."""

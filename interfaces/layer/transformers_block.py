@@ -143,4 +143,7 @@ class TransformersBlock(Source):
     def projection(self, expert: int | None, name: str, part: slice = ALL) -> Projection:
         matrix = self.tensors.matrix(expert, name).T
         owner = "the shared expert" if expert is None else f"expert {expert}"
-        return Projection(self._checked(f"{name} in {owner}", matrix[part] if name == "down_proj" else matrix[:, part]))
+        rows, columns = (part, ALL) if name == "down_proj" else (ALL, part)
+        if (scale := self.tensors.scale(expert, name)) is not None:
+            return Projection(matrix[rows, columns], self._checked(f"the scale of {name} in {owner}", scale[columns]))
+        return Projection(self._checked(f"{name} in {owner}", matrix[rows, columns]))

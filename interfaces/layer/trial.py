@@ -76,6 +76,10 @@ class Trial:
         memo: dict[int, Any] = {id(own[name]): tensor for name, tensor in drawn.items()}
         for module in block.modules():
             memo |= {id(hook): hook for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())}
+        for name in tensors.in_int8:  # a plain layer computes what a quantised one stands for
+            plain = torch.nn.Linear(1, 1, bias=False, device="meta")
+            plain.weight = torch.nn.Parameter(drawn[name], requires_grad=False)
+            memo[id(block.get_submodule(name.removesuffix(".weight")))] = plain
         twin: Any = copy.deepcopy(block, memo).eval()
         if hasattr(twin.experts, "config"):
             twin.experts.config._experts_implementation = "eager"

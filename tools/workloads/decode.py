@@ -100,7 +100,7 @@ class SharedExpert(Workload):
             "hidden_states": draw.normal(self.tokens, hidden, dtype=self.dtype),
             **self._layer("w13", draw, hidden, 2 * self.intermediate),
             **self._layer("w2", draw, self.intermediate, hidden),
-            **self.model.activation,
+            **self.model.shared_activation,
         }
         if self.model.gated_shared:
             arguments["shared_gate_weight"] = draw.normal(1, hidden, spread=hidden**-0.5, dtype=self.dtype)

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 
-from pypto_moe import MoELayer
+from pypto_moe import MoELayer, quantize_per_channel
 from pypto_moe.interfaces.layer.shard import Shard
 from pypto_moe.interfaces.layer.transformers_block import TransformersBlock
 from pypto_moe.interfaces.runtime import dispatch
@@ -65,6 +65,20 @@ def test_a_16_bit_shared_expert_beside_int8_routed_ones(device):
     assert (layer.w2.dtype, layer.shared_w2.dtype) == (torch.int8, torch.bfloat16)
     assert row_error(layer.route(x.to(device))[2], block.shared_experts(x.float())) < TOLERANCES[None]
     assert row_error(layer(x.to(device)), block(x.float())) < TOLERANCES["w8a8"]
+
+
+def test_a_block_that_holds_int8_weights_keeps_them():
+    block = last_block()
+    for linear in (block.shared_experts.gate_proj, block.shared_experts.up_proj, block.shared_experts.down_proj):
+        weight, scale = quantize_per_channel(linear.weight.T)
+        linear.weight = torch.nn.Parameter(weight.T, requires_grad=False)
+        linear.register_buffer("weight_scale", scale[:, None] * 2)
+        linear.register_buffer("weight_zero_point", torch.zeros_like(scale))
+    layer = MoELayer.from_transformers(block)
+    assert_identical((layer.shared_w2, layer.shared_w2_scale), (weight, scale * 2))
+    linear.weight_zero_point += 1
+    with pytest.raises(ValueError, match=r"down_proj\.weight quantised asymmetrically"):
+        MoELayer.from_transformers(block)
 
 
 def test_obeys_the_blocks_own_options(device):
