@@ -146,23 +146,21 @@ def moe_fusion(
 def logits_and_shared(
     gate_weight: Tensor,
     hidden_states: Tensor,
-    w13: Tensor,
+    w13: Tensor | None,
     w13_scale: Tensor | None,
-    w2: Tensor,
+    w2: Tensor | None,
     w2_scale: Tensor | None,
     *,
     swiglu_limit: float | None = None,
     swiglu_alpha: float = 1.0,
     swiglu_beta: float = 0.0,
     shared_gate_weight: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Any]:
     """The same launch without the top-k, for a caller that routes elsewhere. Returns fp32 logits and `ffn_res`."""
     inputs = hidden_states, gate_weight, None, None, None, w13, w13_scale, w2, w2_scale, shared_gate_weight
     num_tokens, hidden, _, specs = _check_inputs(*inputs, swiglu_limit, swiglu_alpha, swiglu_beta, *NO_ROUTING)
-    if w2 is None:
-        raise TypeError("w2 must be a torch.Tensor, got NoneType. Without a shared expert, call gate.")
     logits = hidden_states.new_empty(num_tokens, gate_weight.shape[0], dtype=torch.float32)
-    result = hidden_states.new_empty(num_tokens, hidden)
+    result = None if w2 is None else hidden_states.new_empty(num_tokens, hidden)
     _moe_fusion(*inputs, None, None, result, logits, *specs, False)
     return logits, result
 

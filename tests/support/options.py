@@ -28,6 +28,7 @@ APART = {
     "logits-of-groups": MoeFusion(replace(PLAIN, groups=4, kept_groups=2), 35, gives_logits=True),
     "no-top-k": LogitsAndShared(GATED, 35, gate_dtype=BF16),
     "no-top-k-fp16": LogitsAndShared(PLAIN, 3, dtype=FP16, gate_dtype=FP16, quant="none"),
+    "logits-alone": LogitsAndShared(replace(PLAIN, shared_experts=0), 19, gate_dtype=BF16),
     "w8a8-gated": SharedExpert(GATED, 19),
     "w8a8-gated-one-token": MoeFusion(GATED, 1),
     "16-bit": SharedExpert(replace(PLAIN, intermediate=88), 3, quant="none"),

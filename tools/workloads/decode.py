@@ -160,8 +160,7 @@ class MoeFusion(SharedExpert):
         return super().arithmetic_us(arguments, chip) + self._as(Gate).arithmetic_us(arguments, chip)
 
     def forms(self) -> list[Workload]:
-        unrouted = [self._as(LogitsAndShared)] if self.intermediate else []
-        return [*super().forms(), replace(self, gives_logits=True), *_hashed(self), *unrouted]
+        return [*super().forms(), replace(self, gives_logits=True), *_hashed(self), self._as(LogitsAndShared)]
 
     def unfused(self) -> list[Workload]:
         return [self._as(kind) for kind in (Gate, SelectExperts, SharedExpert)[: 3 if self.intermediate else 2]]
@@ -173,7 +172,7 @@ class LogitsAndShared(MoeFusion):
     has_golden = False
 
     def draw(self, draw: Draw) -> Arguments:
-        return self._as(Gate).draw(draw) | self._as(SharedExpert).draw(draw)
+        return self._as(Gate).draw(draw) | SharedExpert.draw(self, draw)
 
     def call(self, arguments: Arguments) -> Any:
         return logits_and_shared(**arguments)
@@ -181,7 +180,8 @@ class LogitsAndShared(MoeFusion):
     def check(self, arguments: Arguments, actual: Any) -> Accuracy:
         shared = {name: value for name, value in arguments.items() if name != "gate_weight"}
         logits = reference.gate(arguments["hidden_states"], arguments["gate_weight"])
-        return {"logits": accuracy.fp32_error(actual[0], logits)} | self._as(SharedExpert).check(shared, actual[1])
+        errors = self._as(SharedExpert).check(shared, actual[1]) if self.intermediate else {}
+        return errors | {"logits": accuracy.fp32_error(actual[0], logits)}
 
     def unfused(self) -> list[Workload]:
-        return [self._as(Gate), self._as(SharedExpert)]
+        return [part for part in super().unfused() if not isinstance(part, SelectExperts)]
