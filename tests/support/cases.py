@@ -20,7 +20,8 @@ def poisoned_outputs(workload, device):
     }
     ffn = {"ffn_res": torch.full((tokens, model.hidden), torch.nan, dtype=workload.dtype, device=device)}
     logits = {"router_logits_out": torch.full((tokens, model.experts), torch.nan, device=device)}
-    outputs = {"gate": logits, "select_experts": topk, "ffn_shared_expert_quant": ffn, "moe_fusion": topk | ffn}
+    fused = topk | ffn if model.shared_experts else topk
+    outputs = {"gate": logits, "select_experts": topk, "ffn_shared_expert_quant": ffn, "moe_fusion": fused}
     return outputs.get(workload.op, {})
 
 
