@@ -72,7 +72,7 @@ def test_parameters_and_outputs_must_fit(kind, spoil, message):
         ({"topk_group": 5}, ValueError, "topk_group must be from 1 to 4, got 5"),
         ({"topk_group": None}, ValueError, "topk_group must be given"),
         ({"num_expert_group": 32, "topk_group": 8}, ValueError, "group_score must be 'max'"),
-        ({"scoring_func": "tanh"}, ValueError, "scoring_func must be 'sigmoid' or 'softmax', got 'tanh'"),
+        ({"scoring_func": "tanh"}, ValueError, "scoring_func must be 'sigmoid' or 'softmax' or .*, got 'tanh'"),
         ({"group_score": "sum"}, ValueError, "group_score must be .*, got 'sum'"),
         ({"routed_scaling_factor": torch.inf}, ValueError, "routed_scaling_factor must be finite"),
         ({"routed_scaling_factor": None}, TypeError, "routed_scaling_factor must be a float"),
