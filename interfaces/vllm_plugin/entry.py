@@ -1,6 +1,7 @@
 """The `vllm.general_plugins` entry point. vLLM calls it in every process, so it imports as little as it can."""
 
 import functools
+import importlib
 import os
 from importlib import metadata
 from typing import Any
@@ -10,32 +11,38 @@ from packaging.version import Version
 from pypto_moe.interfaces.vllm_plugin import switches
 from pypto_moe.interfaces.vllm_plugin.log import logger
 
-# Later releases move the scaling factor out of the routing, where a mismatch would go unnoticed.
-SUPPORTED_VERSION = "0.23.0"
+# Each release of vllm-ascend, with its vllm and its module in `releases`. Their private names change with every release.
+RELEASES = {"0.23.0": ("0.23.0", "v0_23"), "0.35.0rc1": ("0.35.0", "v0_35")}
 
 
-def _is_build_of(found: Version, release: Version) -> bool:
+def _release_of(package: str) -> str:
     """Post-releases and local builds, such as `+empty`, keep their release's code."""
-    return (found.release, found.pre, found.dev) == (release.release, release.pre, release.dev)
+    try:
+        version = Version(metadata.version(package))
+    except metadata.PackageNotFoundError:
+        raise LookupError(f"{package} is not installed") from None
+    return version.public.replace(f".post{version.post}", "")
 
 
-def _unknown_version() -> str | None:
-    for package in ("vllm-ascend", "vllm"):
-        try:
-            version = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            return f"{package} is not installed"
-        if not _is_build_of(Version(version), Version(SUPPORTED_VERSION)):
-            return f"it supports {package} {SUPPORTED_VERSION}, not {version}"
-    return None
+def _installed_release() -> str:
+    ascend = _release_of("vllm-ascend")
+    if ascend not in RELEASES:
+        raise LookupError(f"it supports vllm-ascend {' and '.join(RELEASES)}, not {ascend}")
+    wanted, module = RELEASES[ascend]
+    if (found := _release_of("vllm")) != wanted:
+        raise LookupError(f"it supports vllm-ascend {ascend} with vllm {wanted}, not {found}")
+    return f"{__package__}.releases.{module}"
 
 
 def register() -> None:
     """Have each worker of this process hand its MoE layers over once it has loaded them."""
-    ops = switches.parse(os.environ.get(switches.VARIABLE, ""))
+    value = os.environ.get(switches.VARIABLE, "")
+    ops = switches.parse(value)
     if not ops:
         return
-    if reason := _unknown_version():
+    try:
+        release = _installed_release()
+    except LookupError as reason:
         logger.warning("pypto-moe replaces no MoE layer: %s.", reason)
         return
 
@@ -49,7 +56,7 @@ def register() -> None:
         from pypto_moe.interfaces.vllm_plugin.worker import attach
 
         stock_init(worker, *args, **kwargs)
-        attach(worker, ops)
+        attach(worker, importlib.import_module(release), ops, switches.measures(value))
 
     vars(init)["before_pypto_moe"] = stock_init
     WorkerBase.__init__ = init

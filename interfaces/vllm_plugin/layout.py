@@ -1,32 +1,38 @@
 """What vLLM-Ascend does to a rank's tokens between the gate and the routed experts."""
 
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any
 
-from vllm_ascend.ascend_forward_context import MoECommType, select_moe_comm_method
-from vllm_ascend.utils import enable_sp, enable_sp_by_pass
+import torch
+
+from pypto_moe.interfaces.vllm_plugin.layer import Layer, Reasons
 
 
-class Layout(NamedTuple):
-    exchanges: frozenset[Any]  # the MoECommTypes in use: each batch gets one, by its size
-    sequence_parallel: bool
-    gathered_ranks: int  # an all-gather joins the batches of this many ranks
-    tensor_ranks: int  # the other exchanges split a batch among this many
-    max_tokens: int
+class Layout:
+    def __init__(self, release: ModuleType, config: Any, layer: Layer) -> None:
+        parallel = config.parallel_config
+        self.release, self.config, self.sequence_parallel = release, config, layer.sequence_parallel
+        self.max_tokens = config.scheduler_config.max_num_batched_tokens
+        self.tensor_ranks = parallel.tensor_parallel_size  # MC2 and all-to-all split a batch among this many
+        self.gathered_ranks = parallel.data_parallel_size * parallel.prefill_context_parallel_size
+        # Each batch gets its exchange by its size.
+        self.all_gathers = {release.all_gathers(config, tokens) for tokens in (1, self.max_tokens)}
 
-    @classmethod
-    def of(cls, config: Any) -> "Layout":
-        parallel, max_tokens = config.parallel_config, config.scheduler_config.max_num_batched_tokens
-        return cls(
-            frozenset(select_moe_comm_method(num_tokens, config) for num_tokens in (1, max_tokens)),
-            bool(enable_sp(config) or enable_sp_by_pass()),
-            parallel.data_parallel_size * parallel.prefill_context_parallel_size,
-            parallel.tensor_parallel_size,
-            max_tokens,
-        )
+    def moves_tokens(self) -> Reasons:
+        """Why the top-k may see other tokens than the gate."""
+        return {
+            "tokens travel by MC2 or all-to-all first": False in self.all_gathers,
+            "ranks gather their tokens first": self.sequence_parallel or self.gathered_ranks > 1,
+        }
 
     def tokens_seen(self, op: str, batch: int) -> set[int]:
         """The token counts that `op` may be called with in a batch of this size."""
         share = -(-batch // self.tensor_ranks)
         if op not in ("select_experts", "fused_experts"):  # these two run after the exchange
             return {share if self.sequence_parallel else batch}
-        return {batch * self.gathered_ranks if kind == MoECommType.ALLGATHER else share for kind in self.exchanges}
+        return {batch * self.gathered_ranks if gathers else share for gathers in self.all_gathers}
+
+    def forward_context(self, tokens: int) -> Any:
+        """That of a batch in which each data-parallel rank has this many tokens."""
+        across_ranks = torch.full((self.config.parallel_config.data_parallel_size,), tokens, dtype=torch.int32)
+        return self.release.forward_context(self.config, tokens, across_ranks)

@@ -1,6 +1,6 @@
-"""Our ops, bound to the weights and options of one vLLM MoE block.
+"""Our ops, bound to the weights and options of one vLLM MoE layer.
 
-Each call reads the block's own tensors, so there is no second copy and a weight update takes effect.
+Each call reads the layer's own tensors, so there is no second copy and a weight update takes effect.
 """
 
 from typing import Any
@@ -9,62 +9,77 @@ import torch
 from torch import Tensor
 
 import pypto_moe
-from pypto_moe.interfaces.ops.moe_fusion import layer_weights
+from pypto_moe.interfaces.ops.moe_fusion import logits_and_shared
+from pypto_moe.interfaces.vllm_plugin.gate import Gate
+from pypto_moe.interfaces.vllm_plugin.layer import Layer, Steps
+from pypto_moe.interfaces.vllm_plugin.shared_expert import SharedExpert
 
 
 class BoundOps:
-    def __init__(self, block: Any) -> None:
-        self.block, self.layer = block, block.experts
+    def __init__(self, layer: Layer, gate: Gate, shared: SharedExpert | None, routes: bool) -> None:
+        """`moe_fusion` takes in the shared expert if there is one, and the top-k if it `routes`."""
+        self.layer, self.stock_gate, self.shared, self.routes = layer, gate, shared, routes
 
     def _routing(self) -> dict[str, Any]:
-        layer, bias = self.layer, self.layer.e_score_correction_bias
-        return {
-            "top_k": layer.top_k,
-            "renormalize": layer.renormalize,
-            "topk_group": layer.topk_group,
-            "num_expert_group": layer.num_expert_group,
-            "e_score_correction_bias": bias.float() if bias is not None and bias.dtype == torch.float16 else bias,
-            "scoring_func": layer.scoring_func,
-            "group_score": "top2_sum",  # as the stock op, with or without a bias
-            # The stock op applies it here too, and nothing after it does. `routed_scaling_factor` reads 1.
-            "routed_scaling_factor": layer._original_routed_scaling_factor,
-        }
+        routing = self.layer.routing()
+        if (bias := routing["e_score_correction_bias"]) is not None and bias.dtype == torch.float16:
+            routing["e_score_correction_bias"] = bias.float()
+        return routing
 
-    def moe_fusion(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return pypto_moe.moe_fusion_pto(self.block.gate, x, self.layer._shared_experts, **self._routing())
+    def moe_fusion(self, x: Tensor) -> Steps:
+        weight = self.stock_gate.module.weight
+        shared, keywords = (self.shared.weights(), self.shared.keywords()) if self.shared else ((None,) * 4, {})
+        if not self.routes:
+            return Steps(*logits_and_shared(weight, x, *shared, **keywords))
+        routing = self._routing()
+        names = "top_k", "renormalize", "topk_group", "num_expert_group", "e_score_correction_bias"
+        leading = [routing.pop(name) for name in names]
+        weights, ids, result = pypto_moe.moe_fusion(weight, x, *leading, *shared, **routing, **keywords)
+        unread_logits = x.new_empty(len(x), len(weight), dtype=torch.float32)
+        return Steps(unread_logits, result, lambda logits: (weights, ids))
 
     def gate(self, x: Tensor) -> Tensor:
-        return pypto_moe.gate(x, self.block.gate.weight)
+        return pypto_moe.gate(x, self.stock_gate.module.weight)
 
     def select_experts(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return pypto_moe.select_experts(logits, **self._routing())
 
     def ffn_shared_expert_quant(self, x: Tensor) -> Tensor:
-        return pypto_moe.ffn_shared_expert_quant(x, *layer_weights(self.block.gate, self.layer._shared_experts)[1])
+        assert self.shared is not None
+        return pypto_moe.ffn_shared_expert_quant(x, *self.shared.weights(), **self.shared.keywords())
 
     def fused_experts(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        layer = self.layer
+        experts = self.layer.experts
         return pypto_moe.fused_experts(
             x,
-            layer.w13_weight,
-            layer.w2_weight,
+            experts.w13_weight,
+            experts.w2_weight,
             weights.float(),
             ids,
-            w13_scale=layer.w13_weight_scale,
-            w2_scale=layer.w2_weight_scale,
-            expert_map=layer._expert_map,
+            w13_scale=experts.w13_weight_scale,
+            w2_scale=experts.w2_weight_scale,
+            expert_map=self.layer.expert_map,
         )
 
-    def example(self) -> Tensor:
-        """The hidden state of one token."""
-        return self.layer.w2_weight.new_zeros(1, self.layer.hidden_size, dtype=self.layer.params_dtype)
+    def steps(self, ops: tuple[str, ...], x: Tensor) -> Steps:
+        """Launch those of `ops` that come before the exchange, and hand over those that come after it."""
+        if "moe_fusion" in ops:
+            steps = self.moe_fusion(x)
+        else:
+            steps = Steps(
+                self.gate(x) if "gate" in ops else None,
+                self.ffn_shared_expert_quant(x) if "ffn_shared_expert_quant" in ops else None,
+                self.select_experts if "select_experts" in ops else None,
+            )
+        return steps._replace(experts=self.fused_experts) if "fused_experts" in ops else steps
 
-    def rehearse(self, op: str, x: Tensor, logits_dtype: torch.dtype = torch.float32) -> None:
-        """Call `op` as serving would for these hidden states, but with no exchange between ranks."""
+    def rehearse(self, ops: tuple[str, ...], op: str, x: Tensor) -> None:
+        """Call one of `ops` as serving would for these hidden states, but with no exchange between ranks."""
         if op == "select_experts":
-            self.select_experts(x.new_zeros(len(x), self.layer.logical_num_experts, dtype=logits_dtype))
+            dtype = self.gate(x[:0]).dtype if "gate" in ops else self.stock_gate.logits_dtype
+            self.select_experts(x.new_zeros(len(x), len(self.stock_gate.module.weight), dtype=dtype))
         elif op == "fused_experts":
-            ids = torch.arange(self.layer.top_k, dtype=torch.int32, device=x.device).repeat(len(x), 1)
-            self.fused_experts(x, torch.zeros_like(ids), ids)
+            ids = torch.arange(self.layer.config.experts_per_token, dtype=torch.int32, device=x.device)
+            self.fused_experts(x, x.new_zeros(len(x), len(ids)), ids.repeat(len(x), 1))
         else:
             getattr(self, op)(x)

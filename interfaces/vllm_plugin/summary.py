@@ -2,8 +2,12 @@
 
 import itertools
 import re
+from typing import NamedTuple
 
-from pypto_moe.interfaces.vllm_plugin.plan import Replacement
+
+class Outcome(NamedTuple):
+    ops: tuple[str, ...]
+    notes: tuple[str, ...]
 
 
 def _layers(names: list[str]) -> str:
@@ -17,11 +21,11 @@ def _layers(names: list[str]) -> str:
     return f"{'layers' if len(numbers) > 1 else 'layer'} {', '.join(spans)}"
 
 
-def summary(plans: dict[str, Replacement]) -> str:
-    replaced = sum(bool(plan.ops) for plan in plans.values())
-    lines = [f"pypto-moe replaces {replaced} of {len(plans)} MoE layers"]
-    for plan in dict.fromkeys(plans.values()):
-        names = [name for name in plans if plans[name] == plan]
-        lines.append(f"  {_layers(names)}: {', '.join(plan.ops) or 'stock'}")
-        lines.extend(f"    {note}" for note in plan.notes)
+def summary(outcomes: dict[str, Outcome]) -> str:
+    replaced = sum(bool(outcome.ops) for outcome in outcomes.values())
+    lines = [f"pypto-moe replaces {replaced} of {len(outcomes)} MoE layers"]
+    for outcome in dict.fromkeys(outcomes.values()):
+        names = [name for name in outcomes if outcomes[name] == outcome]
+        lines.append(f"  {_layers(names)}: {', '.join(outcome.ops) or 'stock'}")
+        lines.extend(f"    {note}" for note in outcome.notes)
     return "\n".join(lines)

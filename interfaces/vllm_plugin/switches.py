@@ -9,23 +9,32 @@ DEFAULT_OPS = ("moe_fusion", *SEPARATE_OPS)
 OPS = (*DEFAULT_OPS, "fused_experts")
 
 
+def _words(text: str) -> list[str]:
+    return text.lower().replace(",", " ").split()
+
+
+def measures(text: str) -> bool:
+    """Whether our ops serve only the batches where they are timed faster than the stock ones."""
+    return "auto" in _words(text)
+
+
 def parse(text: str) -> tuple[str, ...]:
-    """The ops that a value such as `1`, `gate,select_experts` or `1,fused_experts,-moe_fusion` turns on."""
-    words = text.lower().replace(",", " ").split()
+    """The ops that a value such as `auto`, `gate,select_experts` or `1,fused_experts,-moe_fusion` turns on."""
+    words = _words(text)
     if words in ([], ["0"], ["false"], ["off"]):
         return ()
     added: set[str] = set()
     removed: set[str] = set()
     for word in words:
         name = word.removeprefix("-")
-        if word in ("1", "true", "on"):
+        if word in ("auto", "1", "true", "on"):
             added.update(DEFAULT_OPS)
         elif name in OPS:
             (added if word == name else removed).add(name)
         else:
-            hint = "".join(f" Did you mean {op}?" for op in difflib.get_close_matches(name, OPS, n=1))
+            hint = "".join(f" Did you mean {op}?" for op in difflib.get_close_matches(name, (*OPS, "auto"), n=1))
             raise ValueError(
-                f"{VARIABLE} must be 0, or a comma-separated list of 1 (the default ops), op names and op names "
-                f"after a minus, got {word!r}. The ops are {', '.join(OPS)}.{hint}"
+                f"{VARIABLE} must be 0, or a comma-separated list of auto or 1 (the default ops), op names and "
+                f"op names after a minus, got {word!r}. The ops are {', '.join(OPS)}.{hint}"
             )
     return tuple(op for op in OPS if op in (added or DEFAULT_OPS) and op not in removed)

@@ -1,101 +1,97 @@
-"""Puts our ops into one loaded MoE block.
+"""Puts our ops into one loaded MoE layer, and keeps the stock ones at hand.
 
-The exchange of tokens between ranks, the sum of the shared and routed results and its all-reduce stay vLLM-Ascend's.
+The layer's own code still runs, less the steps that we have done. So the exchange of tokens between ranks, the
+scaling and the sum of the shared and routed results, and their all-reduce stay vLLM-Ascend's.
 """
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.distributed import tensor_model_parallel_all_reduce
-from vllm_ascend.ascend_forward_context import _EXTRA_CTX, MoECommType
-from vllm_ascend.ops.fused_moe import experts_selector
-from vllm_ascend.ops.fused_moe.moe_comm_method import FusedExpertsResult
-from vllm_ascend.ops.fused_moe.moe_runtime_args import build_fused_experts_input
-from vllm_ascend.utils import shared_expert_dp_enabled
+from vllm.distributed import get_tp_group
+from vllm.forward_context import get_forward_context
 
-from pypto_moe.interfaces.vllm_plugin.ops import BoundOps
+import pypto_moe
+from pypto_moe.interfaces.vllm_plugin.layer import Layer, Steps, swapped
+from pypto_moe.interfaces.vllm_plugin.layout import Layout
+from pypto_moe.interfaces.vllm_plugin.plan import Plan
+from pypto_moe.interfaces.vllm_plugin.probing import random_tokens
 
-ROUTING_OPTIONS = (
-    "top_k",
-    "use_grouped_topk",
-    "renormalize",
-    "topk_group",
-    "num_expert_group",
-    "scoring_func",
-    "routed_scaling_factor",
-    "e_score_correction_bias",
-    "num_experts",
-)
+STOCK = "stock"
 
 
-class Chosen(NamedTuple):
-    """`moe_fusion`'s routing. It travels in place of the logits, which the layouts that allow it leave untouched."""
-
-    weights: Tensor
-    ids: Tensor
-
-
-def _all_gathers() -> bool:
-    return bool(_EXTRA_CTX.moe_comm_type == MoECommType.ALLGATHER)
+def _described(value: Any) -> Any:
+    return (value.dtype, *value.shape) if isinstance(value, Tensor) else value
 
 
 class Takeover:
-    def __init__(self, block: Any, ops: tuple[str, ...]) -> None:
-        layer = block.experts
-        self.block, self.ops, self.ours = block, ops, BoundOps(block)
-        self.moves_gate = "moe_fusion" in ops or "gate" in ops
+    def __init__(self, name: str, layer: Layer, plan: Plan, layout: Layout) -> None:
+        self.name, self.layer, self.layout = name, layer, layout
+        self.ops, self.bound, self.notes = plan
+        self.ways = tuple(self.bound)
+        # The way for a batch, by its tokens and its graph mode. It must be the same on every rank.
+        self.choose: Callable[[int, str], str] = lambda tokens, graph_mode: self.ways[0]
+        self.kind = self._kind()
+        self.gate = self.bound["ours"].stock_gate
+        self.moves_gate = layer.own_gate is None and not {"moe_fusion", "gate"}.isdisjoint(self.ops)
         if self.moves_gate:
-            # From here the gate runs inside vLLM's MoE operator, which torch.compile does not look into.
-            block.forward = lambda hidden_states: layer(hidden_states, hidden_states)
-        self.stock_forward, layer.runner.forward_impl = layer.runner.forward_impl, self.forward
-        layer.quant_method.apply = self.routed_experts
+            self.gate.silence()
+        layer.install(self._steps)
 
-    def forward(self, layer: Any, x: Tensor, logits: Tensor, shared_input: Tensor | None) -> Any:
-        """Everything inside vLLM's MoE operator: the routed result, after the shared one if there is one."""
-        if "moe_fusion" in self.ops and _all_gathers():
-            weights, ids, shared = self.ours.moe_fusion(x)
-            return shared, layer.forward_impl(x, Chosen(weights, ids))
-        if self.moves_gate:
-            logits = self.gate(x)
-        if "ffn_shared_expert_quant" not in self.ops:
-            return self.stock_forward(layer, x, logits, shared_input)
-        shared = self.ours.ffn_shared_expert_quant(x)
-        if not _all_gathers() and not shared_expert_dp_enabled():
-            # These exchanges return complete routed sums, so no all-reduce follows that would complete ours.
-            shared = tensor_model_parallel_all_reduce(shared)
-        return shared, layer.forward_impl(x, logits)
+    def _kind(self) -> str:
+        """Layers of one kind run the same kernels, and the same stock ops."""
+        layer, deepest = self.layer, self.bound[self.ways[-1]]
+        modules = filter(None, (deepest.stock_gate.module, layer.shared, layer.experts))
+        weights = [_described(weight) for module in modules for weight in module.parameters()]
+        routing = None if any(layer.routing_obstacles().values()) else [*map(_described, layer.routing().values())]
+        return str((self.ops, self.ways, deepest.routes, deepest.shared and deepest.shared.swiglu, routing, weights))
 
-    def gate(self, x: Tensor) -> Tensor:
-        if "gate" in self.ops:
-            return self.ours.gate(x)
-        stock = self.block.gate
-        return stock(x.float()) if isinstance(stock, torch.nn.Linear) else stock(x)[0]
+    def _steps(self, x: Tensor) -> Steps:
+        way = STOCK
+        if self.ops:
+            way = self.choose(self.layout.release.batch_tokens(), get_forward_context().cudagraph_runtime_mode.name)
+        steps = Steps() if way == STOCK else self.bound[way].steps(self.ops, x)
+        return steps._replace(logits=self.gate(x)) if self.moves_gate and steps.logits is None else steps
 
-    def route(self, x: Tensor, logits: Tensor | Chosen, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        if isinstance(logits, Chosen):
-            return logits
-        if "select_experts" in self.ops:
-            return self.ours.select_experts(logits)
-        return experts_selector.select_experts(x, logits, **{name: options[name] for name in ROUTING_OPTIONS})
+    def decline(self, reason: str) -> None:
+        """Run the stock ops from now on. The gate stays where it is, since graphs may have been compiled."""
+        self.ops, self.notes = (), [reason]
 
-    def routed_experts(self, layer: Any, x: Tensor, router_logits: Tensor | Chosen, **options: Any) -> Any:
-        """Top-k and the routed experts, for the tokens that the exchange has brought to this rank."""
-        weights, ids = self.route(x, router_logits, options)
-        if options["enable_force_load_balance"]:  # a profile run's equal tokens would all go to one rank
-            ids = torch.rand(len(ids), layer.logical_num_experts, device=ids.device).topk(layer.top_k).indices.int()
-        if "fused_experts" in self.ops and _all_gathers():
-            return FusedExpertsResult(routed_out=self.ours.fused_experts(x, weights, ids))
-        inputs = build_fused_experts_input(
-            hidden_states=x,
-            topk_weights=weights.to(layer.params_dtype),
-            topk_ids=ids,
-            w1=[layer.w13_weight],
-            w1_scale=[layer.w13_weight_scale_fp32],
-            w2=[layer.w2_weight],
-            w2_scale=[layer.w2_weight_scale],
-            quant_type=layer.quant_type,
-            dynamic_eplb=False,
-            **{name: options[name] for name in ("expert_map", "mc2_mask", "pertoken_scale", "activation")},
-        )
-        return _EXTRA_CTX.moe_comm_method.fused_experts(fused_experts_input=inputs)
+    def example(self, tokens: int) -> Tensor:
+        return random_tokens(self.layer, tokens, self.layer.config.hidden_dim)
+
+    def batch(self, tokens: int) -> Any:
+        """The forward context for `call`."""
+        return self.layout.forward_context(tokens)
+
+    def call(self, x: Tensor, way: str) -> Tensor:
+        """The whole layer on a batch, of which sequence parallelism leaves this rank a share. Every rank must call."""
+        if self.layout.sequence_parallel:
+            group = get_tp_group()
+            x = torch.nn.functional.pad(x, (0, 0, 0, -len(x) % group.world_size))
+            x = x.chunk(group.world_size)[group.rank_in_group]
+        with swapped(vars(self), "choose", lambda tokens, graph_mode: way):
+            return self.layer(x.clone())  # the stock layer may free its input
+
+    @torch.inference_mode()
+    def run(self, x: Tensor, way: str) -> Tensor:
+        with self.batch(len(x)):
+            return self.call(x, way)
+
+    @torch.inference_mode()
+    def rehearse(self, tokens: int, way: str) -> None:
+        """Only our launches for such a batch, with no exchange between ranks."""
+        for op in self.ops:
+            for count in self.layout.tokens_seen(op, tokens):
+                self.bound[way].rehearse(self.ops, op, self.example(count))
+
+    @torch.inference_mode()
+    def warm_up(self, batches: Iterable[int], way: str) -> None:
+        """Compile each kernel for every batch up to the largest of these, with no exchange between ranks."""
+        batches = list(batches)
+        for op in self.ops:
+            counts = {count for batch in batches for count in self.layout.tokens_seen(op, batch)}
+            rehearse = functools.partial(self.bound[way].rehearse, self.ops, op)
+            pypto_moe.warmup(rehearse, self.example(1), max_tokens=max(counts), tokens=counts)

@@ -1,0 +1,79 @@
+"""What the plugin needs of one stock MoE layer. Each module in `releases` provides it in that release's names."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+Reasons = dict[str, Any]  # each reason, and whether it applies
+_ABSENT = object()
+
+
+def first(reasons: Reasons) -> str | None:
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+@contextlib.contextmanager
+def swapped(names: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+    """Give a name another value for a while. In an object's `vars`, it hides the method of that name."""
+    before, names[name] = names.get(name, _ABSENT), value
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            del names[name]
+        else:
+            names[name] = before
+
+
+class Steps(NamedTuple):
+    """The steps of one call that the layer is not to run itself."""
+
+    logits: Tensor | None = None
+    shared: Tensor | None = None  # this rank's part of the shared expert's result
+    route: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None  # logits -> weights, ids
+    experts: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # x, weights, ids -> result, after an all-gather
+
+
+class Layer(abc.ABC):
+    module: Any  # what the block calls
+    config: Any  # vLLM's FusedMoEConfig
+    experts: Any  # holds the routed experts' weights
+    expert_map: Tensor | None
+    own_gate: Any  # the gate, if the layer runs it. Otherwise the block does
+    shared: Any  # the shared expert, if there is one
+    sequence_parallel: bool  # each tensor-parallel rank brings its share of a batch
+
+    @abc.abstractmethod
+    def obstacles(self) -> Reasons:
+        """To any op of ours."""
+
+    @abc.abstractmethod
+    def routing_obstacles(self) -> Reasons:
+        """To our top-k."""
+
+    @abc.abstractmethod
+    def shared_obstacles(self) -> Reasons:
+        """To our shared expert."""
+
+    @abc.abstractmethod
+    def shared_advantages(self) -> Reasons:
+        """What the stock shared expert does that one launch with the gate would give up."""
+
+    @abc.abstractmethod
+    def expert_obstacles(self) -> Reasons:
+        """To our routed experts."""
+
+    @abc.abstractmethod
+    def routing(self) -> dict[str, Any]:
+        """The keywords that make `select_experts` do what the stock top-k would do now."""
+
+    @abc.abstractmethod
+    def install(self, choose_steps: Callable[[Tensor], Steps]) -> None:
+        """Ask for the steps at each call, inside vLLM's MoE operator, which torch.compile does not look into."""
+
+    @abc.abstractmethod
+    def __call__(self, x: Tensor) -> Tensor:
+        """Call the layer as its block would, once the gate has moved."""

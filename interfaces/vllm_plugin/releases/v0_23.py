@@ -1,0 +1,159 @@
+"""The private names of vllm-ascend 0.23.0. Its layer is `AscendFusedMoE`, whose quantisation method runs the top-k."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.forward_context import get_forward_context
+from vllm_ascend.ascend_config import get_ascend_config
+from vllm_ascend.ascend_forward_context import (
+    _EXTRA_CTX,
+    MoECommType,
+    select_moe_comm_method,
+    set_ascend_forward_context,
+)
+from vllm_ascend.ops.fused_moe import experts_selector
+from vllm_ascend.ops.fused_moe.fused_moe import AscendFusedMoE
+from vllm_ascend.ops.fused_moe.moe_comm_method import FusedExpertsResult
+from vllm_ascend.quantization.quant_type import QuantType
+from vllm_ascend.utils import enable_sp, enable_sp_by_pass, is_310p, shared_expert_dp_enabled
+
+from pypto_moe.interfaces.vllm_plugin.layer import Layer, Reasons, Steps, swapped
+
+VERSION = "0.23.0"
+MODULE = AscendFusedMoE
+
+
+def obstacles() -> Reasons:
+    ascend = get_ascend_config()
+    return {
+        "PyPTO does not run on a 310P": is_310p(),
+        "mix_placement is on": ascend.mix_placement,
+        "multistream_overlap_gate is on": ascend.multistream_overlap_gate,
+        "weight prefetch is on": ascend.weight_prefetch_config.enabled,
+        "xlite is on": ascend.xlite_graph_config.enabled,
+    }
+
+
+def all_gathers(config: Any, tokens: int) -> bool:
+    """Whether a batch of this size travels by all-gather, rather than by MC2 or all-to-all."""
+    return bool(select_moe_comm_method(tokens, config) == MoECommType.ALLGATHER)
+
+
+def batch_tokens() -> int:
+    """The size of the present batch: the largest among the data-parallel ranks."""
+    return int(_EXTRA_CTX.max_tokens_across_dp)
+
+
+@contextlib.contextmanager
+def forward_context(config: Any, tokens: int, tokens_across_dp: Tensor) -> Iterator[None]:
+    input_ids = torch.zeros(tokens, dtype=torch.int32, device=config.device_config.device)  # for hash routing
+    with set_ascend_forward_context(
+        None, config, tokens, tokens_across_dp, max_tokens_across_pcp=tokens, input_ids=input_ids
+    ):
+        yield
+
+
+class StockLayer(Layer):
+    def __init__(self, module: Any) -> None:
+        self.module = self.experts = module
+        self.config, self.expert_map, self.shared = module.moe_config, module._expert_map, module._shared_experts
+        self.own_gate = module.gate if module.is_internal_router else None
+        self.sequence_parallel = bool(module.is_sequence_parallel or enable_sp() or enable_sp_by_pass())
+
+    def obstacles(self) -> Reasons:
+        return {"the experts work on a projection of the hidden states": self.module._routed_input_transform}
+
+    def routing_obstacles(self) -> Reasons:
+        layer = self.module
+        is_one_op = experts_selector.check_npu_moe_gating_top_k(
+            torch.empty(0, layer.hidden_size),
+            layer.top_k,
+            layer.renormalize,
+            layer.topk_group,
+            layer.num_expert_group,
+            layer.scoring_func,
+            layer.custom_routing_function,
+        )
+        return {
+            "the routing is custom": not is_one_op or (layer.scoring_func == "sqrtsoftplus" and not layer.renormalize),
+            "it routes by token id": layer.tid2eid is not None,
+        }
+
+    def shared_obstacles(self) -> Reasons:
+        is_gated = getattr(self.shared, "expert_gate", None) is not None
+        is_int8 = hasattr(self.shared.down_proj, "weight_scale")
+        skips_gate = is_int8 and self.module.quant_type in (QuantType.W8A8, QuantType.W4A8)
+        return {"this release drops the gate of a quantised shared expert, and we would not": is_gated and skips_gate}
+
+    def shared_advantages(self) -> Reasons:
+        return {"it overlaps the routed experts on a second stream": self.module.multistream_overlap_shared_expert}
+
+    def expert_obstacles(self) -> Reasons:
+        layer = self.module
+        return {
+            "the experts are not W8A8_DYNAMIC": layer.quant_type != QuantType.W8A8,
+            "experts are balanced among ranks": layer.log2phy is not None,
+            "the activation is not plain SwiGLU": layer.activation.value != "silu" or layer.swiglu_limit,
+            "the routing weights apply to the input": layer.apply_router_weight_on_input,
+        }
+
+    def routing(self) -> dict[str, Any]:
+        layer = self.module
+        return {
+            "top_k": layer.top_k,
+            "renormalize": layer.renormalize,
+            "topk_group": layer.topk_group,
+            "num_expert_group": layer.num_expert_group,
+            "e_score_correction_bias": layer.e_score_correction_bias,
+            "scoring_func": layer.scoring_func,
+            "group_score": "top2_sum",  # as the stock op, with or without a bias
+            # The stock op applies it here too, and nothing after it does. `routed_scaling_factor` reads 1.
+            "routed_scaling_factor": layer._original_routed_scaling_factor,
+        }
+
+    def install(self, choose_steps: Callable[[Tensor], Steps]) -> None:
+        stock = self.module.runner.forward_impl
+
+        def forward_impl(layer: Any, x: Tensor, logits: Tensor, shared_input: Tensor | None) -> Any:
+            steps = choose_steps(x)
+            with contextlib.ExitStack() as stack:
+                for swap in self._swaps(steps):
+                    stack.enter_context(swapped(*swap))
+                return stock(layer, x, logits if steps.logits is None else steps.logits, shared_input)
+
+        self.module.runner.forward_impl = forward_impl
+
+    def _swaps(self, steps: Steps) -> Iterator[tuple[dict[str, Any], str, Any]]:
+        logits, shared, route, experts = steps
+        if logits is not None:
+            yield vars(self.module), "use_overlapped", False  # hides the layer's own gate
+        if shared is not None:
+            yield vars(self.module), "_forward_shared_experts", lambda x, events: _completed(shared)
+        if route:
+            yield (
+                vars(experts_selector),  # every quantisation method's top-k ends here
+                "_select_experts_with_fusion_ops",
+                lambda router_logits, **options: route(router_logits),
+            )
+        if experts and _EXTRA_CTX.moe_comm_type == MoECommType.ALLGATHER:
+
+            def fused_experts(fused_experts_input: Any) -> Any:
+                given = fused_experts_input
+                return FusedExpertsResult(experts(given.hidden_states, given.topk_weights, given.topk_ids))
+
+            yield vars(_EXTRA_CTX.moe_comm_method), "fused_experts", fused_experts
+
+    def __call__(self, x: Tensor) -> Tensor:
+        get_forward_context().all_moe_layers = None  # or, before torch 2.11, vLLM finds a layer by counting calls
+        return self.module(x, x)
+
+
+def _completed(shared: Tensor) -> Tensor:
+    """MC2 and all-to-all return complete routed sums, so no all-reduce follows that would complete the shared one."""
+    if _EXTRA_CTX.moe_comm_type == MoECommType.ALLGATHER or shared_expert_dp_enabled():
+        return shared
+    return tensor_model_parallel_all_reduce(shared)
