@@ -5,19 +5,15 @@ from importlib import metadata
 import pytest
 import torch
 
+from harness import RELEASE
 from harness.checkpoints import checkpoint, clear_tokens
-from harness.server import serve
-
-
-def summary(server):
-    (record,) = server.log
-    return record.getMessage()
+from harness.server import Runner, serve
+from pypto_moe.tools.workloads.accuracy import STOCK_FFN_TOLERANCE, row_error
 
 
 def assert_stock(server, reason):
-    assert reason in summary(server)
-    assert "forward" not in vars(server.block)
-    assert all("apply" not in vars(getattr(module, "quant_method", module)) for module in server.block.modules())
+    assert reason in server.summary()
+    assert not (server.deployment and server.deployment.takeovers) and "forward" not in vars(server.block.gate)
 
 
 @pytest.mark.parametrize("value", ["", "0"])
@@ -25,30 +21,95 @@ def test_off(value):
     model = checkpoint("glm4_moe")
     server = serve(model, value)
     server(clear_tokens(model.block, 3))
-    assert server.log == [] and server.kernels == []
+    assert server.summary() == "" and server.kernels == []
 
 
 def test_one_summary_names_the_layers():
     server = serve(checkpoint("glm4_moe", num_hidden_layers=4), "1")
-    assert summary(server) == "pypto-moe replaces 3 of 3 MoE layers\n  layers 1-3: moe_fusion"
+    assert server.summary() == "pypto-moe replaces 3 of 3 MoE layers\n  layers 1-3: moe_fusion"
 
 
-def test_another_version(monkeypatch):
+@pytest.mark.parametrize(
+    ("package", "version", "reason"),
+    [
+        ("vllm-ascend", "0.24.0rc1", "supports vllm-ascend 0.23.0 and 0.35.0rc1, not 0.24.0rc1"),
+        ("vllm", "0.34.0", f"supports vllm-ascend {RELEASE} with vllm {metadata.version('vllm')}, not 0.34.0"),
+    ],
+)
+def test_another_version(monkeypatch, package, version, reason):
     real = metadata.version
-    monkeypatch.setattr(metadata, "version", lambda name: "0.24.0rc1" if name == "vllm-ascend" else real(name))
-    assert_stock(serve(checkpoint("glm4_moe"), "1"), "supports vllm-ascend 0.23.0, not 0.24.0rc1")
+    monkeypatch.setattr(metadata, "version", lambda name: version if name == package else real(name))
+    assert_stock(serve(checkpoint("glm4_moe"), "1"), reason)
 
 
 def test_lora():
     assert_stock(serve(checkpoint("glm4_moe"), "1", enable_lora=True), "LoRA is on")
 
 
-def test_another_quantisation():
-    assert_stock(serve(checkpoint("glm4_moe", quantized=()), "1"), "not W8A8_DYNAMIC")
+def test_our_experts_need_w8a8():
+    server = serve(checkpoint("glm4_moe", "W4A8_DYNAMIC"), "1,fused_experts")
+    assert server.summary().endswith("moe_fusion\n    not fused_experts: the experts are not W8A8_DYNAMIC")
 
 
-def test_a_16_bit_shared_expert_stays_stock():
-    model = checkpoint("glm4_moe", quantized=(".experts.",))
-    server = serve(model, "1")
-    assert torch.isfinite(server(clear_tokens(model.block, 3))).all() and server.kernels == ["gate", "select_experts"]
-    assert "not moe_fusion: the shared expert uses AscendUnquantizedLinearMethod" in summary(server)
+def test_a_declined_layer_is_stock_again():
+    model = checkpoint("glm4_moe")
+    x = clear_tokens(model.block, 3)
+    stock, server = serve(model, "")(x), serve(model, "1")
+    server.deployment.takeovers[0].decline("it was slower")
+    assert server(x).equal(stock) and server.kernels == []
+    assert server.summary() == "pypto-moe replaces 0 of 1 MoE layers\n  layer 1: stock\n    it was slower"
+
+
+def _logits(block, x):
+    logits = block.gate(x.float())
+    return logits[0] if isinstance(logits, tuple) else logits
+
+
+def with_forward(forward):
+    def change(block):
+        block.__class__ = type("NewBlock", (type(block),), {"forward": forward})
+
+    return change
+
+
+def biased_gate(block):
+    block.gate.bias = torch.nn.Parameter(torch.linspace(-0.1, 0.1, 16))
+
+
+def other_activation(block):
+    block.shared_experts.act_fn.forward = lambda x: torch.nn.functional.gelu(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1]
+
+
+def hidden_clamp(block):
+    activation = block.shared_experts.act_fn
+    activation.forward = lambda x, forward=activation.forward: forward(x.clamp(max=10))
+
+
+NOT_STRAIGHT = "NewBlock does not take its logits straight from a floating-point gate"
+CHANGES = {  # to GLM's block, and what the summary then says
+    "new class": (with_forward(lambda self, x: 2 * self.experts(x, _logits(self, x))), "layer 1: moe_fusion"),
+    "scaled logits": (with_forward(lambda self, x: self.experts(x, 2 * _logits(self, x))), NOT_STRAIGHT),
+    "other input": (with_forward(lambda self, x: self.experts(x, _logits(self, x.relu()))), NOT_STRAIGHT),
+    "logits used twice": (
+        with_forward(lambda self, x: self.experts(x, logits := _logits(self, x)) * logits[:, :1]),
+        NOT_STRAIGHT,
+    ),
+    "biased gate": (biased_gate, "the gate is not a plain product with its weight"),
+    "other activation": (other_activation, "the shared expert stays stock: its activation is not SwiGLU"),
+    "hidden clamp": (hidden_clamp, "the shared expert stays stock: its activation is not SwiGLU"),
+}
+
+
+@pytest.mark.parametrize("case", CHANGES)
+def test_a_block_is_judged_by_what_it_computes(case):
+    class Changed(Runner):
+        def load_model(self):
+            super().load_model()
+            change(self.model.model.layers[-1].mlp)
+
+    (change, verdict), model = CHANGES[case], checkpoint("glm4_moe", shared="FLOAT")
+    x = clear_tokens(model.block, 3)
+    stock, server = serve(model, "", runner=Changed)(x), serve(model, "1", runner=Changed)
+    assert verdict in server.summary()
+    assert row_error(server(x), stock) < STOCK_FFN_TOLERANCE
+    assert server.kernels == (["moe_fusion"] if "moe_fusion" in server.summary() else [])

@@ -25,9 +25,8 @@ LINEARS = "w13", "w13_scale", "w2", "w2_scale"
         ("glm4_moe", "select_experts", ["select_experts"]),
         ("glm4_moe", "ffn_shared_expert_quant", ["ffn_shared_expert_quant"]),
         ("glm4_moe", "fused_experts", ["experts_plan", "experts_sorted"]),
-        ("deepseek_v3", "1", ["moe_fusion"]),
         ("deepseek_v3", "1,-moe_fusion", SEPARATE),
-        ("qwen3_moe", "1", ["gate", "select_experts"]),
+        ("qwen3_moe", "1,-moe_fusion", ["gate", "select_experts"]),
         ("qwen3_moe", "select_experts,fused_experts", ["select_experts", "experts_plan", "experts_sorted"]),
     ],
 )
@@ -59,8 +58,10 @@ def test_kernels_read_the_loaded_weights():
     assert {experts.tensors[name].data_ptr() for name in LINEARS} <= loaded
 
 
-def test_compiles_as_one_graph():
-    model = checkpoint("glm4_moe")
+@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3"])
+def test_compiles_as_one_graph(family):
+    model = checkpoint(family)
+    torch.compiler.reset()
     server, x = serve(model, "1"), clear_tokens(model.block, 3)
     eager = server(x)
     assert torch.equal(server(x, block=torch.compile(server.block, fullgraph=True, backend="eager")), eager)

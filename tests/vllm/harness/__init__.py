@@ -1,7 +1,9 @@
 """Runs the official vllm and vllm-ascend on the CPU. Importing this package sets the process up for that."""
 
+import importlib
 import os
 import tempfile
+from importlib import metadata
 
 scratch = tempfile.TemporaryDirectory(prefix="pypto-moe-vllm-")
 
@@ -17,8 +19,11 @@ os.environ.update(
     VLLM_PLUGINS="pypto_moe",  # and so not the Ascend platform, which `host` adapts
 )
 
-from harness import leaf_ops  # noqa: E402
+from harness import npu  # noqa: E402
 
-leaf_ops.install()
+npu.install()
 
 from harness import host  # noqa: E402, F401
+
+RELEASE = metadata.version("vllm-ascend")
+release = importlib.import_module({"0.23.0": "harness.v0_23", "0.35.0rc1": "harness.v0_35"}[RELEASE])

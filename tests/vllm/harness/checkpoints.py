@@ -1,4 +1,4 @@
-"""Small W8A8 checkpoints in ModelSlim's format, each with the transformers block that holds the same numbers."""
+"""Small checkpoints in ModelSlim's format, each with the transformers block that holds the same numbers."""
 
 import functools
 import json
@@ -9,9 +9,48 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import save_file
 
-from harness import scratch
+from harness import release, scratch
 from pypto_moe import quantize_per_channel
-from support.hf_models import small_model
+from support import hf_models
+
+hf_models.FAMILIES.setdefault("minimax_m2", {"num_local_experts": 16, "head_dim": 32})
+hf_models.FAMILIES.setdefault("qwen2_moe", {"num_experts": 16, "shared_expert_intermediate_size": 128})
+
+DEEPSEEK = {"architectures": ["DeepseekV3ForCausalLM"], "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+ONE_GROUP = {"n_group": 1, "topk_group": 1}
+V4 = DEEPSEEK | {"guest_block": f"{release.DEEPSEEK_V4}:DeepseekV4MoE", "scoring_func": "sqrtsoftplus"}
+V4 |= {"swiglu_limit": 1.0, "num_hash_layers": 0}  # a limit that tokens of unit size reach
+
+
+class Family(NamedTuple):
+    source: str  # the transformers model that gives the weights
+    sizes: dict  # changes to its config
+    published: dict  # what only vLLM reads in the config
+    is_same_maths: bool = True
+
+
+FAMILIES = {
+    "glm4_moe": Family("glm4_moe", {}, {}),
+    "glm5": Family("deepseek_v3", ONE_GROUP, DEEPSEEK | {"moe_router_dtype": "float32"}),  # DeepSeek's block
+    "deepseek_v3": Family("deepseek_v3", {}, DEEPSEEK),
+    "deepseek_v4": Family("deepseek_v3", ONE_GROUP, V4, is_same_maths=False),
+    "deepseek_v4_hashed": Family("deepseek_v3", ONE_GROUP, V4 | {"num_hash_layers": 2}, is_same_maths=False),
+    "kimi_k2": Family("deepseek_v3", ONE_GROUP | {"n_routed_experts": 24, "routed_scaling_factor": 2.827}, DEEPSEEK),
+    "qwen3_moe": Family("qwen3_moe", {}, {}),
+    "qwen3_5": Family(
+        "qwen2_moe",
+        {},
+        {
+            "architectures": ["Qwen3MoeForCausalLM"],
+            "model_type": "qwen3_moe",
+            "guest_block": "vllm.model_executor.models.qwen3_next:Qwen3NextSparseMoeBlock",
+        },
+    ),
+    "minimax_m2": Family(
+        "minimax_m2", {"intermediate_size": 128}, {"use_routing_bias": True, "scoring_func": "sigmoid"}
+    ),
+}
+MINIMAX_NAMES = {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 
 class Checkpoint(NamedTuple):
@@ -32,34 +71,64 @@ def _weights(model):
             yield name, tensor
 
 
+def _w8a8(name, weight):
+    """The checkpoint's tensors for a weight, which is rounded in place."""
+    integers, scale = quantize_per_channel(weight.T)
+    integers, scale = integers.T.contiguous(), scale.bfloat16().float()[:, None]
+    weight.copy_(integers * scale)
+    return {name: integers, f"{name}_scale": scale, f"{name}_offset": torch.zeros_like(scale)}
+
+
+def _w4a8(name, weight):
+    """Two output channels share a byte. The bias undoes the 8 that the op takes from x, in parts that ranks can split."""
+    scale = weight.abs().amax(1, keepdim=True) / 7
+    integers = (weight / scale).round().to(torch.int8)
+    weight.copy_(integers * scale)
+    return {
+        name: (integers[::2] & 15) | (integers[1::2] << 4),
+        f"{name}_scale": scale,
+        f"{name}_offset": torch.zeros_like(scale),
+        name.replace("weight", "scale_bias"): 8 * weight.unflatten(1, (16 if "down" in name else 1, -1)).sum(2),
+    }
+
+
+def _renamed(family, entries):
+    for old, new in MINIMAX_NAMES.items() if family == "minimax_m2" else ():
+        entries = {name.replace(old, new): value for name, value in entries.items()}
+    if family == "deepseek_v4_hashed":
+        entries = {name: value for name, value in entries.items() if "e_score" not in name}
+    return entries
+
+
 @functools.cache
-def checkpoint(family, quantized=(".experts.", ".shared_experts."), **changes):
-    """The weights whose names contain one of `quantized` are int8."""
-    model = small_model(family, **changes)
+def checkpoint(family, experts="W8A8_DYNAMIC", shared="W8A8_DYNAMIC", **changes):
+    """`experts` and `shared` are ModelSlim's names for the formats. If both are FLOAT, it is a plain bf16 model."""
+    source, sizes, published, _ = FAMILIES[family]
+    model = hf_models.small_model(source, **sizes | changes)
     tensors, description = {}, {}
     for name, weight in _weights(model):
-        tensors[name], description[name] = weight.clone(), "FLOAT"
-        if any(part in name for part in quantized):
-            integers, scale = quantize_per_channel(weight.T)
-            integers, scale = integers.T.contiguous(), scale.bfloat16().float()[:, None]
-            weight.copy_(integers * scale)
-            tensors |= {name: integers, f"{name}_scale": scale, f"{name}_offset": torch.zeros_like(scale)}
-            description[name] = "W8A8_DYNAMIC"
+        is_shared = ".shared_expert." in name or ".shared_experts." in name
+        description[name] = kind = experts if ".experts." in name else shared if is_shared else "FLOAT"
+        tensors |= {"W8A8_DYNAMIC": _w8a8, "W4A8_DYNAMIC": _w4a8}[kind](name, weight) if kind != "FLOAT" else {
+            name: weight.clone()
+        }
+    if family == "deepseek_v4_hashed":
+        tensors["model.layers.1.mlp.gate.tid2eid"] = torch.rand(64, 16).topk(4).indices.int()
 
     folder = Path(tempfile.mkdtemp(dir=scratch.name))
-    model.config.architectures = [type(model).__name__]
-    if family == "deepseek_v3":  # the published config has these, and transformers implies them
-        model.config.update({"topk_method": "noaux_tc", "scoring_func": "sigmoid"})
-    model.config.save_pretrained(folder)
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "quant_model_description.json").write_text(json.dumps(description))
+    config = model.config.to_diff_dict() | {"architectures": [type(model).__name__]} | published
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(_renamed(family, tensors), folder / "model.safetensors")
+    if (experts, shared) != ("FLOAT", "FLOAT"):
+        description = _renamed(family, description) | {"version": "1.0.0", "group_size": 0}
+        (folder / "quant_model_description.json").write_text(json.dumps(description))
     return Checkpoint(str(folder), model.model.layers[-1].mlp)
 
 
 def clear_tokens(block, count, dtype=torch.bfloat16):
     """Hidden states whose experts stay the same under far more noise than rounding the logits to bf16 adds."""
     generator = torch.Generator().manual_seed(count)
-    x = torch.randn(8 * count, block.gate.weight.shape[1], generator=generator).to(dtype)
+    x = torch.randn(8 * count + 16, block.gate.weight.shape[1], generator=generator).to(dtype)
     noise = 0.02 * torch.randn(16, *x.shape, generator=generator)
     results = block(x.float() + noise)
     steady = ((results - results[0]).norm(dim=-1) < 0.1 * results[0].norm(dim=-1)).all(0)

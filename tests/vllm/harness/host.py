@@ -12,7 +12,7 @@ class HostPlatform(NPUPlatform):
 
     @classmethod
     def pre_register_and_update(cls, parser=None):
-        import vllm_ascend.quantization.modelslim_config  # noqa: F401  registers `--quantization ascend`
+        from vllm_ascend.quantization import AscendModelSlimConfig  # noqa: F401  registers `--quantization ascend`
 
     @classmethod
     def import_kernels(cls):
@@ -23,17 +23,24 @@ class HostPlatform(NPUPlatform):
         return False
 
 
+def _on_host(value):
+    return "cpu" if isinstance(value, str) and value == "npu" else value
+
+
 class HostTorch:
-    """torch, for the two modules that ask for the device "npu" by name."""
+    """torch, for the modules that ask for the device "npu" by name, or for what only an NPU's ops take."""
 
     def __getattr__(self, name):
-        return getattr(torch, name)
+        member = getattr(torch, name)
+        if name not in ("device", "rand", "tensor", "zeros"):
+            return member
+        return lambda *args, **kwargs: member(*map(_on_host, args), **{key: _on_host(kwargs[key]) for key in kwargs})
 
-    def device(self, name):
-        return torch.device("cpu")
-
-    def histc(self, values, **options):  # the CPU's takes no integers
+    def histc(self, values, **options):
         return torch.histc(values.float(), **options).long()
+
+    def mm(self, left, right, out_dtype):
+        return left.to(out_dtype) @ right.to(out_dtype)
 
 
 def register_for_cpu(*args, register=torch_utils.direct_register_custom_op, **options):
@@ -42,10 +49,4 @@ def register_for_cpu(*args, register=torch_utils.direct_register_custom_op, **op
 
 vllm.platforms._current_platform = HostPlatform()
 torch_utils.direct_register_custom_op = register_for_cpu
-
-import vllm_ascend.ops  # noqa: E402, F401  its modules import each other, and only this order works
-from vllm_ascend.ops.fused_moe import token_dispatcher  # noqa: E402
-from vllm_ascend.quantization.methods import w8a8_dynamic  # noqa: E402
-
-token_dispatcher.torch = w8a8_dynamic.torch = HostTorch()
 torch.distributed.ProcessGroupGloo.get_hccl_comm_name = lambda backend, rank: "gloo"

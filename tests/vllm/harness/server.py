@@ -1,23 +1,25 @@
 """One rank of a server: vLLM's plugin loader, configuration and model loader, and vllm-ascend's worker."""
 
 import contextlib
+import inspect
 import logging
 import os
 from unittest import mock
 
 import torch
 import vllm.plugins
+from vllm import envs
 from vllm.config import set_current_vllm_config
-from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initialized, init_distributed_environment
+from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initialized, get_tp_group, init_distributed_environment
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
-from vllm.model_executor.models import deepseek_v2, glm4_moe, qwen3_moe
 from vllm.v1.worker.worker_base import WorkerBase
 from vllm_ascend import ascend_config, ascend_forward_context, utils
 from vllm_ascend.distributed.parallel_state import destroy_ascend_model_parallel, init_ascend_model_parallel
 from vllm_ascend.worker.worker import NPUWorker
 
-from harness import scratch
+from harness import npu, release, scratch
+from harness.models import without_attention
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.cpu import host
 
@@ -34,55 +36,72 @@ class Runner:
     def __init__(self, config):
         self.config = config
         self._dummy_run, self.capture_model = mock.Mock(), mock.Mock(return_value=0)
-        utils.set_weight_prefetch_method(ascend_config.get_ascend_config().weight_prefetch_config)
+        release.prepare_runner()
         ascend_forward_context.set_mc2_tokens_capacity(config, config.scheduler_config.max_num_seqs, 1)
         ascend_forward_context.set_mc2_mask(config, "cpu")
 
     def load_model(self):
-        self.key_of_compiled_graphs = self.config.compute_hash()
-        with (
-            mock.patch.object(glm4_moe, "Glm4MoeAttention", torch.nn.Identity),
-            mock.patch.object(deepseek_v2, "DeepseekV2MLAAttention", torch.nn.Identity),
-            mock.patch.object(qwen3_moe, "Qwen3MoeAttention", torch.nn.Identity),
-        ):
+        self.key_of_compiled_graphs = str(envs.compile_factors())
+        with without_attention(self.config):
             self.model = get_model(vllm_config=self.config)
+        release.after_load(self.model, self.config)
 
     def get_model(self):
         return self.model
 
 
 class Server:
-    def __init__(self, worker, log):
-        self.worker, self.config, self.log = worker, worker.vllm_config, log
-        self.block = worker.get_model().model.layers[-1].mlp
-        self.launches = []
+    def __init__(self, worker, checkpoint, log):
+        self.worker, self.config, self.checkpoint, self.log = worker, worker.vllm_config, checkpoint, log
+        self.deployment = getattr(worker, "pypto_moe", None)
+        layer = worker.get_model().model.layers[-1]
+        self.block = layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
+        self.launches, self.stock_calls = [], []
 
-    def batch(self, num_tokens, **context):
-        return ascend_forward_context.set_ascend_forward_context(None, self.config, num_tokens, **context)
+    def batch(self, tokens, tokens_across_dp=None, real_tokens=None, **context):
+        across = torch.tensor(tokens_across_dp or [tokens] * self.config.parallel_config.data_parallel_size)
+        return release.batch(self.config, tokens, across.int(), real_tokens or tokens, _input_ids(tokens), **context)
 
     def _interpret(self, launch):
         self.launches.append(launch)
         host.interpret(launch)
 
     @torch.inference_mode()
-    def __call__(self, x, num_tokens=None, block=None, **context):
-        """The last MoE block's result. `kernels` then names the kernels of ours that ran."""
-        self.launches = []
-        with self.batch(num_tokens or len(x), **context), dispatch.intercept(self._interpret):
-            return (self.block if block is None else block)(x.clone())
+    def __call__(self, x, block=None, **context):
+        """The last MoE block's result. `kernels` then names our kernels that ran, and `stock_calls` the stock ops."""
+        block, tokens, group = block or self.block, len(x), get_tp_group()
+        if is_share := release.takes_a_share(self.block):
+            x = torch.nn.functional.pad(x, (0, 0, 0, -tokens % group.world_size))
+            x = x.chunk(group.world_size)[group.rank_in_group]
+        takes_ids = "input_ids" in inspect.signature(self.block.forward).parameters
+        self.launches, npu.calls[:] = [], []
+        with self.batch(tokens, **context), dispatch.intercept(self._interpret):
+            result = block(x.clone(), _input_ids(len(x))) if takes_ids else block(x.clone())
+        self.stock_calls = list(npu.calls)
+        return group.all_gather(result, 0)[:tokens] if is_share else result
 
     @property
     def kernels(self):
         return [launch.kernel.name for launch in self.launches]
 
+    def summary(self):
+        """What this rank logs before it captures its graphs."""
+        if self.deployment:
+            self.deployment.log_summary()
+        return "\n".join(record.getMessage() for record in self.log)
 
-@contextlib.contextmanager
+
+def _input_ids(tokens):
+    return torch.arange(tokens, dtype=torch.int32)
+
+
 def plugin_log():
+    """The plugin's records, from now until the next server starts."""
     records = []
     handler = logging.Handler()
     handler.emit = records.append
-    with mock.patch.object(logging.getLogger("vllm.pypto_moe"), "handlers", [handler]):
-        yield records
+    logging.getLogger("vllm.pypto_moe").handlers = [handler]
+    return records
 
 
 @contextlib.contextmanager
@@ -97,17 +116,20 @@ def switched(value):
         yield
 
 
-def _forget_last_server():
+def _forget_last_server(chip):
     destroy_ascend_model_parallel()
     destroy_model_parallel()
     ascend_config.clear_ascend_config()
     ascend_forward_context._mc2_tokens_capacity = None
+    envs.environment_variables.pop("PYPTO_MOE_VLLM", None)
+    torch.npu.get_soc_version = lambda: {"A2": 220, "A3": 250}[chip]
+    release.reset(chip)
 
 
-def serve(checkpoint, switches, ascend=None, runner=Runner, **arguments):
+def serve(checkpoint, switches, ascend=None, runner=Runner, chip="A2", balances=False, **arguments):
     """Load the checkpoint as `PYPTO_MOE_VLLM=switches vllm serve` would. The last server stops working."""
-    _forget_last_server()
-    rank = torch.distributed.get_rank()
+    _forget_last_server(chip)
+    rank, log = torch.distributed.get_rank(), plugin_log()
     arguments = {
         "dtype": "bfloat16",
         "max_model_len": MAX_TOKENS,
@@ -115,9 +137,14 @@ def serve(checkpoint, switches, ascend=None, runner=Runner, **arguments):
         "max_num_seqs": 4,
         "enforce_eager": True,
         "skip_tokenizer_init": True,
+        "distributed_executor_backend": "mp",
         "additional_config": {"ascend_log_path": scratch.name, "enable_cpu_binding": False, **(ascend or {})},
     } | arguments
-    with plugin_log() as log, switched(switches):
+    if balances:
+        release.balance(arguments)
+    if "data_parallel_size" in arguments:
+        arguments["data_parallel_rank"] = rank // arguments.get("tensor_parallel_size", 1)
+    with switched(switches):
         config = EngineArgs(model=checkpoint.path, **arguments).create_engine_config()
         with set_current_vllm_config(config):
             with mock.patch.object(utils, "adapt_patch"):  # these patches bind vLLM to HCCL and Triton
@@ -126,4 +153,4 @@ def serve(checkpoint, switches, ascend=None, runner=Runner, **arguments):
             init_ascend_model_parallel(config.parallel_config)
             worker.model_runner, worker._warm_up_atb = runner(config), mock.Mock()
         worker.load_model()
-    return Server(worker, log)
+    return Server(worker, checkpoint, log)

@@ -1,0 +1,87 @@
+"""Stands in for the torch_npu package, which does not import without CANN."""
+
+import contextlib
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
+
+import torch
+
+from harness import leaf_ops
+from support import stand_in
+
+calls = []  # the name of each stock op as it is called, and whether that was on a second stream
+
+
+class Stream:
+    """CPU ops finish in order, so there is nothing to wait for."""
+
+    entered = []  # noqa: RUF012
+
+    def record_event(self):
+        return object()
+
+    def wait_event(self, event):
+        pass
+
+    def wait_stream(self, stream):
+        pass
+
+
+@contextlib.contextmanager
+def _on(stream):
+    Stream.entered.append(stream)
+    try:
+        yield
+    finally:
+        Stream.entered.pop()
+
+
+def _recorded(name, op):
+    def call(*args, **kwargs):
+        calls.append((name, bool(Stream.entered)))
+        return op(*args, **kwargs)
+
+    return call
+
+
+def module(name, **members):
+    made = sys.modules[name] = ModuleType(name)
+    vars(made).update(members, __spec__=ModuleSpec(name, None))
+    return made
+
+
+def install():
+    torch.Tensor.npu = torch.Tensor.cpu
+    torch.npu = SimpleNamespace(
+        Event=object,
+        ExternalEvent=object,
+        NPUGraph=stand_in.Graph,
+        Stream=Stream,
+        config=SimpleNamespace(),
+        current_device=lambda: "cpu",
+        current_stream=Stream,
+        empty_cache=lambda: None,
+        get_soc_version=lambda: 220,
+        is_available=lambda: False,
+        memory=SimpleNamespace(NPUPluggableAllocator=object),
+        stream=_on,
+    )
+    ops = {name: getattr(torch.ops.npu_stand_in, name) for name in (s.partition("(")[0] for s in stand_in.SCHEMAS)}
+    ops |= {op.__name__: op for op in leaf_ops.TORCH_NPU}
+    module(
+        "torch_npu",
+        _C=SimpleNamespace(_NPUTaskGroupHandle=object),
+        npu=torch.npu,
+        npu_fusion_attention=None,
+        float4_e2m1fn_x2=296,
+        float8_e8m0fnu=293,
+        hifloat8=290,
+        **{name: _recorded(name, op) for name, op in ops.items()},
+    )
+    module("torch_npu.op_plugin.atb._atb_ops", _register_atb_extensions=lambda: None)
+    module("torch_npu.profiler", dynamic_profile=None)
+    module("acl.rt", memcpy=None)
+    for op in leaf_ops.VLLM_ASCEND:
+        setattr(torch.ops._C_ascend, op.__name__, _recorded(op.__name__, op))
+    torch.ops._C_ascend.npu_moe_init_routing_custom = leaf_ops.npu_moe_init_routing_v2

@@ -1,0 +1,71 @@
+"""What the harness needs to know of vllm-ascend 0.35.0rc1."""
+
+import contextlib
+import importlib
+
+import torch
+import vllm_ascend.ops  # its modules import each other, and only this order works
+from vllm.config import CUDAGraphMode, set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm_ascend import _build_info, ascend_forward_context
+from vllm_ascend.device import device_config
+from vllm_ascend.distributed.eplb.eplb_state import AscendEplbState
+from vllm_ascend.ops.fused_moe import gate_linear, moe_comm_method, shared_experts, token_dispatcher
+from vllm_ascend.quantization.methods.w4a8 import w4a8
+from vllm_ascend.quantization.methods.w8a8 import w8a8_dynamic
+
+from harness import npu
+from harness.host import HostTorch
+
+npu.module("vllm.device_allocator.cumem", CuMemAllocator=object)  # it loads CUDA's driver
+npu.module("vllm_ascend.patch.worker.patch_async_output", AscendAsyncOutput=None)
+
+# Of the platform's patches, only those that shape an MoE layer. The others bind vLLM to HCCL, Triton and its front end.
+npu.module("vllm_ascend.patch.platform", __path__=[f"{vllm_ascend.__path__[0]}/patch/platform"])
+npu.module("vllm_ascend.patch.worker", __path__=[f"{vllm_ascend.__path__[0]}/patch/worker"])
+for patch in ("eplb", "fused_moe", "parallel_config"):
+    importlib.import_module(f"vllm_ascend.patch.platform.patch_{patch}")
+for module in (gate_linear, moe_comm_method, shared_experts, token_dispatcher, w4a8, w8a8_dynamic):
+    module.torch = HostTorch()
+
+DEEPSEEK_V4 = "vllm_ascend.models.deepseek_v4.model"
+
+
+def reset(chip):
+    """Forget what the last server left in the modules."""
+    _build_info.__device_type__ = chip
+    device_config.get_device_config.cache_clear()
+
+
+def balance(arguments):
+    arguments["enable_eplb"] = True
+
+
+def prepare_runner():
+    pass
+
+
+def after_load(model, config):
+    """The model runner starts the balancing."""
+    if config.parallel_config.enable_eplb:
+        model.balancing = AscendEplbState(config.parallel_config, torch.device("cpu"))
+        model.balancing.add_model(model, config.model_config)
+
+
+@contextlib.contextmanager
+def batch(config, tokens, tokens_across_dp, real_tokens, input_ids, aclgraph_runtime_mode=CUDAGraphMode.NONE):
+    with (
+        set_current_vllm_config(config),
+        set_forward_context(None, config, tokens, tokens_across_dp, cudagraph_runtime_mode=aclgraph_runtime_mode),
+    ):
+        ascend_forward_context.get_mc2_mask()[real_tokens:] = False
+        yield
+
+
+def takes_a_share(block):
+    """Whether the block is handed this rank's share of a batch. The others split it themselves."""
+    return block.experts.moe_config.is_sequence_parallel and type(block).__name__ == "DeepseekV4MoE"
+
+
+def expert_load(block):
+    return block.experts.router.eplb_state.expert_load_view

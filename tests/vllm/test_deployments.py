@@ -1,0 +1,116 @@
+"""Real processes over gloo on loopback. A factor or an all-reduce that is lost or doubled is far off."""
+
+import pytest
+
+from deployments import A3, ALL, DEPLOYMENTS, DP, EP, GATE, LOGITS, TP
+from harness import RELEASE, release
+from harness.checkpoints import checkpoint
+from harness.comparison import assert_replaces, both_ways, run
+from harness.server import serve
+from pypto_moe.interfaces.vllm_plugin.takeover import STOCK
+from pypto_moe.tools.workloads.accuracy import STOCK_FFN_TOLERANCE, row_error
+
+SEPARATE = ["gate", "ffn_shared_expert_quant", "select_experts"]
+OVERLAP = {"multistream_overlap_shared_expert": True}
+SHARED_DP = {"enable_shared_expert_dp": True}
+FLASHCOMM = {"enable_flashcomm1": True}
+
+
+@pytest.fixture
+def ranks_for(request):
+    def ranks(arguments):
+        return request.getfixturevalue("four_ranks" if arguments.items() >= (DP | TP).items() else "ranks")
+
+    return ranks
+
+
+@pytest.mark.parametrize("name", DEPLOYMENTS)
+def test_one_launch_matches_stock(ranks_for, name):
+    _, arguments, fused, stock_op, family, formats = DEPLOYMENTS[name]
+    results = ranks_for(arguments)(both_ways, family, formats, arguments)
+    assert_replaces(fused, results, family, formats)
+    for _, stock, ours in results:
+        assert stock_op in dict(ours.stock_calls)
+        on_second_stream = [[name for name, is_apart in run.stock_calls if is_apart] for run in (stock, ours)]
+        assert on_second_stream[0] == on_second_stream[1]
+        assert bool(on_second_stream[0]) == name.startswith("overlap")
+
+
+def test_the_recipe_of_the_serving_guide(four_ranks):
+    """0.23 turns FlashComm on with it. 0.35 splits the shared expert's tokens instead, which we leave to `auto`."""
+    results = four_ranks(both_ways, "glm4_moe", (), DP | TP | A3 | {"ascend": SHARED_DP})
+    assert_replaces(LOGITS if RELEASE == "0.23.0" else GATE, results, "glm4_moe")
+
+
+@pytest.mark.parametrize(
+    ("family", "arguments", "steps"),
+    [
+        pytest.param("glm4_moe", TP | EP | A3, LOGITS, id="split-by-mc2"),
+        pytest.param("glm4_moe", TP | EP | {"chip": "A3"}, LOGITS, id="split-by-all-to-all"),
+        pytest.param("glm4_moe", {"data_parallel_size": 2}, LOGITS, id="no-expert-parallelism"),
+        pytest.param("deepseek_v3", TP | EP | A3 | {"ascend": FLASHCOMM | SHARED_DP}, LOGITS, id="flashcomm-mc2"),
+    ],
+)
+def test_other_layouts(ranks, family, arguments, steps):
+    assert_replaces(steps, ranks(both_ways, family, (), arguments), family)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "steps"),
+    [(TP | {"ascend": OVERLAP}, ALL), (TP | EP | A3 | {"ascend": OVERLAP | SHARED_DP}, LOGITS)],
+    ids=["tp", "shared-expert-dp"],
+)
+def test_the_shared_expert_leaves_its_stream_if_chosen(ranks, arguments, steps):
+    results = ranks(both_ways, "glm4_moe", (), arguments, "1", "fused")
+    assert_replaces(steps, results, "glm4_moe")
+    assert not any(is_apart for *_, ours in results for _, is_apart in ours.stock_calls)
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3"])
+def test_the_stock_way_is_the_stock_layer(ranks, family):
+    for _, stock, ours in ranks(both_ways, family, (), TP | EP | A3, "1", STOCK):
+        assert ours.result.equal(stock.result) and (ours.kernels, ours.stock_calls) == ([], stock.stock_calls)
+
+
+@pytest.mark.parametrize(
+    ("switches", "arguments", "steps", "kernels"),
+    [
+        ("1,fused_experts", TP, ALL, ["moe_fusion", "experts_plan", "experts_sorted"]),
+        ("1,fused_experts", DP, LOGITS, ["moe_fusion", "experts_plan", "experts_sorted"]),
+        ("1,fused_experts,-moe_fusion", TP | EP | A3, ALL, SEPARATE),
+    ],
+    ids=["our-experts-tp", "our-experts-dp", "separate-ops"],
+)
+def test_other_switches(ranks, switches, arguments, steps, kernels):
+    assert_replaces(steps, ranks(both_ways, "glm4_moe", (), arguments, switches), "glm4_moe", kernels=kernels)
+
+
+def test_balancing_counts_the_same_load(ranks):
+    def load(switches):
+        server = serve(checkpoint("glm4_moe"), switches, **DEPLOYMENTS["eplb"].arguments)
+        run(server)
+        return release.expert_load(server.block)
+
+    stock, ours = ranks(load, ""), ranks(load, "1")
+    assert sum(counts.sum() for counts in stock) == 10 * 4  # real tokens, and their experts
+    assert [counts.tolist() for counts in ours] == [counts.tolist() for counts in stock]
+
+
+@pytest.mark.parametrize("name", ["tp", "mc2", "sequence_parallel"])
+def test_a_layer_runs_both_ways_outside_a_batch(ranks_for, name):
+    def error():
+        (takeover,) = serve(checkpoint(row.family), "1", **row.arguments).deployment.takeovers
+        x = takeover.example(6)
+        return row_error(takeover.run(x, "ours"), takeover.run(x, STOCK))
+
+    row = DEPLOYMENTS[name]
+    assert all(0 < figure < STOCK_FFN_TOLERANCE for figure in ranks_for(row.arguments)(error))
+
+
+def test_one_rank_of_a_group_logs_the_summary(ranks):
+    first, second = ranks(lambda: serve(checkpoint("glm4_moe"), "1", **TP, **EP, **A3).summary())
+    assert first.splitlines()[1:] == [
+        "  layer 1: moe_fusion",
+        "    the top-k stays stock: tokens travel by MC2 or all-to-all first",
+    ]
+    assert second == ""

@@ -1,0 +1,37 @@
+"""Each family's own MoE block, with its gate, routing and shared expert."""
+
+import pytest
+
+from deployments import A3, ALL, DP, LOGITS, ROUTER, TP
+from harness import RELEASE
+from harness.checkpoints import FAMILIES
+from harness.comparison import assert_replaces, both_ways
+
+STEPS = {"deepseek_v4_hashed": LOGITS, "qwen3_moe": ROUTER, "minimax_m2": ROUTER}
+FORMATS = {"qwen3_5": ("W8A8_DYNAMIC", "FLOAT")}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_alone(family):
+    formats = FORMATS.get(family, ())
+    assert_replaces(STEPS.get(family, ALL), [both_ways(family, formats, {})], family, formats)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_with_data_and_expert_parallelism(ranks, family):
+    formats, steps = FORMATS.get(family, ()), set(STEPS.get(family, ALL)) - {"top-k"}
+    assert_replaces(steps, ranks(both_ways, family, formats, DP | A3), family, formats)
+
+
+def test_a_gated_shared_expert_with_tensor_parallelism(ranks):
+    formats = FORMATS["qwen3_5"]
+    assert_replaces(ALL, ranks(both_ways, "qwen3_5", formats, TP), "qwen3_5", formats)
+
+
+def test_a_quantised_gated_shared_expert():
+    """0.23 leaves its gate out, so there the stock answer is wrong, and we do not change it."""
+    result = _, stock, ours = both_ways("qwen3_5", (), {})
+    if RELEASE == "0.23.0":
+        assert stock.ran - ours.ran == set(ROUTER) and "drops the gate" in ours.summary
+    else:
+        assert_replaces(ALL, [result], "qwen3_5")
