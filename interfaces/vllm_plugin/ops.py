@@ -29,14 +29,17 @@ class BoundOps:
     def moe_fusion(self, x: Tensor) -> Steps:
         weight = self.stock_gate.module.weight
         shared, keywords = (self.shared.weights(), self.shared.keywords()) if self.shared else ((None,) * 4, {})
+        logits = x.new_empty(len(x), len(weight), dtype=torch.float32)
+        if not self.shared and not self.routes:
+            pypto_moe.moe_fusion(weight, x, 1, False, None, None, None, *shared, router_logits_out=logits)
+            return Steps(logits)
         if not self.routes:
             return Steps(*logits_and_shared(weight, x, *shared, **keywords))
         routing = self._routing()
         names = "top_k", "renormalize", "topk_group", "num_expert_group", "e_score_correction_bias"
         leading = [routing.pop(name) for name in names]
         weights, ids, result = pypto_moe.moe_fusion(weight, x, *leading, *shared, **routing, **keywords)
-        unread_logits = x.new_empty(len(x), len(weight), dtype=torch.float32)
-        return Steps(unread_logits, result, lambda logits: (weights, ids))
+        return Steps(logits, result, lambda unwritten_logits: (weights, ids))
 
     def gate(self, x: Tensor) -> Tensor:
         return pypto_moe.gate(x, self.stock_gate.module.weight)

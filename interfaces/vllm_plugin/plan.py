@@ -101,6 +101,8 @@ def plan_layer(block: Any, layer: Layer, wanted: tuple[str, ...], layout: Layout
     ops, ways, notes = _fusion(layer, gate, layout) if "moe_fusion" in wanted else Plan((), {}, [])
     others = [op for op in wanted if op == "fused_experts" or (op in SEPARATE_OPS and not ops)]
     shared, unshared = _shared_expert(layer, gate, layout) if "ffn_shared_expert_quant" in others else (None, None)
+    if shared and "moe_fusion" in wanted:  # only an op asked for in place of the fused one gives up an advantage
+        unshared = first(layer.shared_advantages())
     ways = ways or {"ours": BoundOps(layer, gate, shared, routes=False)}
     obstacles = {
         "select_experts": first(layer.routing_obstacles()),

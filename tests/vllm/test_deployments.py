@@ -7,6 +7,7 @@ from harness import RELEASE, release
 from harness.checkpoints import checkpoint
 from harness.comparison import assert_replaces, both_ways, run
 from harness.server import serve
+from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.vllm_plugin.takeover import STOCK
 from pypto_moe.tools.workloads.accuracy import STOCK_FFN_TOLERANCE, row_error
 
@@ -99,12 +100,15 @@ def test_balancing_counts_the_same_load(ranks):
 @pytest.mark.parametrize("name", ["tp", "mc2", "sequence_parallel"])
 def test_a_layer_runs_both_ways_outside_a_batch(ranks_for, name):
     def error():
-        (takeover,) = serve(checkpoint(row.family), "1", **row.arguments).deployment.takeovers
+        server = serve(checkpoint(row.family), "1", **row.arguments)
+        (takeover,) = server.deployment.takeovers
         x = takeover.example(6)
-        return row_error(takeover.run(x, "ours"), takeover.run(x, STOCK))
+        with dispatch.intercept(server.interpret):
+            return row_error(takeover.run(x, "ours"), takeover.run(x, STOCK)), server.kernels
 
     row = DEPLOYMENTS[name]
-    assert all(0 < figure < STOCK_FFN_TOLERANCE for figure in ranks_for(row.arguments)(error))
+    for figure, kernels in ranks_for(row.arguments)(error):
+        assert figure < STOCK_FFN_TOLERANCE and kernels == ["moe_fusion"]
 
 
 def test_one_rank_of_a_group_logs_the_summary(ranks):

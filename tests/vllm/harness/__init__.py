@@ -5,10 +5,11 @@ import os
 import tempfile
 from importlib import metadata
 
-scratch = tempfile.TemporaryDirectory(prefix="pypto-moe-vllm-")
+scratch = tempfile.TemporaryDirectory(prefix="pypto-moe-vllm-", dir=os.environ.get("HARNESS_SCRATCH"))
 
 os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
+    HARNESS_SCRATCH=scratch.name,  # the ranks keep theirs inside
     HF_HUB_OFFLINE="1",
     PYPTO_MOE_TABLE=f"{scratch.name}/tilings.json",
     TORCH_DEVICE_BACKEND_AUTOLOAD="0",

@@ -47,7 +47,7 @@ FAMILIES = {
         },
     ),
     "minimax_m2": Family(
-        "minimax_m2", {"intermediate_size": 128}, {"use_routing_bias": True, "scoring_func": "sigmoid"}
+        "minimax_m2", {"intermediate_size": 128}, {"use_routing_bias": True, "rotary_dim": 16, "scoring_func": "sigmoid"}
     ),
 }
 MINIMAX_NAMES = {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}

@@ -1,6 +1,7 @@
 """Runs a deployment stock and with the plugin, and says how near the results must be."""
 
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from vllm.distributed import get_dp_group
@@ -35,15 +36,15 @@ def run(server):
     counts = REAL_TOKENS[: group.world_size]
     x = tokens(server.checkpoint, group.rank_in_group)
     padded = torch.cat([x, *(torch.full_like(x[:1], value) for value in PADDING)])
-    with torch.profiler.profile(record_shapes=True) as profile:
+    with mock.patch("torch.nn.functional.linear", wraps=torch.nn.functional.linear) as linear:
         result = server(padded, tokens_across_dp=[count + len(PADDING) for count in counts], real_tokens=len(x))
-    products = [event.input_shapes for event in profile.events() if event.name == "aten::mm"]
+    products = [call.args[1].shape for call in linear.call_args_list]
     experts, hidden = server.block.gate.weight.shape
     names = {name for name, _ in server.stock_calls}
     ran = {
-        "gate": any(shapes[1] == [hidden, experts] for shapes in products),
+        "gate": (experts, hidden) in products,
         "top-k": names & TOP_K,
-        "shared expert": "npu_quant_matmul" in names or any(shapes[1][1] == hidden for shapes in products),
+        "shared expert": "npu_quant_matmul" in names or any(width == hidden for width, _ in products),
     }
     steps = {step for step in ran if ran[step]}
     return Run(result[: len(x)], server.kernels, server.stock_calls, steps, server.summary())

@@ -40,13 +40,21 @@ class HostTorch:
         return torch.histc(values.float(), **options).long()
 
     def mm(self, left, right, out_dtype):
-        return left.to(out_dtype) @ right.to(out_dtype)
+        return torch.nn.functional.linear(left.to(out_dtype), right.T.to(out_dtype))
 
 
 def register_for_cpu(*args, register=torch_utils.direct_register_custom_op, **options):
     register(*args, **options | {"dispatch_key": "CPU"})
 
 
+def all_gather(parts, tensor, group=None):
+    """HCCL gathers parts of unequal sizes, and gloo does not."""
+    parts[torch.distributed.get_rank(group)].copy_(tensor)
+    for rank, part in enumerate(parts):
+        torch.distributed.broadcast(part, group=group, group_src=rank)
+
+
+torch.distributed.all_gather = all_gather
 vllm.platforms._current_platform = HostPlatform()
 torch_utils.direct_register_custom_op = register_for_cpu
 torch.distributed.ProcessGroupGloo.get_hccl_comm_name = lambda backend, rank: "gloo"

@@ -41,6 +41,10 @@ def npu_dequant_swiglu_quant(
     return stand_in.npu_dynamic_quant(npu_clipped_swiglu(product, alpha=glu_alpha, limit=clamp_limit, bias=glu_bias))
 
 
+def shared_expert_gate_add(shared, gate, routed):
+    return (gate.float().sigmoid() * shared + routed).to(shared.dtype)
+
+
 def npu_moe_token_permute(tokens, indices, num_out_tokens=None):
     """Each slot's token, sorted by expert, and the row that each slot went to."""
     order = indices.flatten().argsort(stable=True)

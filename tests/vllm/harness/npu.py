@@ -53,6 +53,7 @@ def module(name, **members):
 
 def install():
     torch.Tensor.npu = torch.Tensor.cpu
+    torch.accelerator.empty_cache = lambda: None
     torch.npu = SimpleNamespace(
         Event=object,
         ExternalEvent=object,

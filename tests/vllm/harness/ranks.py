@@ -1,6 +1,8 @@
 """Long-lived processes over gloo on loopback, so that many tests share one start-up."""
 
 import multiprocessing
+import os
+import sys
 import tempfile
 import traceback
 from multiprocessing.connection import wait
@@ -24,7 +26,7 @@ def _work(connection, rendezvous, rank, world_size):
         except EOFError:
             return
         except BaseException:
-            reply = None, traceback.format_exc()
+            reply = None, traceback.format_exc(limit=-8)
         connection.send_bytes(cloudpickle.dumps(reply))
 
 
@@ -33,7 +35,9 @@ class Ranks:
         self.world_size, self.processes = world_size, {}
 
     def _start(self):
-        context, rendezvous = multiprocessing.get_context("spawn"), f"{tempfile.mkdtemp(dir=scratch.name)}/rendezvous"
+        context, rendezvous = multiprocessing.get_context("forkserver"), f"{tempfile.mkdtemp(dir=scratch.name)}/rendezvous"
+        os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+        context.set_forkserver_preload(["harness.comparison"])  # one import serves every rank
         for rank in range(self.world_size):
             ours, theirs = context.Pipe()
             self.processes[ours] = context.Process(target=_work, args=(theirs, rendezvous, rank, self.world_size))

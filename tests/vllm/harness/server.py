@@ -62,20 +62,20 @@ class Server:
         across = torch.tensor(tokens_across_dp or [tokens] * self.config.parallel_config.data_parallel_size)
         return release.batch(self.config, tokens, across.int(), real_tokens or tokens, _input_ids(tokens), **context)
 
-    def _interpret(self, launch):
+    def interpret(self, launch):
         self.launches.append(launch)
         host.interpret(launch)
 
     @torch.inference_mode()
     def __call__(self, x, block=None, **context):
         """The last MoE block's result. `kernels` then names our kernels that ran, and `stock_calls` the stock ops."""
-        block, tokens, group = block or self.block, len(x), get_tp_group()
+        block, tokens, group = self.block if block is None else block, len(x), get_tp_group()
         if is_share := release.takes_a_share(self.block):
             x = torch.nn.functional.pad(x, (0, 0, 0, -tokens % group.world_size))
             x = x.chunk(group.world_size)[group.rank_in_group]
         takes_ids = "input_ids" in inspect.signature(self.block.forward).parameters
         self.launches, npu.calls[:] = [], []
-        with self.batch(tokens, **context), dispatch.intercept(self._interpret):
+        with self.batch(tokens, **context), dispatch.intercept(self.interpret):
             result = block(x.clone(), _input_ids(len(x))) if takes_ids else block(x.clone())
         self.stock_calls = list(npu.calls)
         return group.all_gather(result, 0)[:tokens] if is_share else result

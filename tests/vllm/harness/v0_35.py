@@ -8,17 +8,19 @@ import vllm_ascend.ops  # its modules import each other, and only this order wor
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm_ascend import _build_info, ascend_forward_context
-from vllm_ascend.device import device_config
+from vllm_ascend.device import device_config, hardware_profile
 from vllm_ascend.distributed.eplb.eplb_state import AscendEplbState
 from vllm_ascend.ops.fused_moe import gate_linear, moe_comm_method, shared_experts, token_dispatcher
 from vllm_ascend.quantization.methods.w4a8 import w4a8
 from vllm_ascend.quantization.methods.w8a8 import w8a8_dynamic
 
-from harness import npu
+from harness import leaf_ops, npu
 from harness.host import HostTorch
 
 npu.module("vllm.device_allocator.cumem", CuMemAllocator=object)  # it loads CUDA's driver
+npu.module("vllm_ascend.attention.gdn", AscendGatedDeltaNetAttention=type("Unused", (), {}))  # it needs fla_npu
 npu.module("vllm_ascend.patch.worker.patch_async_output", AscendAsyncOutput=None)
+npu.module("vllm_ascend.patch.worker.patch_qwen3_5", enable_dense_sp=lambda config: False)  # it needs torchvision
 
 # Of the platform's patches, only those that shape an MoE layer. The others bind vLLM to HCCL, Triton and its front end.
 npu.module("vllm_ascend.patch.platform", __path__=[f"{vllm_ascend.__path__[0]}/patch/platform"])
@@ -28,6 +30,9 @@ for patch in ("eplb", "fused_moe", "parallel_config"):
 for module in (gate_linear, moe_comm_method, shared_experts, token_dispatcher, w4a8, w8a8_dynamic):
     module.torch = HostTorch()
 
+npu.module("vllm_ascend.ops.triton.qwen4_exp.moe_gate_add", shared_expert_gate_add=leaf_ops.shared_expert_gate_add)
+npu.module("vllm_ascend.model_executor.warmup.kernel_warmup", kernel_warmup=lambda worker: None)  # of Triton kernels
+
 DEEPSEEK_V4 = "vllm_ascend.models.deepseek_v4.model"
 
 
@@ -35,6 +40,9 @@ def reset(chip):
     """Forget what the last server left in the modules."""
     _build_info.__device_type__ = chip
     device_config.get_device_config.cache_clear()
+    hardware_profile._CURRENT_HARDWARE_PROFILE = hardware_profile.get_hardware_profile(
+        device_config.get_ascend_device_type()
+    )
 
 
 def balance(arguments):
