@@ -1,13 +1,18 @@
 """The parts of the vLLM plugin that need no vLLM. The rest is tested in tests/vllm/."""
 
+import re
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from pypto_moe.interfaces.vllm_plugin import entry, switches
 
 pytestmark = pytest.mark.any_pypto
+
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(
@@ -16,6 +21,8 @@ pytestmark = pytest.mark.any_pypto
         ("", ()),
         ("0", ()),
         ("1", switches.DEFAULT_OPS),
+        ("auto", switches.DEFAULT_OPS),
+        ("Auto,fused_experts", switches.OPS),
         ("1, fused_experts", switches.OPS),
         ("-moe_fusion", switches.SEPARATE_OPS),
         ("select_experts,gate", ("gate", "select_experts")),
@@ -23,6 +30,27 @@ pytestmark = pytest.mark.any_pypto
 )
 def test_switches(text, ops):
     assert switches.parse(text) == ops
+    assert switches.measures(text) == text.lower().startswith("auto")
+
+
+@pytest.mark.parametrize(
+    ("ascend", "vllm", "module"),
+    [("0.23.0", "0.23.0+empty", "v0_23"), ("0.23.0.post1", "0.23.0", "v0_23"), ("0.35.0rc1", "0.35.0", "v0_35")],
+)
+def test_builds_of_a_release(monkeypatch, ascend, vllm, module):
+    monkeypatch.setattr(entry.metadata, "version", {"vllm-ascend": ascend, "vllm": vllm}.get)
+    assert entry._installed_release().endswith(f".releases.{module}")
+
+
+def test_only_a_release_module_imports_vllm_ascend():
+    sources = (ROOT / "interfaces").rglob("*.py")
+    importers = {path.name for path in sources if re.search(r"(from|import) vllm_ascend", path.read_text())}
+    assert importers == {f"{module}.py" for _, module in entry.RELEASES.values()}
+
+
+def test_the_serving_guide_has_the_table_of_tested_deployments():
+    table = runpy.run_path(ROOT / "tests/vllm/deployments.py")["table"]()
+    assert f"\n\n{table}\n\n" in (ROOT / "docs/serving.md").read_text()
 
 
 def test_a_misspelt_switch_stops_the_start(monkeypatch):

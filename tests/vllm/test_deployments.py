@@ -1,8 +1,8 @@
 """Real processes over gloo on loopback. A factor or an all-reduce that is lost or doubled is far off."""
 
 import pytest
-
 from deployments import A3, ALL, DEPLOYMENTS, DP, EP, GATE, LOGITS, TP
+
 from harness import RELEASE, release
 from harness.checkpoints import checkpoint
 from harness.comparison import assert_replaces, both_ways, run

@@ -1,8 +1,8 @@
 """Each family's own MoE block, with its gate, routing and shared expert."""
 
 import pytest
-
 from deployments import A3, ALL, DP, LOGITS, ROUTER, TP
+
 from harness import RELEASE
 from harness.checkpoints import FAMILIES
 from harness.comparison import assert_replaces, both_ways

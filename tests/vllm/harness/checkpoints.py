@@ -47,7 +47,9 @@ FAMILIES = {
         },
     ),
     "minimax_m2": Family(
-        "minimax_m2", {"intermediate_size": 128}, {"use_routing_bias": True, "rotary_dim": 16, "scoring_func": "sigmoid"}
+        "minimax_m2",
+        {"intermediate_size": 128},
+        {"use_routing_bias": True, "rotary_dim": 16, "scoring_func": "sigmoid"},
     ),
 }
 MINIMAX_NAMES = {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
@@ -109,9 +111,11 @@ def checkpoint(family, experts="W8A8_DYNAMIC", shared="W8A8_DYNAMIC", **changes)
     for name, weight in _weights(model):
         is_shared = ".shared_expert." in name or ".shared_experts." in name
         description[name] = kind = experts if ".experts." in name else shared if is_shared else "FLOAT"
-        tensors |= {"W8A8_DYNAMIC": _w8a8, "W4A8_DYNAMIC": _w4a8}[kind](name, weight) if kind != "FLOAT" else {
-            name: weight.clone()
-        }
+        tensors |= (
+            {"W8A8_DYNAMIC": _w8a8, "W4A8_DYNAMIC": _w4a8}[kind](name, weight)
+            if kind != "FLOAT"
+            else {name: weight.clone()}
+        )
     if family == "deepseek_v4_hashed":
         tensors["model.layers.1.mlp.gate.tid2eid"] = torch.rand(64, 16).topk(4).indices.int()
 

@@ -35,7 +35,10 @@ class Ranks:
         self.world_size, self.processes = world_size, {}
 
     def _start(self):
-        context, rendezvous = multiprocessing.get_context("forkserver"), f"{tempfile.mkdtemp(dir=scratch.name)}/rendezvous"
+        context, rendezvous = (
+            multiprocessing.get_context("forkserver"),
+            f"{tempfile.mkdtemp(dir=scratch.name)}/rendezvous",
+        )
         os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
         context.set_forkserver_preload(["harness.comparison"])  # one import serves every rank
         for rank in range(self.world_size):

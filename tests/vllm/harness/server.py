@@ -10,7 +10,12 @@ import torch
 import vllm.plugins
 from vllm import envs
 from vllm.config import set_current_vllm_config
-from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initialized, get_tp_group, init_distributed_environment
+from vllm.distributed import (
+    destroy_model_parallel,
+    ensure_model_parallel_initialized,
+    get_tp_group,
+    init_distributed_environment,
+)
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.worker.worker_base import WorkerBase
