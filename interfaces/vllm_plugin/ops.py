@@ -14,6 +14,15 @@ from pypto_moe.interfaces.vllm_plugin.gate import Gate
 from pypto_moe.interfaces.vllm_plugin.layer import Layer, Steps
 from pypto_moe.interfaces.vllm_plugin.shared_expert import SharedExpert
 
+# `moe_fusion`'s positional options, for a launch of which only the logits are wanted.
+LEAST_ROUTING: dict[str, Any] = {
+    "top_k": 1,
+    "renormalize": False,
+    "topk_group": None,
+    "num_expert_group": None,
+    "e_score_correction_bias": None,
+}
+
 
 class BoundOps:
     def __init__(self, layer: Layer, gate: Gate, shared: SharedExpert | None, routes: bool) -> None:
@@ -29,17 +38,14 @@ class BoundOps:
     def moe_fusion(self, x: Tensor) -> Steps:
         weight = self.stock_gate.module.weight
         shared, keywords = (self.shared.weights(), self.shared.keywords()) if self.shared else ((None,) * 4, {})
-        logits = x.new_empty(len(x), len(weight), dtype=torch.float32)
-        if not self.shared and not self.routes:
-            pypto_moe.moe_fusion(weight, x, 1, False, None, None, None, *shared, router_logits_out=logits)
-            return Steps(logits)
-        if not self.routes:
+        if self.shared and not self.routes:
             return Steps(*logits_and_shared(weight, x, *shared, **keywords))
-        routing = self._routing()
-        names = "top_k", "renormalize", "topk_group", "num_expert_group", "e_score_correction_bias"
-        leading = [routing.pop(name) for name in names]
-        weights, ids, result = pypto_moe.moe_fusion(weight, x, *leading, *shared, **routing, **keywords)
-        return Steps(logits, result, lambda unwritten_logits: (weights, ids))
+        logits = x.new_empty(len(x), len(weight), dtype=torch.float32)
+        options = self._routing() if self.routes else LEAST_ROUTING | {"router_logits_out": logits}
+        leading = [options.pop(name) for name in LEAST_ROUTING]
+        weights, ids, result = pypto_moe.moe_fusion(weight, x, *leading, *shared, **options, **keywords)
+        # With our top-k in place of the stock one, nothing reads the logits.
+        return Steps(logits, result, (lambda logits: (weights, ids)) if self.routes else None)
 
     def gate(self, x: Tensor) -> Tensor:
         return pypto_moe.gate(x, self.stock_gate.module.weight)

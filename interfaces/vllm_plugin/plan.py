@@ -29,7 +29,6 @@ def _server_obstacle(layout: Layout) -> str | None:
         {
             **layout.release.obstacles(),
             "LoRA is on": config.lora_config is not None,
-            "enable_return_routed_experts is on": getattr(config.model_config, "enable_return_routed_experts", False),
             "VLLM_BATCH_INVARIANT is on": envs.VLLM_BATCH_INVARIANT,
         }
     )

@@ -50,7 +50,7 @@ def batch_tokens() -> int:
 
 @contextlib.contextmanager
 def forward_context(config: Any, tokens: int, tokens_across_dp: Tensor) -> Iterator[None]:
-    input_ids = torch.zeros(tokens, dtype=torch.int32, device=config.device_config.device)  # for hash routing
+    input_ids = torch.arange(tokens, device=config.device_config.device) % config.model_config.get_vocab_size()
     with set_ascend_forward_context(
         None, config, tokens, tokens_across_dp, max_tokens_across_pcp=tokens, input_ids=input_ids
     ):
@@ -65,7 +65,10 @@ class StockLayer(Layer):
         self.sequence_parallel = bool(module.is_sequence_parallel or enable_sp() or enable_sp_by_pass())
 
     def obstacles(self) -> Reasons:
-        return {"the experts work on a projection of the hidden states": self.module._routed_input_transform}
+        return {
+            "the experts work on a projection of the hidden states": self.module._routed_input_transform,
+            "enable_return_routed_experts is on": self.module.vllm_config.model_config.enable_return_routed_experts,
+        }
 
     def routing_obstacles(self) -> Reasons:
         layer = self.module

@@ -1,4 +1,4 @@
-"""The private names of vllm-ascend 0.35.0rc1. Its layer is `AscendMoERunner`, with a router and two kinds of experts."""
+"""The private names of vllm-ascend 0.35.0rc1. Its layer is `AscendMoERunner`, which holds a router and the experts."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -153,4 +153,6 @@ class StockLayer(Layer):
             yield vars(get_moe_comm_method(MoECommType.ALLGATHER, self.config)), "fused_experts", fused_experts
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.module(x, x, input_ids=x.new_zeros(len(x), dtype=torch.int32))  # for hash routing
+        table = getattr(self.module.router, "tid2eid", None)
+        input_ids = torch.arange(len(x), dtype=torch.int32, device=x.device)
+        return self.module(x, x, input_ids=input_ids if table is None else input_ids % len(table))

@@ -82,7 +82,7 @@ def _w8a8(name, weight):
 
 
 def _w4a8(name, weight):
-    """Two output channels share a byte. The bias undoes the 8 that the op takes from x, in parts that ranks can split."""
+    """Two output channels share a byte. The bias undoes the 8 that the op takes from x, in parts for the ranks."""
     scale = weight.abs().amax(1, keepdim=True) / 7
     integers = (weight / scale).round().to(torch.int8)
     weight.copy_(integers * scale)

@@ -36,6 +36,9 @@ class HostTorch:
             return member
         return lambda *args, **kwargs: member(*map(_on_host, args), **{key: _on_host(kwargs[key]) for key in kwargs})
 
+    def empty(self, *sizes, pin_memory=False, **options):
+        return torch.empty(*sizes, **options)
+
     def histc(self, values, **options):
         return torch.histc(values.float(), **options).long()
 

@@ -13,13 +13,21 @@ from support import stand_in
 calls = []  # the name of each stock op as it is called, and whether that was on a second stream
 
 
+class Event:
+    def record(self, stream=None):
+        pass
+
+    def synchronize(self):
+        pass
+
+
 class Stream:
     """CPU ops finish in order, so there is nothing to wait for."""
 
     entered = []  # noqa: RUF012
 
     def record_event(self):
-        return object()
+        return Event()
 
     def wait_event(self, event):
         pass
@@ -55,7 +63,7 @@ def install():
     torch.Tensor.npu = torch.Tensor.cpu
     torch.accelerator.empty_cache = lambda: None
     torch.npu = SimpleNamespace(
-        Event=object,
+        Event=Event,
         ExternalEvent=object,
         NPUGraph=stand_in.Graph,
         Stream=Stream,

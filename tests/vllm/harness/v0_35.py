@@ -10,7 +10,7 @@ from vllm.forward_context import set_forward_context
 from vllm_ascend import _build_info, ascend_forward_context
 from vllm_ascend.device import device_config, hardware_profile
 from vllm_ascend.distributed.eplb.eplb_state import AscendEplbState
-from vllm_ascend.ops.fused_moe import gate_linear, moe_comm_method, shared_experts, token_dispatcher
+from vllm_ascend.ops.fused_moe import gate_linear, moe_comm_method, moe_utils, shared_experts, token_dispatcher
 from vllm_ascend.quantization.methods.w4a8 import w4a8
 from vllm_ascend.quantization.methods.w8a8 import w8a8_dynamic
 
@@ -29,6 +29,7 @@ for patch in ("eplb", "fused_moe", "parallel_config"):
     importlib.import_module(f"vllm_ascend.patch.platform.patch_{patch}")
 for module in (gate_linear, moe_comm_method, shared_experts, token_dispatcher, w4a8, w8a8_dynamic):
     module.torch = HostTorch()
+moe_utils.enable_custom_op = lambda: True  # those of `leaf_ops`
 
 npu.module("vllm_ascend.ops.triton.qwen4_exp.moe_gate_add", shared_expert_gate_add=leaf_ops.shared_expert_gate_add)
 npu.module("vllm_ascend.model_executor.warmup.kernel_warmup", kernel_warmup=lambda worker: None)  # of Triton kernels
