@@ -36,8 +36,9 @@ class Deployment:
                 layer = self.release.StockLayer(module)
                 layout = Layout(self.release, self.config, layer)
                 plan = plan_layer(block, layer, wanted, layout)
-        except Unfit as reason:
-            self.left_stock[name] = Outcome((), (str(reason),))
+        except Exception as error:  # a model that we have never seen must still start
+            reason = str(error) if isinstance(error, Unfit) else f"it could not be examined: {error!r}"
+            self.left_stock[name] = Outcome((), (reason,))
             return
         if plan.ops:
             self.takeovers.append(Takeover(name, layer, plan, layout))

@@ -75,5 +75,5 @@ class Layer(abc.ABC):
         """Ask for the steps at each call, inside vLLM's MoE operator, which torch.compile does not look into."""
 
     @abc.abstractmethod
-    def __call__(self, x: Tensor) -> Tensor:
-        """Call the layer as its block would, once the gate has moved."""
+    def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
+        """Call the layer as its block would."""

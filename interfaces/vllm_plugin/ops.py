@@ -42,8 +42,8 @@ class BoundOps:
             return Steps(*logits_and_shared(weight, x, *shared, **keywords))
         logits = x.new_empty(len(x), len(weight), dtype=torch.float32)
         options = self._routing() if self.routes else LEAST_ROUTING | {"router_logits_out": logits}
-        leading = [options.pop(name) for name in LEAST_ROUTING]
-        weights, ids, result = pypto_moe.moe_fusion(weight, x, *leading, *shared, **options, **keywords)
+        arguments: list[Any] = [weight, x, *(options.pop(name) for name in LEAST_ROUTING), *shared]
+        weights, ids, result = pypto_moe.moe_fusion(*arguments, **options | keywords)
         # With our top-k in place of the stock one, nothing reads the logits.
         return Steps(logits, result, (lambda logits: (weights, ids)) if self.routes else None)
 

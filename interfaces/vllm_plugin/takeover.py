@@ -72,8 +72,10 @@ class Takeover:
             group = get_tp_group()
             x = torch.nn.functional.pad(x, (0, 0, 0, -len(x) % group.world_size))
             x = x.chunk(group.world_size)[group.rank_in_group]
+        x = x.clone()  # the stock layer may free its input
+        block_runs_gate = self.layer.own_gate is None and not self.moves_gate
         with swapped(vars(self), "choose", lambda tokens, graph_mode: way):
-            return self.layer(x.clone())  # the stock layer may free its input
+            return self.layer(x, self.gate(x) if block_runs_gate else x)
 
     @torch.inference_mode()
     def run(self, x: Tensor, way: str) -> Tensor:

@@ -85,6 +85,10 @@ def hidden_clamp(block):
     activation.forward = lambda x, forward=activation.forward: forward(x.clamp(max=10))
 
 
+def fragile_activation(block):
+    block.shared_experts.act_fn.forward = lambda x: x.unflatten(1, (2, 128 + len(x) - 3)).prod(1)  # for 3 tokens only
+
+
 NOT_STRAIGHT = "NewBlock does not take its logits straight from a floating-point gate"
 CHANGES = {  # to GLM's block, and what the summary then says
     "new class": (with_forward(lambda self, x: 2 * self.experts(x, _logits(self, x))), "layer 1: moe_fusion"),
@@ -96,6 +100,7 @@ CHANGES = {  # to GLM's block, and what the summary then says
     ),
     "biased gate": (biased_gate, "the gate is not a plain product with its weight"),
     "other activation": (other_activation, "the shared expert stays stock: its activation is not SwiGLU"),
+    "fails the probe": (fragile_activation, "stock\n    it could not be examined: RuntimeError"),
     "hidden clamp": (hidden_clamp, "the shared expert stays stock: its activation is not SwiGLU"),
 }
 

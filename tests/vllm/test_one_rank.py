@@ -39,6 +39,13 @@ def test_matches_stock_and_transformers(family, switches, kernels):
     assert server.kernels == kernels
 
 
+@pytest.mark.parametrize("switches", ["1", "select_experts"])
+def test_a_layer_can_be_run_outside_its_block(switches):
+    model = checkpoint("glm4_moe")
+    server, x = serve(model, switches), clear_tokens(model.block, 7)
+    assert torch.equal(server.deployment.takeovers[0].run(x, "ours"), server(x))
+
+
 def test_fp16():
     """The stock shared expert would hand torch_npu an fp16 scale, which it does not take."""
     model = checkpoint("glm4_moe")

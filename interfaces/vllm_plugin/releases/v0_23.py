@@ -150,9 +150,9 @@ class StockLayer(Layer):
 
             yield vars(_EXTRA_CTX.moe_comm_method), "fused_experts", fused_experts
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
         get_forward_context().all_moe_layers = None  # or, before torch 2.11, vLLM finds a layer by counting calls
-        return self.module(x, x)
+        return self.module(x, logits)
 
 
 def _completed(shared: Tensor) -> Tensor:

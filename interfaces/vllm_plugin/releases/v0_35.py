@@ -152,7 +152,7 @@ class StockLayer(Layer):
 
             yield vars(get_moe_comm_method(MoECommType.ALLGATHER, self.config)), "fused_experts", fused_experts
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
         table = getattr(self.module.router, "tid2eid", None)
         input_ids = torch.arange(len(x), dtype=torch.int32, device=x.device)
-        return self.module(x, x, input_ids=input_ids if table is None else input_ids % len(table))
+        return self.module(x, logits, input_ids=input_ids if table is None else input_ids % len(table))

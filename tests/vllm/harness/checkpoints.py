@@ -39,7 +39,7 @@ FAMILIES = {
     "qwen3_moe": Family("qwen3_moe", {}, {}),
     "qwen3_5": Family(
         "qwen2_moe",
-        {},
+        {"mlp_only_layers": [0]},  # only with a dense layer does the host model know of gate_up_proj
         {
             "architectures": ["Qwen3MoeForCausalLM"],
             "model_type": "qwen3_moe",

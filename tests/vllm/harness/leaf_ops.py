@@ -59,7 +59,7 @@ def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs=None, restore
     return weighted.where(probs[..., None] != 0, 0).sum(1).to(rows.dtype)
 
 
-def npu_moe_init_routing_v2(x, ids, *, scale=None, active_expert_range, quant_mode, expert_num, **_):
+def npu_moe_init_routing_v2(x, ids, *, scale=None, active_expert_range, quant_mode=-1, expert_num, **_):
     first, end = active_expert_range
     if quant_mode == 1:
         x, scale = stand_in.npu_dynamic_quant(x)

@@ -75,8 +75,9 @@ class Server:
     def __call__(self, x, block=None, **context):
         """The last MoE block's result. `kernels` then names our kernels that ran, and `stock_calls` the stock ops."""
         block, tokens, group = self.block if block is None else block, len(x), get_tp_group()
-        if is_share := release.takes_a_share(self.block):
-            x = torch.nn.functional.pad(x, (0, 0, 0, -tokens % group.world_size))
+        if is_share := release.blocks_take_a_share():
+            most = max(context.get("tokens_across_dp") or [tokens])  # FlashComm pads every rank's batch to the largest
+            x = torch.nn.functional.pad(x, (0, 0, 0, most + -most % group.world_size - tokens))
             x = x.chunk(group.world_size)[group.rank_in_group]
         takes_ids = "input_ids" in inspect.signature(self.block.forward).parameters
         self.launches, npu.calls[:] = [], []

@@ -52,8 +52,8 @@ def batch(config, tokens, tokens_across_dp, real_tokens, input_ids, **context):
     )
 
 
-def takes_a_share(block):
-    """Whether the block is handed this rank's share of a batch."""
+def blocks_take_a_share():
+    """Whether a block is handed this rank's share of a batch."""
     return utils.enable_sp()
 
 

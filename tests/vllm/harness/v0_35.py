@@ -71,9 +71,9 @@ def batch(config, tokens, tokens_across_dp, real_tokens, input_ids, aclgraph_run
         yield
 
 
-def takes_a_share(block):
-    """Whether the block is handed this rank's share of a batch. The others split it themselves."""
-    return block.experts.moe_config.is_sequence_parallel and type(block).__name__ == "DeepseekV4MoE"
+def blocks_take_a_share():
+    """With sequence parallelism, the blocks here split a batch themselves."""
+    return False
 
 
 def expert_load(block):
