@@ -12,12 +12,15 @@ class Chip(NamedTuple):
     bytes_per_us: float  # to and from global memory
     ops_per_us_8bit: float  # the cube cores' peaks
     ops_per_us_16bit: float
+    notify_ids: int  # what the runtime has for all captured graphs together
+    streams: int
     has_fp8: bool
 
     def __str__(self) -> str:
         return self.name
 
 
-ASCEND_910 = Chip("910", 24, 192 * 1024, 128 * 1024, 1800, 1.6e6, 727e6, 364e6, has_fp8=False)  # the 910B1
-ASCEND_950 = Chip("950", 28, 248 * 1024, 256 * 1024, 1650, 1.6e6, 757e6, 378e6, has_fp8=True)  # the 950PR
+# The 910B1 and the 950PR.
+ASCEND_910 = Chip("910", 24, 192 * 1024, 128 * 1024, 1800, 1.6e6, 727e6, 364e6, 8192, 32768, has_fp8=False)
+ASCEND_950 = Chip("950", 28, 248 * 1024, 256 * 1024, 1650, 1.6e6, 757e6, 378e6, 65535, 65535, has_fp8=True)
 CHIPS = {chip.name: chip for chip in (ASCEND_910, ASCEND_950)}

@@ -11,12 +11,14 @@ import torch
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.kernels.catalog import OUTPUT
 from pypto_moe.kernels.chips import ASCEND_910, Chip
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 
 CPU_RUNNERS = ("interpreter", "emulator")
 
 _interceptor: ContextVar[tuple[Callable[[Launch], object], Chip] | None] = ContextVar("interceptor", default=None)
+_errors: ContextVar[list[Exception] | None] = ContextVar("errors", default=None)
 
 
 @contextlib.contextmanager
@@ -27,6 +29,17 @@ def intercept(handler: Callable[[Launch], object], chip: Chip = ASCEND_910) -> I
         yield
     finally:
         _interceptor.reset(token)
+
+
+@contextlib.contextmanager
+def surviving() -> Iterator[list[Exception]]:
+    """For trial runs: once a launch of this thread fails, the list has its error, and launches only write zeros."""
+    errors: list[Exception] = []
+    token = _errors.set(errors)
+    try:
+        yield errors
+    finally:
+        _errors.reset(token)
 
 
 def target_chip(tensor: torch.Tensor) -> Chip:
@@ -56,13 +69,26 @@ def run_on_cpu(launch: Launch) -> None:
         host.interpret(launch)
 
 
-def run(launch: Launch) -> None:
+def _send(launch: Launch) -> None:
     if interceptor := _interceptor.get():
         interceptor[0](launch)
     elif npu.holds(launch.first):
         npu.run(launch)
     else:
         run_on_cpu(launch)
+
+
+def run(launch: Launch) -> None:
+    errors = _errors.get()
+    if not errors:
+        try:
+            return _send(launch)
+        except Exception as error:
+            if errors is None:
+                raise
+            errors.append(error)
+    for output in launch.having(OUTPUT).values():
+        output.zero_()
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -71,6 +72,26 @@ def nz_copy(tensor: torch.Tensor) -> torch.Tensor:
     """
     backend().npu.config.allow_internal_format = True  # otherwise the cast silently does nothing
     return backend().npu_format_cast(tensor.clone(memory_format=torch.contiguous_format), FORMAT_NZ)
+
+
+def elapsed_us(call: Callable[[], object]) -> float:
+    """From when the device reaches the call until it has done all that the call has queued."""
+    start, end = backend().npu.Event(enable_timing=True), backend().npu.Event(enable_timing=True)
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1000
+
+
+def peak_bytes(call: Callable[[], object]) -> int:
+    """The most that the call holds at once of torch's device memory, where PyPTO takes its workspace from."""
+    runtime = backend().npu
+    runtime.reset_peak_memory_stats()
+    before = runtime.memory_allocated()
+    call()
+    runtime.synchronize()  # a fault on the device shows only now
+    return int(runtime.max_memory_allocated() - before)
 
 
 @functools.cache

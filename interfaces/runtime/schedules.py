@@ -13,7 +13,8 @@ import torch
 
 from pypto_moe.interfaces.runtime.launch import Launch
 
-MAX_KEPT = 80  # for each op of a layer. At 0.75 MB each, the four decode ops together take 240 MB
+KEPT_BYTES = 750_000  # of device memory, for each
+MAX_KEPT = 80  # for each op of a layer, so that the four decode ops together take 240 MB
 MAX_KEPT_TOKENS = 512  # a schedule grows with the number of blocks
 
 _keeping: ContextVar[bool | None] = ContextVar("keeping", default=None)

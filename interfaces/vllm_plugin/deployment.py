@@ -17,8 +17,8 @@ from pypto_moe.interfaces.vllm_plugin.takeover import Takeover
 
 
 class Deployment:
-    def __init__(self, worker: Any, release: ModuleType, wanted: tuple[str, ...], measures: bool) -> None:
-        self.worker, self.config, self.release, self.measures = worker, worker.vllm_config, release, measures
+    def __init__(self, worker: Any, release: ModuleType, wanted: tuple[str, ...]) -> None:
+        self.config, self.release = worker.vllm_config, release
         self.takeovers: list[Takeover] = []
         self.left_stock: dict[str, Outcome] = {}
         blocks = {child: parent for parent in worker.get_model().modules() for child in parent.children()}
@@ -45,15 +45,8 @@ class Deployment:
         else:
             self.left_stock[name] = Outcome((), tuple(plan.notes))
 
-    def kinds(self) -> dict[str, list[Takeover]]:
-        """The layers that use our ops, by kind."""
-        kinds: dict[str, list[Takeover]] = {}
-        for takeover in self.takeovers:
-            if takeover.ops:
-                kinds.setdefault(takeover.kind, []).append(takeover)
-        return kinds
-
     def log_summary(self) -> None:
         outcomes = {takeover.name: Outcome(takeover.ops, tuple(takeover.notes)) for takeover in self.takeovers}
         if get_tp_group().rank_in_group == 0:
-            logger.log(logging.INFO if self.kinds() else logging.WARNING, "%s", summary(outcomes | self.left_stock))
+            level = logging.INFO if any(takeover.ops for takeover in self.takeovers) else logging.WARNING
+            logger.log(level, "%s", summary(outcomes | self.left_stock))

@@ -71,6 +71,10 @@ class Layer(abc.ABC):
         """The keywords that make `select_experts` do what the stock top-k would do now."""
 
     @abc.abstractmethod
+    def load_counters(self) -> list[Tensor]:
+        """What expert balancing has counted so far, if it is on."""
+
+    @abc.abstractmethod
     def install(self, choose_steps: Callable[[Tensor], Steps]) -> None:
         """Ask for the steps at each call, inside vLLM's MoE operator, which torch.compile does not look into."""
 

@@ -9,12 +9,12 @@ ROUNDING = 2**-6  # a few steps of bf16
 
 
 class Unfit(Exception):
-    """A stock module computes something that our kernels do not. The message is for the summary."""
+    """Our kernels cannot stand in for a stock module. The message is for the summary."""
 
 
-def random_tokens(layer: Layer, tokens: int, width: int) -> Tensor:
+def random_tokens(layer: Layer, tokens: int, width: int, seed: int = 0) -> Tensor:
     """The same on every rank, in the layer's type and on its device."""
-    x = torch.randn(tokens, width, generator=torch.Generator().manual_seed(0), device="cpu")
+    x = torch.randn(tokens, width, generator=torch.Generator().manual_seed(seed), device="cpu")
     return x.to(layer.config.device, layer.config.in_dtype)
 
 

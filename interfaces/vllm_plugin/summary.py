@@ -10,7 +10,7 @@ class Outcome(NamedTuple):
     notes: tuple[str, ...]
 
 
-def _layers(names: list[str]) -> str:
+def layer_names(names: list[str]) -> str:
     """Names such as `model.layers.3.mlp` as `layers 3-45, 47`."""
     found = [re.search(r"\.(\d+)\.", name) for name in names]
     numbers = sorted(int(match[1]) for match in found if match)
@@ -26,6 +26,6 @@ def summary(outcomes: dict[str, Outcome]) -> str:
     lines = [f"pypto-moe replaces {replaced} of {len(outcomes)} MoE layers"]
     for outcome in dict.fromkeys(outcomes.values()):
         names = [name for name in outcomes if outcomes[name] == outcome]
-        lines.append(f"  {_layers(names)}: {', '.join(outcome.ops) or 'stock'}")
+        lines.append(f"  {layer_names(names)}: {', '.join(outcome.ops) or 'stock'}")
         lines.extend(f"    {note}" for note in outcome.notes)
     return "\n".join(lines)

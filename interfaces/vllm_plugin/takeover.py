@@ -5,7 +5,7 @@ scaling and the sum of the shared and routed results, and their all-reduce stay 
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from pypto_moe.interfaces.vllm_plugin.plan import Plan
 from pypto_moe.interfaces.vllm_plugin.probing import random_tokens
 
 STOCK = "stock"
+UNROUNDED = "unrounded"  # the stock ops on fp32 logits, for the self-check alone
 
 
 def _described(value: Any) -> Any:
@@ -33,6 +34,7 @@ class Takeover:
         self.ways = tuple(self.bound)
         # The way for a batch, by its tokens and its graph mode. It must be the same on every rank.
         self.choose: Callable[[int, str], str] = lambda tokens, graph_mode: self.ways[0]
+        self.depth = self.ops, [(way, bound.routes, bool(bound.shared)) for way, bound in self.bound.items()]
         self.kind = self._kind()
         self.gate = self.bound["ours"].stock_gate
         self.moves_gate = layer.own_gate is None and not {"moe_fusion", "gate"}.isdisjoint(self.ops)
@@ -46,12 +48,14 @@ class Takeover:
         modules = filter(None, (deepest.stock_gate.module, layer.shared, layer.experts))
         weights = [_described(weight) for module in modules for weight in module.parameters()]
         routing = None if any(layer.routing_obstacles().values()) else [*map(_described, layer.routing().values())]
-        return str((self.ops, self.ways, deepest.routes, deepest.shared and deepest.shared.swiglu, routing, weights))
+        return str((self.depth, deepest.shared and deepest.shared.swiglu, routing, weights))
 
     def _steps(self, x: Tensor) -> Steps:
         way = STOCK
         if self.ops:
             way = self.choose(self.layout.release.batch_tokens(), get_forward_context().cudagraph_runtime_mode.name)
+        if way == UNROUNDED:
+            return Steps(x.float() @ self.gate.module.weight.float().T)
         steps = Steps() if way == STOCK else self.bound[way].steps(self.ops, x)
         return steps._replace(logits=self.gate(x)) if self.moves_gate and steps.logits is None else steps
 
@@ -59,8 +63,8 @@ class Takeover:
         """Run the stock ops from now on. The gate stays where it is, since graphs may have been compiled."""
         self.ops, self.notes = (), [reason]
 
-    def example(self, tokens: int) -> Tensor:
-        return random_tokens(self.layer, tokens, self.layer.config.hidden_dim)
+    def example(self, tokens: int, seed: int = 0) -> Tensor:
+        return random_tokens(self.layer, tokens, self.layer.config.hidden_dim, seed)
 
     def batch(self, tokens: int) -> Any:
         """The forward context for `call`."""
@@ -83,17 +87,10 @@ class Takeover:
             return self.call(x, way)
 
     @torch.inference_mode()
-    def rehearse(self, tokens: int, way: str) -> None:
-        """Only our launches for such a batch, with no exchange between ranks."""
+    def warm_up(self, way: str, captured: Collection[int]) -> None:
+        """Compile each kernel for every batch that can come, with no exchange between ranks."""
         for op in self.ops:
-            for count in self.layout.tokens_seen(op, tokens):
-                self.bound[way].rehearse(self.ops, op, self.example(count))
-
-    @torch.inference_mode()
-    def warm_up(self, batches: Iterable[int], way: str) -> None:
-        """Compile each kernel for every batch up to the largest of these, with no exchange between ranks."""
-        batches = list(batches)
-        for op in self.ops:
-            counts = {count for batch in batches for count in self.layout.tokens_seen(op, batch)}
+            most = max(self.layout.tokens_seen(op, self.layout.max_tokens))
+            counts = {count for batch in captured for count in self.layout.tokens_seen(op, batch)}
             rehearse = functools.partial(self.bound[way].rehearse, self.ops, op)
-            pypto_moe.warmup(rehearse, self.example(1), max_tokens=max(counts), tokens=counts)
+            pypto_moe.warmup(rehearse, self.example(1), max_tokens=most, tokens=counts)

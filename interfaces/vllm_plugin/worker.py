@@ -1,32 +1,69 @@
-"""The steps that the plugin adds to a worker: replacing layers after the load, and warming up before capture."""
+"""The steps that the plugin adds to a worker: after its load, before it sizes the KV cache, and before it captures."""
 
 from importlib import metadata
 from types import ModuleType
 from typing import Any
 
 from vllm import envs
+from vllm.distributed import get_ep_group, get_tp_group
 
-from pypto_moe.interfaces.vllm_plugin import switches
+from pypto_moe.interfaces.vllm_plugin import peers, switches
 from pypto_moe.interfaces.vllm_plugin.deployment import Deployment
+from pypto_moe.interfaces.vllm_plugin.log import logger
+from pypto_moe.interfaces.vllm_plugin.startup import Startup
+
+
+def _agreeing_peers(config: Any, switched: str) -> peers.Peers | None:
+    """The ranks of this pipeline stage, if all of them will take our steps."""
+    if config.parallel_config.enable_elastic_ep:
+        reason = "ranks that join by enable_elastic_ep could not be checked with the others"
+    else:
+        ranks = peers.Peers(get_ep_group() if config.model_config.is_moe else get_tp_group())
+        if ranks.all_arrive(peers.IN_STEP) and set(ranks.gather(switched)) == {switched}:
+            return ranks
+        reason = f"not every rank has this version and this {switches.VARIABLE}"
+    logger.warning("pypto-moe replaces no MoE layer: %s.", reason)
+    return None
+
+
+def _add_checks(worker: Any, startup: Startup) -> None:
+    stock_profile, stock_capture = worker.determine_available_memory, worker.compile_or_warm_up_model
+
+    def determine_available_memory() -> Any:
+        reserve = startup.check()
+        worker.requested_memory -= reserve
+        available = stock_profile()
+        if reserve and worker.cache_config.kv_cache_memory_bytes:
+            logger.warning(
+                "pypto-moe: the KV cache has a fixed size. Leave %d MiB beside it for our launches, and 1 GiB for "
+                "PyPTO's pool.",
+                -(-reserve // 2**20),
+            )
+        return available
+
+    def compile_or_warm_up_model() -> Any:
+        startup.choose()
+        startup.deployment.log_summary()
+        return stock_capture()
+
+    worker.determine_available_memory = determine_available_memory
+    worker.compile_or_warm_up_model = compile_or_warm_up_model
 
 
 def attach(worker: Any, release: ModuleType, wanted: tuple[str, ...], measures: bool) -> None:
-    stock_load, stock_capture = worker.load_model, worker.compile_or_warm_up_model
-    # vLLM keys its compiled graphs by these variables. A graph without the gates that we move must never serve a
-    # stock layer.
+    stock_load = worker.load_model
     key = " ".join([metadata.version("pypto-moe"), *wanted])
-    envs.environment_variables[switches.VARIABLE] = lambda: key
 
     def load_model(*args: Any, **kwargs: Any) -> None:
+        # Before the load, when the ranks have just formed their groups and none is far behind.
+        ranks = _agreeing_peers(worker.vllm_config, f"{key} {measures}")
+        if ranks:
+            # vLLM keys its compiled graphs by these variables. A graph without the gates that we move must never
+            # serve a stock layer.
+            envs.environment_variables[switches.VARIABLE] = lambda: key
         stock_load(*args, **kwargs)
-        worker.pypto_moe = Deployment(worker, release, wanted, measures)
+        if ranks:
+            worker.pypto_moe = Deployment(worker, release, wanted)
+            _add_checks(worker, Startup(worker.pypto_moe, ranks, measures))
 
-    def compile_or_warm_up_model() -> Any:
-        deployment = worker.pypto_moe
-        captured = deployment.config.compilation_config.cudagraph_capture_sizes or ()
-        for takeover, *_ in deployment.kinds().values():
-            takeover.warm_up([takeover.layout.max_tokens, *captured], takeover.ways[0])
-        deployment.log_summary()
-        return stock_capture()
-
-    worker.load_model, worker.compile_or_warm_up_model = load_model, compile_or_warm_up_model
+    worker.load_model = load_model

@@ -1,4 +1,5 @@
 import pytest
+from deployments import DP, TP
 
 from harness import scratch, server
 from harness.ranks import Ranks
@@ -21,3 +22,11 @@ def four_ranks():
     four = Ranks(4)
     yield four
     four.stop()
+
+
+@pytest.fixture
+def ranks_for(request):
+    def ranks(arguments):
+        return request.getfixturevalue("four_ranks" if arguments.items() >= (DP | TP).items() else "ranks")
+
+    return ranks

@@ -1,6 +1,7 @@
 """What the plugin leaves stock, and what its summary says."""
 
 from importlib import metadata
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from harness import RELEASE
 from harness.checkpoints import checkpoint, clear_tokens
 from harness.server import Runner, serve
+from pypto_moe.interfaces.vllm_plugin.worker import attach
 from pypto_moe.tools.workloads.accuracy import STOCK_FFN_TOLERANCE, row_error
 
 
@@ -118,3 +120,12 @@ def test_a_block_is_judged_by_what_it_computes(case):
     assert verdict in server.summary()
     assert row_error(server(x), stock) < STOCK_FFN_TOLERANCE
     assert server.kernels == (["moe_fusion"] if "moe_fusion" in server.summary() else [])
+
+
+def test_elastic_expert_parallelism():
+    worker = mock.Mock(spec=["vllm_config", "load_model"])
+    worker.vllm_config.parallel_config.enable_elastic_ep = True
+    server, stock_load = serve(checkpoint("glm4_moe"), ""), worker.load_model
+    attach(worker, None, ("moe_fusion",), measures=False)
+    worker.load_model()
+    assert "enable_elastic_ep" in server.logged() and stock_load.called and not hasattr(worker, "pypto_moe")

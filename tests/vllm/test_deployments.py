@@ -7,22 +7,12 @@ from harness import RELEASE, release
 from harness.checkpoints import checkpoint
 from harness.comparison import assert_replaces, both_ways, run
 from harness.server import serve
-from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.vllm_plugin.takeover import STOCK
-from pypto_moe.tools.workloads.accuracy import STOCK_FFN_TOLERANCE, row_error
 
 SEPARATE = ["gate", "ffn_shared_expert_quant", "select_experts"]
 OVERLAP = {"multistream_overlap_shared_expert": True}
 SHARED_DP = {"enable_shared_expert_dp": True}
 FLASHCOMM = {"enable_flashcomm1": True}
-
-
-@pytest.fixture
-def ranks_for(request):
-    def ranks(arguments):
-        return request.getfixturevalue("four_ranks" if arguments.items() >= (DP | TP).items() else "ranks")
-
-    return ranks
 
 
 @pytest.mark.parametrize("name", DEPLOYMENTS)
@@ -95,20 +85,6 @@ def test_balancing_counts_the_same_load(ranks):
     stock, ours = ranks(load, ""), ranks(load, "1")
     assert sum(counts.sum() for counts in stock) == 10 * 4  # real tokens, and their experts
     assert [counts.tolist() for counts in ours] == [counts.tolist() for counts in stock]
-
-
-@pytest.mark.parametrize("name", ["tp", "mc2", "sequence_parallel"])
-def test_a_layer_runs_both_ways_outside_a_batch(ranks_for, name):
-    def error():
-        server = serve(checkpoint(row.family), "1", **row.arguments)
-        (takeover,) = server.deployment.takeovers
-        x = takeover.example(6)
-        with dispatch.intercept(server.interpret):
-            return row_error(takeover.run(x, "ours"), takeover.run(x, STOCK)), server.kernels
-
-    row = DEPLOYMENTS[name]
-    for figure, kernels in ranks_for(row.arguments)(error):
-        assert figure < STOCK_FFN_TOLERANCE and kernels == ["moe_fusion"]
 
 
 def test_one_rank_of_a_group_logs_the_summary(ranks):

@@ -4,11 +4,10 @@ import pytest
 from deployments import A3, ALL, DP, LOGITS, ROUTER, TP
 
 from harness import RELEASE
-from harness.checkpoints import FAMILIES
+from harness.checkpoints import FAMILIES, FORMATS
 from harness.comparison import assert_replaces, both_ways
 
 STEPS = {"deepseek_v4_hashed": LOGITS, "qwen3_moe": ROUTER, "minimax_m2": ROUTER}
-FORMATS = {"qwen3_5": ("W8A8_DYNAMIC", "FLOAT")}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -5,8 +5,9 @@ import torch
 
 from harness.checkpoints import checkpoint, clear_tokens
 from harness.comparison import W8A8_TOLERANCE, assert_close
-from harness.server import MAX_TOKENS, serve
+from harness.server import MAX_TOKENS, graphs, serve
 from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.vllm_plugin import self_check
 from pypto_moe.kernels.catalog import OUTPUT
 from pypto_moe.tools.workloads.accuracy import row_error
 
@@ -82,15 +83,15 @@ def test_each_set_of_switches_has_compiled_graphs_of_its_own():
 
 
 @pytest.mark.parametrize(("family", "switches"), [("glm4_moe", "1,fused_experts"), ("qwen3_moe", "select_experts")])
-def test_every_variant_is_compiled_before_capture(family, switches):
+def test_every_variant_is_compiled_before_capture(monkeypatch, family, switches):
     def variants(launches):
         return {
             (launch.kernel, *launch.keywords.values(), *(tensor.dtype for tensor in launch.arguments()))
             for launch in launches
         }
 
-    server, launches, before_capture = serve(checkpoint(family), switches), [], []
-    server.worker.model_config.enforce_eager = False
+    server, launches, before_capture = serve(checkpoint(family), switches, **graphs()), [], []
+    monkeypatch.setattr(self_check, "require_match", lambda *arguments: None)  # no launch below computes anything
     server.worker.model_runner.capture_model.side_effect = lambda: before_capture.extend(launches) or 0
     with dispatch.intercept(launches.append):
         server.worker.compile_or_warm_up_model()

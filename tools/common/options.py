@@ -10,10 +10,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from pypto_moe.interfaces import checks
 from pypto_moe.interfaces.model_config import MoEConfig
-from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.runtime import environment, npu
 from pypto_moe.interfaces.runtime.files import write_atomically
 from pypto_moe.kernels.chips import ASCEND_910, CHIPS, Chip
-from pypto_moe.tools.common import environment
 from pypto_moe.tools.common.presets import GROUPED_MATMUL, find_model
 from pypto_moe.tools.workloads import WORKLOADS, Gate, SharedExpert, device
 from pypto_moe.tools.workloads.base import Workload

@@ -16,10 +16,10 @@ from rich.console import Console
 from pypto_moe.interfaces import tilings
 from pypto_moe.interfaces.runtime import files
 from pypto_moe.interfaces.runtime.cpu.emulator import requirements
+from pypto_moe.interfaces.runtime.environment import DRIVER_INFO, cann, driver, installed, release
 from pypto_moe.interfaces.runtime.files import user_table_path
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from pypto_moe.kernels.tiling.problem import Problem
-from pypto_moe.tools.common.environment import DRIVER_INFO, cann, driver, installed, release
 
 SET_UP_CANN = "Install CANN and run `source /usr/local/Ascend/ascend-toolkit/set_env.sh`."
 BUILD_CANNS_PYPTO = "CANN's PyPTO builds itself on first import. Install cmake, python3-dev and 'pybind11>=2.13.6'."

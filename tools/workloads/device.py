@@ -42,19 +42,10 @@ def capture(call: Callable[[], Any]) -> tuple[Any, Any]:
 
 def replay_us(call: Callable[[], Any]) -> float:
     """Median device time of one call under graph replay."""
-    runtime = npu.backend().npu
     graph, _ = capture(lambda: [call() for _ in range(CALLS_PER_GRAPH)])
     for _ in range(WARMUP_REPLAYS):
         graph.replay()
-    samples = []
-    for _ in range(SAMPLES):
-        start, end = runtime.Event(enable_timing=True), runtime.Event(enable_timing=True)
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        samples.append(start.elapsed_time(end) * 1000 / CALLS_PER_GRAPH)
-    return statistics.median(samples)
+    return statistics.median(npu.elapsed_us(graph.replay) for _ in range(SAMPLES)) / CALLS_PER_GRAPH
 
 
 def stock_us(workload: Workload, arguments: Arguments) -> float:

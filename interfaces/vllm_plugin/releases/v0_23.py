@@ -118,6 +118,10 @@ class StockLayer(Layer):
             "routed_scaling_factor": layer._original_routed_scaling_factor,
         }
 
+    def load_counters(self) -> list[Tensor]:
+        counters = (getattr(self.module, name, None) for name in ("moe_load", "load_counter"))
+        return [counter for counter in counters if counter is not None]
+
     def install(self, choose_steps: Callable[[Tensor], Steps]) -> None:
         stock = self.module.runner.forward_impl
 

@@ -114,6 +114,10 @@ class StockLayer(Layer):
             "routed_scaling_factor": router.routed_scaling_factor,  # 1 while the runner scales the output instead
         }
 
+    def load_counters(self) -> list[Tensor]:
+        counter = getattr(self.module.router.eplb_state, "expert_load_view", None)
+        return [] if counter is None else [counter]
+
     def install(self, choose_steps: Callable[[Tensor], Steps]) -> None:
         stock = self.module._forward_impl
 

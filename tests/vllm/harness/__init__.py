@@ -11,6 +11,7 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     HARNESS_SCRATCH=scratch.name,  # the ranks keep theirs inside
     HF_HUB_OFFLINE="1",
+    HCCL_OP_EXPANSION_MODE="AIV",
     PYPTO_MOE_TABLE=f"{scratch.name}/tilings.json",
     TORCH_DEVICE_BACKEND_AUTOLOAD="0",
     VLLM_CACHE_ROOT=scratch.name,

@@ -29,6 +29,7 @@ class Family(NamedTuple):
     is_same_maths: bool = True
 
 
+FORMATS = {"qwen3_5": ("W8A8_DYNAMIC", "FLOAT")}  # where a family is not all W8A8
 FAMILIES = {
     "glm4_moe": Family("glm4_moe", {}, {}),
     "glm5": Family("deepseek_v3", ONE_GROUP, DEEPSEEK | {"moe_router_dtype": "float32"}),  # DeepSeek's block

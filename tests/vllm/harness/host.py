@@ -19,6 +19,10 @@ class HostPlatform(NPUPlatform):
         pass
 
     @classmethod
+    def mem_get_info(cls, device=None):
+        return torch.npu.mem_get_info()
+
+    @classmethod
     def is_pin_memory_available(cls):
         return False
 

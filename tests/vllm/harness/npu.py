@@ -7,18 +7,10 @@ from types import ModuleType, SimpleNamespace
 
 import torch
 
-from harness import leaf_ops
+from harness import device, leaf_ops
 from support import stand_in
 
 calls = []  # the name of each stock op as it is called, and whether that was on a second stream
-
-
-class Event:
-    def record(self, stream=None):
-        pass
-
-    def synchronize(self):
-        pass
 
 
 class Stream:
@@ -27,7 +19,7 @@ class Stream:
     entered = []  # noqa: RUF012
 
     def record_event(self):
-        return Event()
+        return device.Event()
 
     def wait_event(self, event):
         pass
@@ -61,20 +53,23 @@ def module(name, **members):
 
 def install():
     torch.Tensor.npu = torch.Tensor.cpu
-    torch.accelerator.empty_cache = lambda: None
+    vars(torch.accelerator).update(device.memory.functions(), empty_cache=lambda: None)
     torch.npu = SimpleNamespace(
-        Event=Event,
+        Event=device.Event,
         ExternalEvent=object,
-        NPUGraph=stand_in.Graph,
+        NPUGraph=device.Graph,
         Stream=Stream,
         config=SimpleNamespace(),
         current_device=lambda: "cpu",
         current_stream=Stream,
         empty_cache=lambda: None,
         get_soc_version=lambda: 220,
+        graph=device.capturing,
         is_available=lambda: False,
         memory=SimpleNamespace(NPUPluggableAllocator=object),
         stream=_on,
+        synchronize=lambda: None,
+        **device.memory.functions(),
     )
     ops = {name: getattr(torch.ops.npu_stand_in, name) for name in (s.partition("(")[0] for s in stand_in.SCHEMAS)}
     ops |= {op.__name__: op for op in leaf_ops.TORCH_NPU}

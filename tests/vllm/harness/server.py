@@ -18,21 +18,41 @@ from vllm.distributed import (
 )
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
+from vllm.utils.mem_utils import MemorySnapshot
 from vllm.v1.worker.worker_base import WorkerBase
 from vllm_ascend import ascend_config, ascend_forward_context, utils
 from vllm_ascend.distributed.parallel_state import destroy_ascend_model_parallel, init_ascend_model_parallel
 from vllm_ascend.worker.worker import NPUWorker
 
-from harness import npu, release, scratch
+from harness import device, npu, release, scratch
 from harness.models import without_attention
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.cpu import host
+from pypto_moe.kernels.catalog import OUTPUT, SCRATCH
+from pypto_moe.kernels.chips import ASCEND_910
 
 MAX_TOKENS = 64
+WORKSPACE = 10**8
+_results = {}
 
 
 def join(rendezvous, rank=0, world_size=1):
     init_distributed_environment(world_size, rank, f"file://{rendezvous}", rank, "gloo")
+
+
+def _interpret_once(launch):
+    """A start-up repeats its launches many times. The routed kernels pass values in scratch, and so always run."""
+    outputs = launch.having(OUTPUT)
+    if launch.having(SCRATCH):
+        return host.interpret(launch)
+    inputs = [tensor for name, tensor in launch.having().items() if name not in outputs and name != "steering"]
+    contents = [(t.shape, t.dtype, hash(t.detach().contiguous().view(torch.uint8).numpy().tobytes())) for t in inputs]
+    key = launch.kernel, str(launch.keywords), *contents
+    if key not in _results:
+        host.interpret(launch)
+        _results[key] = {name: tensor.clone() for name, tensor in outputs.items()}
+    for name, tensor in outputs.items():
+        tensor.copy_(_results[key][name])
 
 
 class Runner:
@@ -41,6 +61,7 @@ class Runner:
     def __init__(self, config):
         self.config = config
         self._dummy_run, self.capture_model = mock.Mock(), mock.Mock(return_value=0)
+        self.profile_run, self.model_memory_usage = mock.Mock(), device.Memory.WEIGHTS
         release.prepare_runner()
         ascend_forward_context.set_mc2_tokens_capacity(config, config.scheduler_config.max_num_seqs, 1)
         ascend_forward_context.set_mc2_mask(config, "cpu")
@@ -50,6 +71,9 @@ class Runner:
         with without_attention(self.config):
             self.model = get_model(vllm_config=self.config)
         release.after_load(self.model, self.config)
+
+    def get_kv_cache_layer_configs(self):
+        return {}
 
     def get_model(self):
         return self.model
@@ -69,7 +93,15 @@ class Server:
 
     def interpret(self, launch):
         self.launches.append(launch)
-        host.interpret(launch)
+        device.memory.launch(WORKSPACE)
+        _interpret_once(launch)
+
+    def start(self, handler=None, chip=ASCEND_910, profiles=False):
+        """What the engine asks of a worker after the load. If it `profiles`, returns the bytes for the KV cache."""
+        with dispatch.intercept(handler or self.interpret, chip):
+            available = self.worker.determine_available_memory() if profiles else None
+            self.worker.compile_or_warm_up_model()
+        return available
 
     @torch.inference_mode()
     def __call__(self, x, block=None, **context):
@@ -94,20 +126,32 @@ class Server:
         """What this rank logs before it captures its graphs."""
         if self.deployment:
             self.deployment.log_summary()
+        return self.logged()
+
+    def logged(self):
         return "\n".join(record.getMessage() for record in self.log)
+
+
+def graphs(mode="FULL_DECODE_ONLY", sizes=(2, 4)):
+    """Arguments of `serve` for a server that captures graphs."""
+    compilation = {"cudagraph_mode": mode, "cudagraph_capture_sizes": list(sizes)}
+    return {"enforce_eager": False, "compilation_config": compilation}
+
+
+def batches_of(tokens):
+    """Arguments of `serve` for a short start-up."""
+    return {"max_model_len": tokens, "max_num_batched_tokens": tokens}
 
 
 def _input_ids(tokens):
     return torch.arange(tokens, dtype=torch.int32)
 
 
-def plugin_log():
-    """The plugin's records, from now until the next server starts."""
-    records = []
+def _log_to(records):
+    """The plugin's records, until the next server starts or vLLM-Ascend sets its logging up."""
     handler = logging.Handler()
     handler.emit = records.append
     logging.getLogger("vllm.pypto_moe").handlers = [handler]
-    return records
 
 
 @contextlib.contextmanager
@@ -126,16 +170,18 @@ def _forget_last_server(chip):
     destroy_ascend_model_parallel()
     destroy_model_parallel()
     ascend_config.clear_ascend_config()
-    ascend_forward_context._mc2_tokens_capacity = None
+    ascend_forward_context._mc2_tokens_capacity = ascend_forward_context._reserved_mc2_mask = None
     envs.environment_variables.pop("PYPTO_MOE_VLLM", None)
     torch.npu.get_soc_version = lambda: {"A2": 220, "A3": 250}[chip]
+    device.memory.__init__()
     release.reset(chip)
 
 
 def serve(checkpoint, switches, ascend=None, runner=Runner, chip="A2", balances=False, **arguments):
     """Load the checkpoint as `PYPTO_MOE_VLLM=switches vllm serve` would. The last server stops working."""
     _forget_last_server(chip)
-    rank, log = torch.distributed.get_rank(), plugin_log()
+    rank, log = torch.distributed.get_rank(), []
+    _log_to(log)
     arguments = {
         "dtype": "bfloat16",
         "max_model_len": MAX_TOKENS,
@@ -158,5 +204,10 @@ def serve(checkpoint, switches, ascend=None, runner=Runner, chip="A2", balances=
             ensure_model_parallel_initialized(config.parallel_config.tensor_parallel_size, 1)
             init_ascend_model_parallel(config.parallel_config)
             worker.model_runner, worker._warm_up_atb = runner(config), mock.Mock()
+        worker.device, worker.requested_memory = torch.device("cpu"), 0.9 * device.TOTAL
+        worker.init_snapshot = MemorySnapshot(
+            free_memory=device.TOTAL, total_memory=device.TOTAL, device=worker.device, auto_measure=False
+        )
+        _log_to(log)
         worker.load_model()
     return Server(worker, checkpoint, log)

@@ -1,0 +1,53 @@
+"""What PyPTO's launches share with vLLM on a device: Notify ids, streams and AI CPUs."""
+
+import os
+from typing import Any
+
+from vllm.config import CUDAGraphMode
+
+from pypto_moe.kernels.chips import Chip
+
+# A graph with any PyPTO launch in it takes in PyPTO's two AI CPU streams, and the runtime ties each to the graph.
+NOTIFY_IDS_PER_GRAPH = 6
+STREAMS_PER_GRAPH = 2
+OUR_SHARE = 0.5  # the rest is for vLLM's own graphs and for HCCL, whose needs we cannot count
+
+SAME_CLUSTER = "PYPTO_LAUNCH_SCHED_SAME_CLUSTER"
+HCCL_MODE = "HCCL_OP_EXPANSION_MODE"
+
+
+def captured_sizes(config: Any) -> list[int]:
+    compilation = config.compilation_config
+    if config.model_config.enforce_eager or compilation.cudagraph_mode == CUDAGraphMode.NONE:
+        return []
+    return sorted(compilation.cudagraph_capture_sizes or ())
+
+
+def stock_modes(config: Any, layers: int, chip: Chip) -> dict[str, str]:
+    """The kinds of graph that have no room for our launches in this many layers, each with the reason."""
+    mode, sizes = config.compilation_config.cudagraph_mode, len(captured_sizes(config))
+    routines = [mode.decode_mode(), mode.mixed_mode()] if mode.separate_routine() else [mode]
+    room = int(OUR_SHARE * min(chip.notify_ids / NOTIFY_IDS_PER_GRAPH, chip.streams / STREAMS_PER_GRAPH))
+    graphs_per_size, reasons = 0, {}
+    for routine in filter(None, routines):  # decode first, where a launch gains most
+        graphs_per_size += layers if routine == CUDAGraphMode.PIECEWISE else 1
+        if (graphs := graphs_per_size * sizes) > room:
+            other_mode = '"cudagraph_mode": "FULL_DECODE_ONLY", or ' if routine == CUDAGraphMode.PIECEWISE else ""
+            reasons[routine.name] = (
+                f"{routine.name} graphs stay stock: {graphs:,} graphs with our launches would take "
+                f"{graphs * NOTIFY_IDS_PER_GRAPH:,} of the chip's {chip.notify_ids:,} Notify ids and "
+                f"{graphs * STREAMS_PER_GRAPH:,} of its {chip.streams:,} streams, and we take at most {OUR_SHARE:.0%}. "
+                f'In --compilation-config, set {other_mode}at most {room // graphs_per_size} "cudagraph_capture_sizes"'
+            )
+    return reasons
+
+
+def share_ai_cpus(has_exchanges: bool) -> list[str]:
+    """Keep PyPTO's schedulers from waiting for AI CPUs that others hold. Returns what the user should know."""
+    warnings = []
+    if os.environ.setdefault(SAME_CLUSTER, "false") != "false":
+        warnings.append(f"Set {SAME_CLUSTER}=false: a launch may time out while it waits for one cluster of AI CPUs")
+    # This one changes every exchange of the server, so it is the user's to set.
+    if has_exchanges and os.environ.get(HCCL_MODE, "AI_CPU") == "AI_CPU":
+        warnings.append(f"Set {HCCL_MODE}=AIV: HCCL may otherwise run on the AI CPUs that PyPTO's schedulers need")
+    return warnings

@@ -1,0 +1,46 @@
+"""Runs a layer with our ops and with the stock ones on the same tokens, and compares the results."""
+
+import functools
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from pypto_moe.interfaces.vllm_plugin.peers import Peers
+from pypto_moe.interfaces.vllm_plugin.probing import Unfit
+from pypto_moe.interfaces.vllm_plugin.takeover import STOCK, UNROUNDED, Takeover
+
+TOLERANCE = 0.05  # the stock ops keep bf16 between them and quantise a little differently, which makes up to 3.5%
+DRAWS = 2
+
+
+def _row_errors(ours: Tensor, stock: Tensor) -> Tensor:
+    errors = (ours.float() - stock.float()).norm(dim=-1) / stock.float().norm(dim=-1).clamp(min=1e-30)
+    return errors.nan_to_num(nan=torch.inf, posinf=torch.inf).cpu()
+
+
+def _errors(takeover: Takeover, way: str, tokens: int) -> tuple[float, float]:
+    """The relative errors of the median row and of the worst, leaving out rows that only a tie sets apart.
+
+    A stock gate may round its logits, which sends some tokens to other experts. So a row may match the stock layer on
+    unrounded logits instead. The few ties that remain do not hit the same row in two draws, as a kernel's fault does.
+    """
+    plain, closest = [], []
+    for seed in range(DRAWS):
+        x = takeover.example(tokens, seed)
+        ours, stock, unrounded = (takeover.run(x, each) for each in (way, STOCK, UNROUNDED))
+        plain.append(_row_errors(ours, stock))
+        closest.append(plain[-1].minimum(_row_errors(ours, unrounded)))
+    return torch.cat(plain).median().item(), torch.stack(closest).amin(0).max().item()
+
+
+def require_match(takeover: Takeover, way: str, batches: Iterable[int], peers: Peers) -> None:
+    """Raises Unfit, on every rank, if the two differ on any."""
+    for tokens in batches:
+        figures = peers.attempt(functools.partial(_errors, takeover, way, tokens), f"a batch of {tokens} tokens")
+        median, worst = map(max, zip(*figures, strict=True))
+        if max(median, worst) > TOLERANCE:
+            raise Unfit(
+                f"on {tokens} tokens our result is off the stock one by {median:.1%} in the median row and "
+                f"{worst:.1%} in the worst, and {TOLERANCE:.0%} is allowed"
+            )

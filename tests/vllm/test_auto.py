@@ -1,0 +1,184 @@
+"""`PYPTO_MOE_VLLM=auto`, with timings injected into the device's clock."""
+
+import contextlib
+import json
+import os
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from deployments import A3, DP, TP
+from vllm.config import CUDAGraphMode
+
+from harness import device, scratch
+from harness.checkpoints import checkpoint
+from harness.server import batches_of, graphs, serve
+from pypto_moe.interfaces.runtime import files
+from pypto_moe.interfaces.vllm_plugin import stored_timings
+from pypto_moe.interfaces.vllm_plugin.takeover import Takeover
+
+ARGUMENTS = batches_of(16) | graphs(sizes=(2, 4, 8))  # eagerly, it times 1, 3, 7, 15 and 16 tokens
+
+
+def cache_path():
+    """Each rank's own, as on several nodes."""
+    return Path(scratch.name, f"cache-{os.getpid()}")
+
+
+def stored():
+    return sorted(cache_path().glob("vllm-timings/*"))
+
+
+def start(cost, switches="auto", fresh=True, changes=(), **arguments):
+    """A server where a layer takes 100 us if stock, and otherwise `cost(way, tokens, replayed)`."""
+    call = Takeover.call
+
+    def timed(takeover, x, way):
+        device.Clock.spend(100 if way == "stock" else cost(way, len(x), bool(device.Clock.capturing)))
+        return call(takeover, x, way)
+
+    if fresh:
+        shutil.rmtree(cache_path(), ignore_errors=True)
+    server = serve(checkpoint("glm4_moe", **dict(changes)), switches, **ARGUMENTS | arguments)
+    cache = mock.Mock(wraps=files, cache_path=cache_path)
+    with mock.patch.object(Takeover, "call", timed), mock.patch.object(stored_timings, "files", cache):
+        server.start()
+    return server
+
+
+def ours_at(server, sizes, mode=CUDAGraphMode.NONE):
+    """The sizes at which a batch launches our kernel."""
+
+    def launches(tokens):
+        server(torch.zeros(tokens, 192, dtype=torch.bfloat16), aclgraph_runtime_mode=mode)
+        return server.kernels
+
+    return [tokens for tokens in sizes if launches(tokens)]
+
+
+def test_ours_serves_only_where_it_wins():
+    replay, eager = {2: 80, 4: 99.5, 8: 90}, {1: 120, 3: 90, 7: 90, 15: 110, 16: 90}
+    server = start(lambda way, tokens, replayed: (replay if replayed else eager).get(tokens, 0))
+    assert ours_at(server, (2, 4, 8), CUDAGraphMode.FULL) == [2, 8]
+    assert ours_at(server, range(1, 17)) == [3, 4, 5, 6, 7, 16]
+    assert not device.Graph.alive
+    table, summary = (record.getMessage().splitlines() for record in server.log)
+    assert [line.split() for line in table[1:4]] == [
+        ["tokens", "stock", "ours", "chosen"],
+        ["replay", "2", "100.0", "80.0", "ours"],
+        ["replay", "4", "100.0", "99.5", "stock"],
+    ]
+    assert summary[2:] == [
+        "    faster, and so used, at 2 of 3 replay sizes",
+        "    faster, and so used, at 3 of 5 eager sizes",
+    ]
+
+
+def test_a_figure_is_the_median_for_one_layer():
+    eager_calls = iter(range(10**6))
+    server = start(lambda *_: 5000 if next(eager_calls) % 20 == 0 else 50, changes={"num_hidden_layers": 4})
+    rows = [line.split()[2:] for line in server.log[0].getMessage().splitlines() if line.startswith("  eager")]
+    assert rows == [["100.0", "50.0", "ours"]] * 5
+
+
+def test_if_ours_never_wins():
+    server = start(lambda *_: 101)
+    assert server.logged().endswith("layer 1: stock\n    the stock ops were as fast or faster at every size")
+    assert ours_at(server, (1, 4)) == []
+
+
+def test_without_graphs_nothing_is_captured():
+    server = start(lambda way, tokens, replayed: 1 / 0 if replayed else 50, enforce_eager=True, compilation_config={})
+    assert "replay" not in server.logged() and ours_at(server, (1, 16)) == [1, 16]
+
+
+def test_only_auto_measures():
+    server = start(lambda *_: 500, "1")
+    assert ours_at(server, (1, 16)) == [1, 16] and not stored()
+
+
+def test_the_overlap_is_kept_unless_ours_is_faster():
+    def cost(way, tokens, replayed):
+        return {"ours": 90, "fused": 80 if tokens == 2 else 95}[way if way == "fused" else "ours"]
+
+    server = start(cost, ascend={"multistream_overlap_shared_expert": True})
+    for tokens, overlaps in ((2, False), (4, True)):
+        assert ours_at(server, [tokens], CUDAGraphMode.FULL)
+        assert any(is_apart for _, is_apart in server.stock_calls) == overlaps
+
+
+def test_a_restart_reads_the_result():
+    first = start(lambda way, tokens, replayed: 50 if tokens <= 7 else 200)
+    (path,) = stored()
+    record = json.loads(path.read_text())
+    assert record["format"] == 1 and record["stamp"]["versions"]["torch"] and f"kept in {path}" in first.logged()
+    again = start(lambda *_: 500, fresh=False)
+    assert ours_at(again, (1, 7, 8)) == [1, 7] and f"read from {path}" in again.logged()
+
+
+def _rewritten(change):
+    (path,) = stored()
+    path.write_text(change(path.read_text()))
+    return contextlib.nullcontext()
+
+
+@pytest.mark.parametrize(
+    ("change", "arguments"),
+    [
+        pytest.param(lambda: _rewritten(lambda text: text[:200]), {}, id="cut-short"),
+        pytest.param(lambda: _rewritten(lambda text: text.replace('"format": 1', '"format": 2')), {}, id="format"),
+        pytest.param(lambda: mock.patch.object(stored_timings.environment, "cann", lambda: "9.9"), {}, id="cann"),
+        pytest.param(lambda: mock.patch.dict(os.environ, HCCL_BUFFSIZE="1"), {}, id="variable"),
+        pytest.param(lambda: mock.patch.object(stored_timings.tilings, "tables", list), {}, id="tilings"),
+        pytest.param(contextlib.nullcontext, {"chip": "A3"}, id="chip"),
+        pytest.param(contextlib.nullcontext, graphs(sizes=(2, 4)), id="sizes"),
+    ],
+)
+def test_it_measures_again_after_a_change(change, arguments):
+    start(lambda *_: 500)
+    with change():
+        assert ours_at(start(lambda *_: 50, fresh=False, **arguments), [1]) == [1]
+
+
+def test_a_cache_that_cannot_be_written():
+    with mock.patch.object(files, "write_atomically", side_effect=OSError(28, "No space left on device")):
+        server = start(lambda *_: 50)
+    assert "(No space left on device)" in server.logged() and ours_at(server, [1]) == [1]
+
+
+@pytest.mark.parametrize("arguments", [TP, DP | A3], ids=["tp", "mc2"])
+def test_the_slowest_rank_decides_for_all(ranks, arguments):
+    def served():
+        slow = torch.distributed.get_rank() == 1
+        server = start(lambda way, tokens, replayed: 150 if slow and tokens == 4 else 50, **arguments)
+        return ours_at(server, (2, 4, 8), CUDAGraphMode.FULL)
+
+    assert ranks(served) == [[2, 8], [2, 8]]
+
+
+def test_a_rank_that_has_lost_the_result_gets_it_from_the_others(ranks):
+    def served():
+        start(lambda *_: 50, **TP)
+        server = start(lambda *_: 500, fresh=torch.distributed.get_rank() == 0, **TP)
+        return ours_at(server, [1]), len(stored())
+
+    assert ranks(served) == [([1], 1), ([1], 1)]
+
+
+def test_a_capture_that_fails_on_one_rank(ranks):
+    def served():
+        @contextlib.contextmanager
+        def capturing(graph):
+            with device.capturing(graph):
+                yield
+            if torch.distributed.get_rank() == 1 and graph.us == 50:
+                raise RuntimeError("no Notify id")
+
+        with mock.patch.object(torch.npu, "graph", capturing):
+            server = start(lambda *_: 50, **TP)
+        return server.logged(), ours_at(server, [1]), len(device.Graph.alive), stored()
+
+    (log, *first), (_, *second) = ranks(served)
+    assert "capturing 2 tokens failed on rank 1: RuntimeError: no Notify id" in log and first == second == [[], 0, []]

@@ -1,0 +1,104 @@
+"""Notify ids, streams, memory and AI CPUs."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+from deployments import TP
+from vllm.config import CUDAGraphMode
+
+from harness import device
+from harness.checkpoints import checkpoint
+from harness.server import WORKSPACE, batches_of, graphs, serve
+from pypto_moe.interfaces.vllm_plugin import device_limits
+from pypto_moe.interfaces.vllm_plugin.device_limits import HCCL_MODE, SAME_CLUSTER
+from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
+
+SHORT = batches_of(4)
+DEFAULT_SIZES = [1, 2, 4, *range(8, 257, 8)]
+
+
+def stock_modes(mode, sizes, chip):
+    """For GLM-4.5's 89 MoE layers."""
+    compilation = mock.Mock(cudagraph_mode=CUDAGraphMode[mode], cudagraph_capture_sizes=sizes)
+    config = mock.Mock(compilation_config=compilation, model_config=mock.Mock(enforce_eager=False))
+    return device_limits.stock_modes(config, 89, chip)
+
+
+@pytest.mark.parametrize(
+    ("mode", "sizes", "chip", "stock"),
+    [
+        ("FULL_AND_PIECEWISE", DEFAULT_SIZES, ASCEND_910, ["PIECEWISE"]),
+        ("FULL_AND_PIECEWISE", DEFAULT_SIZES[:7], ASCEND_910, []),
+        ("FULL_AND_PIECEWISE", DEFAULT_SIZES[:8], ASCEND_910, ["PIECEWISE"]),
+        ("FULL_AND_PIECEWISE", DEFAULT_SIZES, ASCEND_950, []),
+        ("FULL_AND_PIECEWISE", DEFAULT_SIZES, ASCEND_950._replace(streams=2048), ["PIECEWISE"]),
+        ("FULL_DECODE_ONLY", DEFAULT_SIZES, ASCEND_910, []),
+        ("FULL", range(1, 1000), ASCEND_910, ["FULL"]),
+        ("NONE", range(1, 1000), ASCEND_910, []),
+    ],
+)
+def test_graphs_that_do_not_fit(mode, sizes, chip, stock):
+    assert list(stock_modes(mode, sizes, chip)) == stock
+
+
+def test_the_reason_has_the_count_and_the_cure():
+    reason = stock_modes("PIECEWISE", DEFAULT_SIZES, ASCEND_910)["PIECEWISE"]
+    assert "18,690 of the chip's 8,192 Notify ids" in reason
+    assert reason.endswith('set "cudagraph_mode": "FULL_DECODE_ONLY", or at most 7 "cudagraph_capture_sizes"')
+
+
+def test_such_graphs_run_the_stock_ops():
+    """vLLM may settle on its graph mode only after the profile, when it knows its attention backends."""
+    server = serve(checkpoint("glm4_moe", num_hidden_layers=4), "1", **SHORT, **graphs())
+    settled = {"cudagraph_mode": CUDAGraphMode.FULL_AND_PIECEWISE}
+    server.worker.model_runner.profile_run.side_effect = lambda **_: vars(server.config.compilation_config).update(
+        settled
+    )
+    server.start(chip=ASCEND_910._replace(notify_ids=90), profiles=True)
+    warning, summary = server.log
+    assert warning.levelname == "WARNING"
+    assert all("PIECEWISE graphs stay stock: 8 graphs" in record.getMessage() for record in (warning, summary))
+    for mode, kernels in {"PIECEWISE": [], "FULL": ["moe_fusion"], "NONE": ["moe_fusion"]}.items():
+        server(torch.zeros(4, 192, dtype=torch.bfloat16), aclgraph_runtime_mode=CUDAGraphMode[mode])
+        assert server.kernels == kernels
+
+
+@pytest.mark.parametrize(("arguments", "needed"), [({}, WORKSPACE), (graphs(), 2 * WORKSPACE + 2 * 750_000)])
+def test_the_kv_cache_leaves_room_for_pypto(arguments, needed):
+    def available(switches):
+        server = serve(checkpoint("glm4_moe"), switches, **SHORT, **arguments)
+        x = torch.zeros(4, 192, dtype=torch.bfloat16)
+        server.worker.model_runner.profile_run.side_effect = lambda **_: (server(x), device.memory.borrow(10**6))
+        return server.start(profiles=True)
+
+    assert available("") - available("1") == device.POOL + needed
+
+
+def test_a_kv_cache_of_a_fixed_size():
+    server = serve(checkpoint("glm4_moe"), "1", **SHORT, kv_cache_memory_bytes=2**30)
+    assert server.start(profiles=True) == 2**30 and "Leave 96 MiB beside it" in server.logged()
+
+
+@pytest.mark.parametrize(
+    ("given", "advice"),
+    [
+        ({HCCL_MODE: "AIV"}, []),
+        ({}, [f"{HCCL_MODE}=AIV:"]),
+        ({HCCL_MODE: "AI_CPU", SAME_CLUSTER: "true"}, [f"{SAME_CLUSTER}=false:", f"{HCCL_MODE}=AIV:"]),
+    ],
+)
+def test_the_ai_cpu_variables(ranks, given, advice):
+    def start():
+        def launched(launch):
+            seen.add((os.environ.get(SAME_CLUSTER), os.environ.get(HCCL_MODE)))
+            server.interpret(launch)
+
+        others, seen = {name: os.environ[name] for name in os.environ.keys() - {HCCL_MODE, SAME_CLUSTER}}, set()
+        with mock.patch.dict(os.environ, others | given, clear=True):
+            server = serve(checkpoint("glm4_moe"), "1", **TP, **SHORT)
+            server.start(launched)
+        return seen, [record.getMessage().split()[2] for record in server.log if record.levelname == "WARNING"]
+
+    assert ranks(start)[0] == ({(given.get(SAME_CLUSTER, "false"), given.get(HCCL_MODE))}, advice)
