@@ -61,6 +61,25 @@ def all_gather(parts, tensor, group=None):
         torch.distributed.broadcast(part, group=group, group_src=rank)
 
 
+class Groups:
+    """Servers share their process groups, since the threads of a destroyed gloo group run on. Each has its own keys."""
+
+    made = {}  # noqa: RUF012
+    server = 0
+
+    @classmethod
+    def new_group(cls, ranks, *, make=torch.distributed.new_group, **options):
+        if tuple(ranks) not in cls.made:
+            cls.made[tuple(ranks)] = make(ranks, backend="gloo")
+        return cls.made[tuple(ranks)]
+
+    @staticmethod
+    def store(group, get=torch.distributed.ProcessGroup.get_group_store):
+        return torch.distributed.PrefixStore(f"server-{Groups.server}", get(group))
+
+
+torch.distributed.new_group, torch.distributed.destroy_process_group = Groups.new_group, lambda group: None
+torch.distributed.ProcessGroup.get_group_store = Groups.store
 torch.distributed.all_gather = all_gather
 vllm.platforms._current_platform = HostPlatform()
 torch_utils.direct_register_custom_op = register_for_cpu

@@ -25,6 +25,7 @@ from vllm_ascend.distributed.parallel_state import destroy_ascend_model_parallel
 from vllm_ascend.worker.worker import NPUWorker
 
 from harness import device, npu, release, scratch
+from harness.host import Groups
 from harness.models import without_attention
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.cpu import host
@@ -174,6 +175,7 @@ def _forget_last_server(chip):
     envs.environment_variables.pop("PYPTO_MOE_VLLM", None)
     torch.npu.get_soc_version = lambda: {"A2": 220, "A3": 250}[chip]
     device.memory.__init__()
+    Groups.server += 1
     release.reset(chip)
 
 
