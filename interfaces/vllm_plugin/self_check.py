@@ -31,6 +31,8 @@ def _errors(takeover: Takeover, way: str, tokens: int) -> tuple[float, float]:
         ours, stock, unrounded = (takeover.run(x, each) for each in (way, STOCK, UNROUNDED))
         plain.append(_row_errors(ours, stock))
         closest.append(plain[-1].minimum(_row_errors(ours, unrounded)))
+    if not len(plain[0]):  # this rank's share is all padding
+        return 0, 0
     return torch.cat(plain).median().item(), torch.stack(closest).amin(0).max().item()
 
 

@@ -72,14 +72,16 @@ class Takeover:
 
     def call(self, x: Tensor, way: str) -> Tensor:
         """The whole layer on a batch, of which sequence parallelism leaves this rank a share. Every rank must call."""
+        real = len(x)
         if self.layout.sequence_parallel:
             group = get_tp_group()
             x = torch.nn.functional.pad(x, (0, 0, 0, -len(x) % group.world_size))
             x = x.chunk(group.world_size)[group.rank_in_group]
+            real = max(real - group.rank_in_group * len(x), 0)  # the result for a padding row may hold anything
         x = x.clone()  # the stock layer may free its input
         block_runs_gate = self.layer.own_gate is None and not self.moves_gate
         with swapped(vars(self), "choose", lambda tokens, graph_mode: way):
-            return self.layer(x, self.gate(x) if block_runs_gate else x)
+            return self.layer(x, self.gate(x) if block_runs_gate else x)[:real]
 
     @torch.inference_mode()
     def run(self, x: Tensor, way: str) -> Tensor:
