@@ -39,7 +39,7 @@ class Choices:
     def __init__(self, default: str, stock_modes: Collection[str], timings: Timings | None) -> None:
         """Graphs of the `stock_modes` stay stock. Without timings, all else takes the default way."""
         self.default, self.stock_modes = default, stock_modes
-        self.ranges = timings and {how: _Ranges(timed) for how, timed in timings.items()}
+        self.ranges = {how: _Ranges(timed) for how, timed in (timings or {}).items()}
 
     def __call__(self, tokens: int, graph_mode: str) -> str:
         if graph_mode in self.stock_modes:
