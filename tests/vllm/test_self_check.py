@@ -49,7 +49,12 @@ def test_a_sound_family_passes(family):
     assert ours.kernels == ["moe_fusion"], log
 
 
-def test_ties_in_rounded_logits_are_no_mismatch():
+def test_ties_in_rounded_logits_are_no_mismatch(monkeypatch):
+    def rounded(*arguments, linear=torch.nn.functional.linear):
+        logits = linear(*arguments)
+        return logits.bfloat16().to(logits.dtype)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", rounded)  # 0.23's gate rounds so by itself
     server = serve(checkpoint("qwen3_moe"), "1", **batches_of(255))
     takeover = server.deployment.takeovers[-1]
     xs = [takeover.example(255, seed) for seed in range(self_check.DRAWS)]
