@@ -20,6 +20,8 @@ def bench(
     tp: flags.Tp = None,
     ep: flags.Ep = None,
     quant: flags.Quant = "w8a8",
+    routing: flags.Routing = "even",
+    seed: flags.Seed = 0,
     tokens: flags.Tokens = None,
     gate_dtype: flags.GateDtype = "fp32",
     input_dtype: flags.InputDtype = None,
@@ -42,7 +44,9 @@ def bench(
 
     counts = options.token_counts(tokens) if tokens else [16] if trace else DEFAULT_TOKENS.get(op, upstream.TOKENS)
     model = options.model_name(op, model)
-    subjects = [options.workload(op, model, count, tp, gate_dtype, ep, quant, input_dtype) for count in counts]
+    subjects = [
+        options.workload(op, model, count, tp, gate_dtype, ep, quant, input_dtype, routing, seed) for count in counts
+    ]
     npu, chip = options.target(soc, device)
     require_writable(plot, trace, trace and trace.with_suffix(".perfetto.json"), report)
     if plot or trace:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from pypto_moe.kernels.tiling.space import BUILDERS
-from pypto_moe.tools.common.presets import GROUPED_MATMUL, PRESETS, SCHEMES
+from pypto_moe.tools.common.presets import GROUPED_MATMUL, PRESETS, ROUTINGS, SCHEMES
 
 OPS = ", ".join(BUILDERS)
 MODELS = f"One of {', '.join(PRESETS)}, a config.json, or sizes such as {GROUPED_MATMUL}."
@@ -18,8 +18,14 @@ Tp = Annotated[
 ]
 Ep = Annotated[int | None, typer.Option(help="Expert-parallel size, which divides E. Default for fused_experts: 8.")]
 Quant = Annotated[
-    str, typer.Option(help=f"For fused_experts: {', '.join(SCHEMES)}. For the grouped matmul: w8a8, w4a8.")
+    str,
+    typer.Option(
+        help=f"For fused_experts: {', '.join(SCHEMES)}. For the grouped matmul: w8a8, w4a8. "
+        "For a shared expert: w8a8, none."
+    ),
 ]
+Routing = Annotated[str, typer.Option(help=f"How the routed ops' experts are drawn: {', '.join(ROUTINGS)}.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**32, help="Of that draw.")]
 Tokens = Annotated[str | None, typer.Option(help="Token counts, separated by commas.")]
 GateDtype = Annotated[str, typer.Option(help="Type of the gate weight: fp32 or bf16.")]
 InputDtype = Annotated[

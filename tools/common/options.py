@@ -45,6 +45,8 @@ def workload(
     ep: int | None = None,
     quant: str = "w8a8",
     dtype: str | None = None,
+    routing: str = "even",
+    seed: int = 0,
 ) -> Workload:
     """The workload that these options name. Routed experts are whole by default, and the shared one is an eighth."""
     checks.one_of("--op", op, tuple(WORKLOADS))
@@ -61,7 +63,11 @@ def workload(
         )
     if issubclass(kind, Routed):
         ranks = ep if ep is not None else 8 if kind is FusedExperts and shape.experts % 8 == 0 else 1
-        return kind(shape, tokens, 1 if tp is None else tp, DTYPES[dtype], ep=ranks, quant=quant)
+        return kind(
+            shape, tokens, 1 if tp is None else tp, DTYPES[dtype], ep=ranks, quant=quant, routing=routing, seed=seed
+        )
+    if (routing, seed) != ("even", 0):
+        raise ValueError(f"--routing and --seed draw the tokens of routed experts, which {op} does not compute")
     if ep is not None:
         raise ValueError(f"--ep divides routed experts, which {op} does not compute")
     return kind(shape, tokens, 8 if tp is None else tp, DTYPES[dtype], DTYPES[gate_dtype], quant)

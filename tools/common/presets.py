@@ -18,6 +18,7 @@ PRESETS = {
     "minimax-m2": MoEConfig(3072, 256, 8, 1536, shared_experts=0),
 }
 TP_SIZES = (1, 2, 4, 8, 16)
+ROUTINGS = ("even", "random", "skewed")
 
 
 class Scheme(NamedTuple):

@@ -18,6 +18,8 @@ def tune(
     tp: flags.Tp = None,
     ep: flags.Ep = None,
     quant: flags.Quant = "w8a8",
+    routing: flags.Routing = "even",
+    seed: flags.Seed = 0,
     tokens: flags.Tokens = None,
     gate_dtype: flags.GateDtype = "fp32",
     input_dtype: flags.InputDtype = None,
@@ -46,7 +48,7 @@ def tune(
     shape = dataclasses.replace(
         find_model(options.model_name(op, model)), **{name: size for name, size in sizes.items() if size}
     )
-    kind = options.workload(op, shape, 1, tp, gate_dtype, ep, quant, input_dtype)
+    kind = options.workload(op, shape, 1, tp, gate_dtype, ep, quant, input_dtype, routing, seed)
     counts = options.token_counts(tokens) if tokens else [min(most, 2048) for most in kind.token_ranges]
     npu, chip = options.target(soc, device)
     jobs = {}

@@ -8,6 +8,7 @@ import functools
 import math
 import operator
 import random
+import statistics
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -57,10 +58,13 @@ class CostModelJudge:
 
     def __init__(self, workload: Workload, problem: Problem, chip: Chip) -> None:
         self.workload, self.problem, self.chip = workload, problem, chip
-        self.launch = next(launch for launch in measure.modelled_launches(workload, chip) if launch.problem == problem)
+        self.launches = [
+            next(launch for launch in measure.modelled_launches(draw, chip) if launch.problem == problem)
+            for draw in workload.draws()
+        ]
 
     def cycles(self, tiling: Any) -> int:
-        return host.model(self.launch.with_tiling(tiling), self.chip).cycles
+        return round(statistics.mean(host.model(one.with_tiling(tiling), self.chip).cycles for one in self.launches))
 
     def verify(self, tiling: Any) -> Verdict:
         return verification.on_host(self.workload.for_verifying(), self.chip, tilings={self.problem: tiling})
@@ -74,8 +78,8 @@ def _on_device(
     with tilings.on_trial(npu.chip(), problem, tiling, scheduling):
         if not timing:
             return verification.on_device(workload, target, verdict=verification.before_device(workload, npu.chip()))
-        arguments = workload.to_device(workload.arguments(), target)
-        return round(device.replay_us(lambda: workload.call(arguments)) * npu.chip().cycles_per_us)
+        times = (measure.replay_us(draw, target) for draw in workload.draws())
+        return round(statistics.mean(times) * npu.chip().cycles_per_us)
 
 
 class DeviceJudge:

@@ -144,6 +144,10 @@ class Workload(abc.ABC):
     def for_tuning(self, problem: Problem) -> "Workload":
         return replace(self, tokens=problem.typical_tokens)
 
+    def draws(self) -> list["Workload"]:
+        """What a tiling is timed on: several routings, where those change the time."""
+        return [self]
+
     def forms(self) -> list["Workload"]:
         """This, and the same with each option that no model or flag selects."""
         return [self, replace(self, transposed=True)] if self.quant == "none" else [self]

@@ -49,15 +49,17 @@ def modelled(workload: Workload, chip: Chip = ASCEND_910) -> dict[str, Any]:
     }
 
 
-def measured(workload: Workload, target: torch.device, chip: Chip) -> dict[str, Any]:
-    def replay_us(subject: Workload) -> float:
-        arguments = subject.to_device(subject.arguments(), target)
-        return device.replay_us(lambda: subject.call(arguments))
+def replay_us(workload: Workload, target: torch.device) -> float:
+    arguments = workload.to_device(workload.arguments(), target)
+    return device.replay_us(lambda: workload.call(arguments))
 
+
+def measured(workload: Workload, target: torch.device, chip: Chip) -> dict[str, Any]:
     row: dict[str, Any] = {
         "source": "device",
-        "cycles": round(replay_us(workload) * chip.cycles_per_us),
-        "unfused_cycles": round(sum(map(replay_us, workload.unfused())) * chip.cycles_per_us) or None,
+        "cycles": round(replay_us(workload, target) * chip.cycles_per_us),
+        "unfused_cycles": round(sum(replay_us(part, target) for part in workload.unfused()) * chip.cycles_per_us)
+        or None,
     }
     if workload.op not in stock.SERVED or workload.quant == "none" or not stock.computes(workload.model):
         return row

@@ -1,21 +1,23 @@
 """Workloads of the routed-expert ops."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from pypto_moe import pack_int4, reference
+from pypto_moe.interfaces import checks
 from pypto_moe.kernels import specs
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.specs import Activation, Number
 from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Problem
-from pypto_moe.tools.common.presets import SCHEMES
+from pypto_moe.tools.common.presets import ROUTINGS, SCHEMES
 from pypto_moe.tools.workloads import accuracy, stock
 from pypto_moe.tools.workloads.accuracy import Accuracy
 from pypto_moe.tools.workloads.base import Arguments, Draw, Workload, tensor_bytes
 
 FP8 = torch.float8_e4m3fn
+TUNED_DRAWS = 3
 MOST_INTERPRETED_WEIGHTS = 1 << 22  # of one projection, over all local experts
 
 
@@ -29,10 +31,15 @@ def _fp8_as_interpreted(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 class Routed(Workload):
     """What the first of `ep` expert-parallel ranks computes."""
 
+    rows_draw_alone: ClassVar[bool] = False  # so a token can have an expert twice
+
     ep: int = 1
+    routing: str = "even"
+    seed: int = 0  # of the routing
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        checks.one_of("--routing", self.routing, ROUTINGS)
         if self.ep < 1 or self.model.experts % self.ep:
             raise ValueError(f"--ep must divide the {self.model.experts} experts, got {self.ep}")
 
@@ -42,12 +49,20 @@ class Routed(Workload):
 
     @property
     def parallelism(self) -> str:
-        return f"--tp {self.tp} --ep {self.ep} --quant {self.quant}"
+        drawn = "" if (self.routing, self.seed) == ("even", 0) else f" --routing {self.routing} --seed {self.seed}"
+        return f"--tp {self.tp} --ep {self.ep} --quant {self.quant}{drawn}"
 
-    def routing(self, draw: Draw) -> torch.Tensor:
-        """Ids drawn evenly, and the same whether or not weights have values."""
-        generator = torch.Generator().manual_seed(draw.generator.initial_seed())
-        return torch.rand(self.tokens, self.model.experts, generator=generator).topk(self.model.top_k).indices.int()
+    def expert_ids(self, draw: Draw) -> torch.Tensor:
+        """[T, K], and the same whether or not weights have values."""
+        generator = torch.Generator().manual_seed(draw.generator.initial_seed() + self.seed)
+        experts, top_k = self.model.experts, self.model.top_k
+        if self.routing == "even" or (self.routing == "random" and not self.rows_draw_alone):
+            return torch.rand(self.tokens, experts, generator=generator).topk(top_k).indices.int()
+        odds = (torch.randperm(experts, generator=generator) + 1) ** (-0.5 if self.routing == "skewed" else 0.0)
+        return odds.expand(self.tokens, -1).multinomial(top_k, self.rows_draw_alone, generator=generator).int()
+
+    def draws(self) -> list[Workload]:
+        return [replace(self, seed=self.seed + number) for number in range(TUNED_DRAWS)]
 
     def for_interpreting(self) -> Workload:
         """For each loop trip, the interpreter copies the weights of all experts. So large layers keep only two."""
@@ -93,7 +108,7 @@ class FusedExperts(Routed):
             **self._layer("w13", draw, hidden, Activation(name=self.activation).up_width(intermediate)),
             **self._layer("w2", draw, intermediate, hidden),
             "topk_weights": draw.scale(self.tokens, self.model.top_k, around=1 / self.model.top_k),
-            "topk_ids": self.routing(draw),
+            "topk_ids": self.expert_ids(draw),
             "expert_map": ids.masked_fill(ids >= self.local_experts, -1) if self.ep > 1 else None,
             "activation": self.activation,
             **self.model.activation,
@@ -131,6 +146,7 @@ class GroupedMatmul(Routed):
 
     op = "grouped_matmul_finalize_routing"
     quants = ("w8a8", "w4a8")
+    rows_draw_alone = True
     token_ranges = (72,)
 
     k_groups: int = 1
@@ -147,7 +163,7 @@ class GroupedMatmul(Routed):
 
     def draw(self, draw: Draw) -> Arguments:
         experts, depth, width = self.local_experts, self.model.intermediate // self.tp, self.model.hidden
-        ids, order = self.routing(draw).flatten().sort(stable=True)
+        ids, order = self.expert_ids(draw).flatten().sort(stable=True)
         w, scale = draw.int8_weight(experts, depth, width, dtype=torch.float32)
         weights = {"w": w, "scale": scale}
         if self.quant == "w4a8":
