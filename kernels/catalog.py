@@ -62,14 +62,14 @@ EXPERTS_DECODE = Kernel(
 )
 EXPERTS_PLAN = Kernel(
     "experts_plan",
-    dict.fromkeys(("topk_ids", "topk_weights", "expert_map"), INPUT)
-    | dict.fromkeys(("ranks", "slot_rows", "ends", "slot_weights"), OUTPUT),
+    dict.fromkeys(("topk_ids", "topk_weights", "expert_map", "hidden_states"), INPUT)
+    | dict.fromkeys(("ranks", "slot_rows", "ends", "slot_weights", "quantized", "token_scale"), OUTPUT),
     plans=True,
 )
 EXPERTS_SORTED = Kernel(
     "experts_sorted",
     {"hidden_states": INPUT, **_EXPERTS}
-    | dict.fromkeys(("counting", "ranks", "slot_rows", "ends", "slot_weights"), INPUT)
+    | dict.fromkeys(("token_scale", "counting", "ranks", "slot_rows", "ends", "slot_weights"), INPUT)
     | {"results": SCRATCH, "out": OUTPUT},
     per_expert=tuple(_EXPERTS),
 )

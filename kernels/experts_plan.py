@@ -3,21 +3,22 @@
 Each pair of a token and a local expert that it uses gets one row of the sorted results, counted from 1.
 Each expert's rows are padded to whole blocks.
 
-- `ranks[token, expert + 1]`: how many tokens up to and including this one use that expert
+- `ranks[expert + 1, token]`: how many tokens up to and including this one use that expert
 - `slot_rows[token, slot]`: the row with that slot's result
 - `slot_weights[token, slot]`: its weight, or 0 for a slot with no local expert, whose own weight may be NaN
 - `ends[0, expert + 1]`: the expert's last row
 
-Row 0 and column 0 stand for "none". The tables have a fixed length, and tokens past the last use no expert.
+Index 0 stands for "none". The tables have a fixed length, and tokens past the last use no expert.
+
+The sort keeps few cores busy. Where all experts quantise a token alike, the other cores do that meanwhile.
 """
 
 import pypto
 
-from pypto_moe.kernels.blocks.rows import Rows, running_sum, to_fp32
-from pypto_moe.kernels.jit import fixed, given, jit_options, loop_end, per_token
-from pypto_moe.kernels.sizes import MAX_REDUCTION_ROWS, round_up
-
-PADDING_BLOCK = 1024
+from pypto_moe.kernels.blocks.quant import quantize
+from pypto_moe.kernels.blocks.rows import Rows, running_sum, tile_rows, to_fp32
+from pypto_moe.kernels.jit import across_inputs, fixed, given, jit_options, loop_end, per_token
+from pypto_moe.kernels.sizes import MAX_REDUCTION_ROWS, VECTOR_ELEMENTS, round_up, tile_columns
 
 
 def _tile_rows(width: int) -> int:
@@ -42,21 +43,27 @@ def _expert_columns(rows: Rows, ids: pypto.Tensor, expert_map: pypto.Tensor, exp
     return pypto.mul(mapped, pypto.minimum(known, 1.0))
 
 
-def _uses(columns: pypto.Tensor, zeros: pypto.Tensor) -> pypto.Tensor:
-    """[tokens, experts + 1]: 1 where a token uses an expert, in however many slots."""
-    is_expert = pypto.minimum(pypto.unsqueeze(pypto.arange(0.0, float(zeros.shape[1]), 1.0), 0), 1.0)
-    return pypto.mul(pypto.scatter(zeros, 1, columns, 1.0), is_expert)
+def _uses(rows: Rows, columns: pypto.Tensor, experts: int) -> pypto.Tensor:
+    """[tokens, experts + 1]: 1 where a token uses an expert, in however many slots.
+
+    PyPTO 0.2.0 gives equal tiles of a `full` one buffer, and the chip scatters in place. So this must be one tile.
+    """
+    is_expert = pypto.minimum(pypto.unsqueeze(pypto.arange(0.0, experts + 1.0, 1.0), 0), 1.0)
+    return pypto.mul(pypto.scatter(rows.full(experts + 1, 0.0), 1, columns, 1.0), is_expert)
 
 
-@pypto.frontend.jit(**jit_options(blocks_in_flight=32))
+@pypto.frontend.jit(**jit_options(blocks_in_flight=64))
 def experts_plan(
     topk_ids: per_token(),
     topk_weights: per_token(),
     expert_map: fixed(),
+    hidden_states: per_token(),
     ranks: fixed(),
     slot_rows: fixed(),
     ends: fixed(),
     slot_weights: per_token(),
+    quantized: per_token(),
+    token_scale: per_token(),
     block: int,  # each expert gets a multiple of this many rows
 ):
     pypto.experimental.set_operation_options(combine_axis=False)
@@ -65,32 +72,24 @@ def experts_plan(
     top_k = slot_rows.shape[1]
     experts = ends.shape[1] - 1
     columns = pypto.tensor([capacity, top_k], pypto.DT_INT32, "columns")
-    # PyPTO 0.2.0 gives equal tiles of a `full` one buffer, and the chip scatters in place. So the zeros to scatter
-    # into come from memory, where each tile loads its own.
-    zeros = pypto.tensor([capacity, experts + 1], pypto.DT_FP32, "zeros")
-    for _ in pypto.loop(1):
-        pypto.set_vec_tile_shapes(32 * 1024 // round_up(experts + 1, 8), round_up(experts + 1, 8))
-        pypto.assemble(pypto.full(zeros.shape, 0.0, pypto.DT_FP32), [0, 0], zeros)
+    uses = pypto.tensor([capacity, experts + 1], pypto.DT_FP32, "uses")
 
     # Each trip of these two loops is one tile, so that no task gets an empty one.
-    widest = max(expert_map.shape[1], top_k)
+    widest = max(expert_map.shape[1], top_k, experts + 1)
     for start in pypto.loop(0, loop_end(num_tokens, topk_ids), _tile_rows(widest)):
         rows = Rows.at(start, _tile_rows(widest), num_tokens)
         _tile(widest)
         column = _expert_columns(rows, rows.load(topk_ids), expert_map, experts)
-        rows.store(pypto.cast(column, pypto.DT_INT32), columns)
+        index = pypto.cast(column, pypto.DT_INT32)
+        rows.store(index, columns)
+        rows.store(_uses(rows, index, experts), uses)
         rows.store(pypto.where(pypto.ge(column, 1.0), rows.load(topk_weights), 0.0), slot_weights)
-    for start in pypto.loop(num_tokens, capacity, PADDING_BLOCK):
-        rows = Rows.at(start, PADDING_BLOCK, capacity)
-        pypto.set_vec_tile_shapes(PADDING_BLOCK, round_up(top_k, 8))
+    padding = min(capacity, 4 * _tile_rows(max(experts + 1, top_k)))
+    for start in pypto.loop(num_tokens, capacity, padding):
+        rows = Rows.at(start, padding, capacity)
+        pypto.set_vec_tile_shapes(padding, round_up(max(experts + 1, top_k), 8))
         rows.store(pypto.full([rows.size, top_k], 0, pypto.DT_INT32, valid_shape=[rows.valid, top_k]), columns)
-
-    # The running sum makes one task of all its tiles. With eight scatters in a task, PyPTO 0.2.0 hands out a flag that
-    # the scatter uses itself. So they have a loop of their own.
-    uses = pypto.tensor([capacity, experts + 1], pypto.DT_FP32, "uses")
-    for _ in pypto.loop(1):
-        _tile(max(experts + 1, top_k))
-        pypto.assemble(_uses(columns, zeros), [0, 0], uses)
+        rows.store(rows.full(experts + 1, 0.0), uses)
 
     for _ in pypto.loop(1):
         _tile(max(experts + 1, top_k))
@@ -100,6 +99,18 @@ def experts_plan(
         counts = pypto.mul(to_fp32(blocks), float(block))
         last = running_sum(counts, 1)
         row = pypto.add(rank, pypto.sub(last, counts))
-        pypto.assemble(rank, [0, 0], ranks)
+        pypto.assemble(pypto.transpose(rank, 0, 1), [0, 0], ranks)
         pypto.assemble(pypto.cast(pypto.gather(row, 1, columns), pypto.DT_INT32), [0, 0], slot_rows)
         pypto.assemble(pypto.cast(last, pypto.DT_INT32), [0, 0], ends)
+
+    if given(quantized) is not None:
+        step = min(max(capacity // 32, 2), 32)  # tokens of a task
+        tile = min(step, max(VECTOR_ELEMENTS // tile_columns(hidden_states.shape[1]), 1))
+        for start in pypto.loop(0, num_tokens, step):
+            rows = Rows.at(start, step, num_tokens)
+            pypto.experimental.set_operation_options(combine_axis=True)
+            pypto.set_pass_options(vec_nbuffer_setting=across_inputs(step // tile))
+            tile_rows(tile, hidden_states.shape[1])
+            values, scale = quantize(to_fp32(rows.load(hidden_states)))
+            rows.store(values, quantized)
+            rows.store(scale, token_scale)

@@ -4,13 +4,12 @@ import pypto
 
 from pypto_moe.kernels.blocks.experts import add_in_order, await_input
 from pypto_moe.kernels.blocks.ffn import Ffn
-from pypto_moe.kernels.blocks.linear import Stack
-from pypto_moe.kernels.blocks.rows import Index, Rows, tile_rows, to_fp32
-from pypto_moe.kernels.jit import fixed, jit_options, per_token, weight
+from pypto_moe.kernels.blocks.linear import Operand, Stack
+from pypto_moe.kernels.blocks.rows import Index, Rows, row_of, tile_rows, to_fp32
+from pypto_moe.kernels.jit import fixed, given, jit_options, per_token, weight
 from pypto_moe.kernels.sizes import (
     ALIGNMENT,
     COMBINE_BLOCK,
-    MAX_REDUCTION_ROWS,
     VECTOR_ELEMENTS,
     round_up,
     tile_columns,
@@ -27,23 +26,41 @@ GATHER_ROWS = 8
 def _tokens_of(size: int, skipped: Index, ranks: pypto.Tensor, expert: Index, counting: pypto.Tensor) -> pypto.Tensor:
     """[size]: the expert's next tokens after its first `skipped`. Padding gets token 0.
 
-    The number of its n-th token is how many tokens have a rank below n.
+    From its n-th token on, all tokens have a rank of at least n. So that token is found by counting them.
     """
-    capacity = ranks.shape[0]
-    pypto.set_vec_tile_shapes(min(8192 // size, MAX_REDUCTION_ROWS), size)
-    wanted = pypto.expand_clone(pypto.view(counting, [1, size], [0, skipped + 1]), [capacity, size])
-    shortfall = pypto.sub(wanted, pypto.view(ranks, [capacity, 1], [0, expert + 1]))
-    tokens = pypto.sum(pypto.minimum(pypto.maximum(shortfall, 0.0), 1.0), 0, False)
-    pypto.set_vec_tile_shapes(size)
-    exists = pypto.minimum(pypto.add(pypto.mul(tokens, -1.0), float(capacity)), 1.0)
-    index = pypto.mul(tokens, exists)
+    capacity, rows = ranks.shape[1], Rows(skipped, size, size)
+    pypto.set_vec_tile_shapes(GATHER_ROWS, min(capacity, 1024))
+    excess = pypto.sub(rows.repeat(row_of(ranks, expert + 1)), rows.load(counting))
+    later = pypto.sum(pypto.minimum(pypto.maximum(excess, 0.0), 1.0), 1, False)
     pypto.set_vec_tile_shapes(GATHER_ROWS)
+    index = pypto.mul(pypto.add(pypto.mul(later, -1.0), float(capacity)), pypto.minimum(later, 1.0))
     return pypto.cast(index, pypto.DT_INT32)
 
 
 def _at_most(rows: int, source: pypto.Tensor) -> pypto.Tensor:
     """A gather's source needs a fixed shape."""
     return Rows(0, rows, source.shape[0]).load(source)
+
+
+def _gathered(
+    tiling: FfnTiling,
+    skipped: Index,
+    expert: Index,
+    ranks: pypto.Tensor,
+    counting: pypto.Tensor,
+    hidden_states: pypto.Tensor,
+    token_scale: pypto.Tensor,
+) -> pypto.Tensor | Operand:
+    """The next block of an expert's tokens: as the plan quantised them, or else in fp32."""
+    capacity, hidden = ranks.shape[1], hidden_states.shape[1]
+    pypto.set_pass_options(sg_set_scope=2)  # PyPTO would make one task of the search and another of each gather
+    tokens = _tokens_of(tiling.block, skipped, ranks, expert, counting)
+    tile_rows(GATHER_ROWS, hidden)
+    x = pypto.index_select(_at_most(capacity, hidden_states), 0, tokens)
+    scale = None if given(token_scale) is None else pypto.index_select(_at_most(capacity, token_scale), 0, tokens)
+    pypto.set_pass_options(sg_set_scope=-1)
+    tile_rows(tiling.quant_rows, hidden)
+    return to_fp32(x) if scale is None else Operand(x, scale)
 
 
 def _combine(
@@ -75,7 +92,8 @@ def experts_sorted(
     w2_scale: fixed(),
     w13_smooth: fixed(),
     w2_smooth: fixed(),
-    counting: fixed(),  # 0, 1, 2 and so on
+    token_scale: per_token(),  # given if the plan has quantised the hidden states
+    counting: fixed(),  # a column of 0, 1, 2 and so on
     ranks: fixed(),
     slot_rows: per_token(),
     ends: fixed(),
@@ -89,7 +107,7 @@ def experts_sorted(
 ):
     pypto.experimental.set_operation_options(combine_axis=True)
     num_tokens = hidden_states.shape[0]
-    hidden = hidden_states.shape[1]
+    capacity = ranks.shape[1]
     up = Stack.of(format, w13, w13_scale, w13_smooth, transposed[0])
     down = Stack.of(format, w2, w2_scale, w2_smooth, transposed[1])
     for _ in pypto.loop(1):
@@ -99,14 +117,11 @@ def experts_sorted(
         begin = ends[0, expert] + 1
         for first in pypto.loop(begin, ends[0, expert + 1] + 1, tiling.block):
             rows = Rows(first, tiling.block, tiling.block)
-            tokens = _tokens_of(tiling.block, first - begin, ranks, expert, counting)
-            tile_rows(GATHER_ROWS, hidden)
-            x = pypto.index_select(_at_most(ranks.shape[0], hidden_states), 0, tokens)
-            tile_rows(tiling.quant_rows, hidden)
             ffn = Ffn(up.expert(expert), activation, down.expert(expert), tiling, out.dtype)
-            rows.store(ffn.apply(rows, to_fp32(x), results.dtype), results)
+            x = _gathered(tiling, first - begin, expert, ranks, counting, hidden_states, token_scale)
+            rows.store(ffn.apply(rows, x, results.dtype), results)
 
-    most_rows = 1 + ranks.shape[0] * slot_rows.shape[1] + (ranks.shape[1] - 1) * tiling.block
+    most_rows = 1 + capacity * slot_rows.shape[1] + (ranks.shape[0] - 1) * tiling.block
     # Whole blocks, then single tokens: a gather's index must have no padding.
     in_blocks = num_tokens - num_tokens % COMBINE_BLOCK
     for start in pypto.loop(0, in_blocks, COMBINE_BLOCK, submit_before_loop=True):

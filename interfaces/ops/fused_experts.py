@@ -71,12 +71,17 @@ def _run_sorted(launch: Launch, capacity: int, routes: dict[str, Any], out: Tens
     x, ids, weights = launch.first, routes["topk_ids"], routes["topk_weights"]
     (num_tokens, top_k), num_experts, block = ids.shape, launch.tensors["w2"].shape[0], launch.tiling.block
     plan = {
-        "ranks": weights.new_empty(capacity, num_experts + 1),
+        "ranks": weights.new_empty(num_experts + 1, capacity),
         "slot_rows": ids.new_empty(capacity, top_k),
         "ends": ids.new_empty(1, num_experts + 1),
         "slot_weights": torch.empty_like(weights),
     }
-    dispatch.run(Launch(EXPERTS_PLAN, routes | plan, {"block": block}))
+    once: dict[str, Tensor] = {}
+    if launch.options["format"] is specs.W8A8 and launch.tensors["w13_smooth"] is None:  # the same for each expert
+        quantized, scale = torch.empty_like(x, dtype=torch.int8), weights.new_empty(num_tokens, 1)
+        once = {"hidden_states": x, "quantized": quantized, "token_scale": scale}
+        launch = launch.with_tensors(hidden_states=quantized, token_scale=scale)
+    dispatch.run(Launch(EXPERTS_PLAN, routes | plan | once, {"block": block}))
 
     pairs = num_tokens * min(top_k, num_experts)
     rows = 1 + pairs + min(num_experts, pairs) * (block - 1)
@@ -86,7 +91,7 @@ def _run_sorted(launch: Launch, capacity: int, routes: dict[str, Any], out: Tens
         launch.tensors
         | plan
         | {
-            "counting": dispatch.counting(x.device),
+            "counting": dispatch.counting(x.device).view(-1, 1),
             "slot_rows": plan["slot_rows"][:num_tokens],
             "slot_weights": plan["slot_weights"][..., None],
             "results": x.new_empty(rows, x.shape[1], dtype=row_dtype),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pypto
 
 from pypto_moe.kernels.blocks.activation import ACTIVATIONS
-from pypto_moe.kernels.blocks.linear import Linear
+from pypto_moe.kernels.blocks.linear import Linear, Operand
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, unshared
 from pypto_moe.kernels.jit import across_inputs
 from pypto_moe.kernels.sizes import tile_columns
@@ -22,14 +22,17 @@ class Ffn:
     dtype: pypto.DataType  # of activations that are not 8-bit
 
     def apply(
-        self, rows: Rows, x: pypto.Tensor, result_dtype: pypto.DataType, factor: pypto.Tensor | None = None
+        self, rows: Rows, x: pypto.Tensor | Operand, result_dtype: pypto.DataType, factor: pypto.Tensor | None = None
     ) -> pypto.Tensor:
         """Up to five stages that alternate between vector and cube cores. `factor` [rows, 1] weights the result."""
         tiling = self.tiling
         vector_merge = across_inputs(tiling.vector_merge) if tiling.cube_merge > 1 else {-1: tiling.vector_merge}
         pypto.set_pass_options(vec_nbuffer_setting=vector_merge, cube_nbuffer_setting={-1: tiling.cube_merge})
-        tile_rows(tiling.quant_rows, x.shape[1])
-        operand = self.up.operand(rows, x, self.dtype)
+        if isinstance(x, Operand):
+            operand = x
+        else:
+            tile_rows(tiling.quant_rows, x.shape[1])
+            operand = self.up.operand(rows, x, self.dtype)
 
         whole_rows = tiling.act_rows, tile_columns(self.up.width)
         inner = self.up.apply(rows, operand, tiling.up, whole_rows, pypto.DT_FP32, repeats_scale=True)

@@ -12,7 +12,7 @@ MAX_TOKENS = 65536
 BUCKETS = (1, 4, 16, 32, 64, 128, 256, 512, MAX_TOKENS)
 
 # Routed experts: the decode path, then the sorted path. Longer batches run in pieces of the last size.
-EXPERT_BUCKETS = (4, 256, 1024, 2048)
+EXPERT_BUCKETS = (4, 16, 256, 1024, 2048)
 
 
 # A gate's operands, as tables name them, and the bytes of each element that the cube reads.

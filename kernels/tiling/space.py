@@ -29,7 +29,7 @@ SORT_ELEMENTS = 6 * 1024  # a sort needs four times its tile
 
 # An expert sees about a twentieth of the tokens, and reads its weights once for each block of them.
 # The block is no choice, since the plan, which is another launch, must agree on it.
-EXPERT_BLOCKS = dict(zip(EXPERT_BUCKETS, (1, 32, 64, 128), strict=True))
+EXPERT_BLOCKS = dict(zip(EXPERT_BUCKETS, (1, 16, 32, 64, 128), strict=True))
 
 POWERS_OF_TWO = tuple(1 << exponent for exponent in range(13))
 
@@ -154,7 +154,7 @@ def _fused_experts(space: Space, problem: Problem) -> FfnTiling:
     hidden, intermediate = problem.hidden, problem.intermediate
     block = EXPERT_BLOCKS[problem.max_tokens]
     item_bytes = problem.format.cube_bytes
-    tasks = min(hidden * intermediate * item_bytes / (400_000 if block == 1 else 800_000), 20)
+    tasks = min(hidden * intermediate * item_bytes / (400_000 if block == 1 else 1_500_000), 20)
     up = _matmul(space, "up", block, hidden, problem.up_width, item_bytes, max(tasks * 1.2, 1), None)
     down = _matmul(space, "down", block, intermediate, hidden, item_bytes, max(tasks, 1), None)
     out_columns = round_up(down.n, ALIGNMENT)

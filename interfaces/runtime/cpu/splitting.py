@@ -53,7 +53,7 @@ def _by_experts(launch: Launch) -> list[Launch]:
     pieces = []
     for group in groups:
         columns = [group[0], *(expert + 1 for expert in group)]
-        own_ranks = torch.nn.functional.pad(ranks[:, columns], (0, ranks.shape[1] - len(columns)))
+        own_ranks = torch.nn.functional.pad(ranks[columns], (0, 0, 0, len(ranks) - len(columns)))
         piece = _with_experts(launch, group).with_tensors(ranks=own_ranks, ends=ends[:, columns])
         pieces.append(piece._replace(kernel=keeps_results))
     return pieces
