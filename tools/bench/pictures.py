@@ -21,6 +21,7 @@ SERIES = {
     "stock_cycles": ("torch_npu ops", "#c0504d", "s-"),
     "unfused_cycles": ("our three launches", "#e0a030", "^-"),
     "cycles": ("pypto-moe", "#1f6fb4", "o-"),
+    "attainable_cycles": ("attainable floor (with the scheduler)", "#777777", ":"),
     "floor_cycles": ("floor (memory or arithmetic)", "#777777", "--"),
 }
 

@@ -22,6 +22,7 @@ COLUMNS = {  # key: heading, format, divisor
     "speedup": ("gain", ".2f", 1),
     "unfused_cycles": ("unfused", ",.0f", 1),
     "floor_cycles": ("floor", ",.0f", 1),
+    "attainable_cycles": ("attain-\nable", ",.0f", 1),
     "bytes_moved": ("MB\nmoved", ".1f", 1e6),
     "compulsory_bytes": ("MB\nneeded", ".1f", 1e6),
     "host_us": ("host\nus", ".1f", 1),
@@ -34,6 +35,7 @@ def row_of(subject: Workload, npu: torch.device | None, chip: Chip) -> dict[str,
     row |= measure.measured(subject, npu, chip) if npu else measure.modelled(subject, chip)
     row["us"] = round(row["cycles"] / chip.cycles_per_us, 2)
     row["floor_cycles"] = subject.floor_cycles(arguments, chip)
+    row["attainable_cycles"] = subject.attainable_cycles(arguments, chip)
     row["compulsory_bytes"] = subject.compulsory_bytes(arguments)
     row["upstream_cycles"] = upstream.cycles(subject) if chip == ASCEND_910 and not npu else None
     rival = row["upstream_cycles"] or row.get("stock_cycles")

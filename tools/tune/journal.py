@@ -18,11 +18,11 @@ Steps = dict[str, int]  # for each choice of a tiling, how many options it lies 
 
 
 class Journal:
-    """A change to the kernels or to PyPTO starts a new one, and so does a damaged file."""
+    """`case` is what was timed. A change to the kernels or to PyPTO starts a new one, and so does a damaged file."""
 
-    def __init__(self, chip: Chip, problem: Problem, source: str) -> None:
+    def __init__(self, chip: Chip, problem: Problem, source: str, case: str) -> None:
         code = [path.read_bytes() for path in sorted(Path(kernels.__path__[0]).rglob("*.py"))]
-        name = toolchain.digest(FORMAT, chip, problem, source, toolchain.pypto_version(), code)
+        name = toolchain.digest(FORMAT, chip, problem, source, case, toolchain.pypto_version(), code)
         self.path = cache_path() / "tuning" / f"{name}.json"
         self.steps: list[Steps] = []  # of each tiling that the search has tried
         self.cycles: dict[str, int | None] = {}  # of each candidate, or None if it failed

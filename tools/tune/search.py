@@ -40,6 +40,7 @@ class Judge(Protocol):
     """Times and checks candidates. A candidate that fails raises RuntimeError."""
 
     source: str
+    case: str  # the flags that the problem leaves open, such as the routing
 
     def cycles(self, tiling: Any) -> int: ...
 
@@ -57,7 +58,7 @@ class CostModelJudge:
     source = "cost_model"
 
     def __init__(self, workload: Workload, problem: Problem, chip: Chip) -> None:
-        self.workload, self.problem, self.chip = workload, problem, chip
+        self.workload, self.problem, self.chip, self.case = workload, problem, chip, workload.parallelism
         self.launches = [
             next(launch for launch in measure.modelled_launches(draw, chip) if launch.problem == problem)
             for draw in workload.draws()
@@ -88,7 +89,7 @@ class DeviceJudge:
     source = "device"
 
     def __init__(self, workload: Workload, problem: Problem, index: int, scheduling: Scheduling | None = None) -> None:
-        self.job = index, workload, problem, scheduling or Scheduling()
+        self.job, self.case = (index, workload, problem, scheduling or Scheduling()), workload.parallelism
 
     def under(self, scheduling: Scheduling) -> "DeviceJudge":
         index, workload, problem, _ = self.job
@@ -218,7 +219,7 @@ def search(
     """
     end = time.monotonic() + seconds
     deadline = end - seconds * SCHEDULING_SHARE if isinstance(judge, SchedulingJudge) else end
-    journal = Journal(chip, problem, judge.source)
+    journal = Journal(chip, problem, judge.source, judge.case)
     steps_of = {_built(chip, problem, steps): steps for steps in journal.steps}
     tried: dict[Any, int | None] = {tiling: journal.cycles.get(str(tiling)) for tiling in steps_of}
 

@@ -19,6 +19,9 @@ from pypto_moe.tools.workloads.accuracy import Accuracy
 
 Arguments = dict[str, Any]
 
+# Modelled cycles of a kernel that does next to nothing in each of so many dependent stages.
+TRIVIAL_CYCLES = {1: 6503, 2: 15146, 3: 21497, 4: 29551, 5: 35313, 6: 44545}
+
 
 class Draw:
     """Seeded zero-mean tensors. Without `values`, tensors are left unwritten and so take no memory."""
@@ -88,6 +91,11 @@ class Workload(abc.ABC):
     def arithmetic_us(self, arguments: Arguments, chip: Chip) -> float:
         """The matmuls at the chip's peak rate."""
 
+    @property
+    @abc.abstractmethod
+    def stages(self) -> tuple[int, ...]:
+        """For each launch, the steps that must follow one another on alternating kinds of core, or behind a barrier."""
+
     def arguments(self, seed: int = 0, values: bool = True) -> Arguments:
         return self.draw(Draw(seed, values))
 
@@ -122,6 +130,10 @@ class Workload(abc.ABC):
     def floor_cycles(self, arguments: Arguments, chip: Chip = ASCEND_910) -> int:
         moving = self.compulsory_bytes(arguments) / chip.bytes_per_us
         return round(max(moving, self.arithmetic_us(arguments, chip)) * chip.cycles_per_us)
+
+    def attainable_cycles(self, arguments: Arguments, chip: Chip = ASCEND_910) -> int:
+        """The floor, or what the scheduler alone takes for these stages if that is more."""
+        return max(self.floor_cycles(arguments, chip), sum(TRIVIAL_CYCLES[count] for count in self.stages))
 
     def for_verifying(self) -> "Workload":
         """The same kernel variants with few tokens, ending in a padded block."""

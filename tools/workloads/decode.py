@@ -19,6 +19,10 @@ VOCABULARY = 129280  # DeepSeek-V4's
 class Gate(Workload):
     op = "gate"
 
+    @property
+    def stages(self) -> tuple[int, ...]:
+        return (1 if self.dtype == self.gate_dtype else 2,)  # unlike types need a cast first
+
     def draw(self, draw: Draw) -> Arguments:
         hidden = self.model.hidden
         return {
@@ -55,6 +59,7 @@ def _hashed(workload: Workload) -> list[Workload]:
 
 class SelectExperts(Workload):
     op = "select_experts"
+    stages = (1,)
 
     def draw(self, draw: Draw) -> Arguments:
         logits = draw.normal(self.tokens, self.model.experts)
@@ -84,6 +89,10 @@ class SharedExpert(Workload):
     def intermediate(self) -> int:
         """A model without a shared expert gets one as wide as its routed experts."""
         return (self.model.shared_width or self.model.intermediate) // self.tp
+
+    @property
+    def stages(self) -> tuple[int, ...]:
+        return (3 if self.quant == "none" else 5,)
 
     def _layer(self, name: str, draw: Draw, *shape: int) -> Arguments:
         if not self.intermediate:
@@ -131,6 +140,10 @@ class MoeFusion(SharedExpert):
     @property
     def has_golden(self) -> bool:
         return super().has_golden and not self.gives_logits
+
+    @property
+    def stages(self) -> tuple[int, ...]:
+        return super().stages if self.intermediate else (self._as(Gate).stages[0] + 1,)
 
     def _as(self, kind: type[Workload]) -> Workload:
         return kind(**{field.name: getattr(self, field.name) for field in fields(kind)})

@@ -51,6 +51,8 @@ def replay_us(call: Callable[[], Any]) -> float:
 def stock_us(workload: Workload, arguments: Arguments) -> float:
     kept_in_fp32 = ("w13_scale", "e_score_bias", "e_score_correction_bias")  # casts that need not be timed
     prepared = arguments | {name: arguments[name].float() for name in kept_in_fp32 if arguments.get(name) is not None}
+    if workload.op == "fused_experts":  # its sequence slices the weights, and their conversion is no part of its time
+        prepared |= {name: npu.as_nd(arguments[name]) for name in workload.nz_weights}
     return replay_us(lambda: stock.SERVED[workload.op](**prepared))
 
 

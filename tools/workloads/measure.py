@@ -61,7 +61,7 @@ def measured(workload: Workload, target: torch.device, chip: Chip) -> dict[str, 
         "unfused_cycles": round(sum(replay_us(part, target) for part in workload.unfused()) * chip.cycles_per_us)
         or None,
     }
-    if workload.op not in stock.SERVED or workload.quant == "none" or not stock.computes(workload.model):
+    if workload.quant not in ("w8a8", "w4a8") or not stock.computes(workload.model):
         return row
     try:
         row["stock_cycles"] = round(

@@ -89,6 +89,11 @@ class FusedExperts(Routed):
     def has_golden(self) -> bool:
         return super().has_golden and self.activation == "swiglu"
 
+    @property
+    def stages(self) -> tuple[int, ...]:
+        last = 5 if self.quant == "none" else 6  # the network, and the combine
+        return (last,) if self.tokens <= EXPERT_BUCKETS[0] else (2, last)
+
     def _layer(self, name: str, draw: Draw, inputs: int, outputs: int) -> Arguments:
         format, smooth = SCHEMES[self.quant]
         shape = self.local_experts, inputs, outputs
@@ -147,6 +152,7 @@ class GroupedMatmul(Routed):
     op = "grouped_matmul_finalize_routing"
     quants = ("w8a8", "w4a8")
     rows_draw_alone = True
+    stages = (1, 3)
     token_ranges = (72,)
 
     k_groups: int = 1

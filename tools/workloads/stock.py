@@ -124,7 +124,10 @@ def fused_experts(
     expert_map: Tensor | None,
     **_: Any,
 ) -> Tensor:
-    """W8A8 SwiGLU, as the shared expert's chain on every token for each expert. A golden, far too slow to time."""
+    """W8A8 SwiGLU, as the shared expert's chain on every token for each expert.
+
+    vLLM-Ascend serves these with faster ops of its own, which torch_npu lacks.
+    """
     local = topk_ids if expert_map is None else expert_map[topk_ids.long()]
     up, down = npu.as_nd(w13), npu.as_nd(w2)  # to slice
     out = torch.zeros_like(hidden_states, dtype=torch.float32)
@@ -146,4 +149,3 @@ SERVED: dict[str, Callable[..., Any]] = GOLDEN | {
     "ffn_shared_expert_quant": served_ffn,
     "moe_fusion": _fused(served_ffn),
 }
-del SERVED["fused_experts"]  # vLLM-Ascend serves those with ops of its own, which torch_npu lacks

@@ -9,6 +9,8 @@ import torch
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.tools.common.presets import GROUPED_MATMUL, PRESETS, find_model
 from pypto_moe.tools.workloads import FusedExperts, GroupedMatmul, MoeFusion, SelectExperts, measure
+from pypto_moe.tools.workloads.base import TRIVIAL_CYCLES
+from support.launches import launch_of
 from support.shipped import TABLE, workloads_for
 
 GLM = PRESETS["glm-4.5"]
@@ -66,10 +68,13 @@ def test_the_grouped_matmul():
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("tokens", [16, 128, 1024])
-def test_routed_experts_stay_within_twice_the_floor(tokens):
-    workload = FusedExperts(GLM, tokens, ep=8)
-    assert measure.cycles(workload) <= 2 * workload.floor_cycles(workload.arguments(values=False))
+@pytest.mark.parametrize(
+    ("tokens", "routing", "most"),
+    [(16, "random", 1.35), (128, "random", 1.25), (1024, "random", 1.7), (1024, "skewed", 1.9)],
+)
+def test_routed_experts_stay_near_the_floor(tokens, routing, most):
+    draws = FusedExperts(GLM, tokens, ep=8, routing=routing).draws()
+    assert sum(measure.cycles(draw) / draw.floor_cycles(draw.arguments(values=False)) for draw in draws) <= 3 * most
 
 
 def test_an_expert_without_tokens_costs_no_traffic():
@@ -79,3 +84,11 @@ def test_an_expert_without_tokens_costs_no_traffic():
         return measure.host.model(measure.modelled_launches(workload, arguments=arguments)[-1]).bytes_moved
 
     assert bytes_moved(2) == bytes_moved(16) > 3 * 512 * 256
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("stages", TRIVIAL_CYCLES)
+def test_the_attainable_floor_is_what_a_trivial_kernel_takes(stages):
+    tensors = {"x": torch.ones(16, 16), "out": torch.ones(16, 16)}
+    profile = measure.host.model(launch_of("support.trivial_kernel:trivial", tensors, stages=stages))
+    assert (len(profile.tasks), profile.cycles) == (stages, TRIVIAL_CYCLES[stages])

@@ -13,7 +13,7 @@ def test_json_report_and_plot(command, tmp_path):
     ]
     assert rows[1]["upstream_cycles"] == upstream.CYCLES["select_experts"][3]
     assert rows[1]["compulsory_bytes"] == 16 * 160 * 4 + 160 * 2 + 16 * 8 * 8 <= rows[1]["bytes_moved"]
-    assert all(row["floor_cycles"] < row["cycles"] and "host_us" in row for row in rows)
+    assert all(row["floor_cycles"] < row["attainable_cycles"] <= row["cycles"] and "host_us" in row for row in rows)
     assert [row["us"] for row in rows] == [round(row["cycles"] / 1800, 2) for row in rows]  # 1.8 GHz
     report = json.loads((tmp_path / "report.json").read_text())
     assert (report["format"], report["results"], report["versions"]["pypto"]) == (1, rows, "0.2.0")

@@ -20,7 +20,7 @@ PROBLEM = Problem("select_experts", 256, experts=40)
 class Judge:
     """Smaller blocks are faster, but a block of 1 crashes and one of 2 is wrong."""
 
-    source = "cost_model"
+    source, case = "cost_model", "--tp 1"
 
     def __init__(self, interrupt_at=None):
         self.timed, self.interrupt_at = [], interrupt_at

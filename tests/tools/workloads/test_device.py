@@ -80,6 +80,15 @@ def test_the_stock_grouped_matmul_gets_only_what_it_takes(npu_device, hidden, in
     assert any("torch_npu" in name for name in errors) == is_taken
 
 
+def test_routed_experts_are_timed_beside_the_stock_sequence(torch_npu, monkeypatch):
+    monkeypatch.setattr(stand_in.Graph, "replay", lambda self: None)
+    rows = (
+        measure.measured(FusedExperts(SMALL, 3, ep=8, quant=q), torch.device("cpu"), ASCEND_910)
+        for q in ("w8a8", "fp8")
+    )
+    assert [row.get("stock_cycles") for row in rows] == [90_000, None]
+
+
 def test_timing_is_the_median_replay(torch_npu, monkeypatch):
     monkeypatch.setattr(stand_in.Graph, "replay", lambda self: None)
     # Each replay has ten calls. No mean, extreme, first, middle or last of these milliseconds is their median.
