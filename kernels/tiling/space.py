@@ -115,27 +115,38 @@ def _select_experts(space: Space, problem: Problem) -> RouterTiling:
     return RouterTiling(_task_rows(space, "block", problem.typical_tokens, problem.experts, wanted, SORT_ELEMENTS))
 
 
+def _is_light(problem: Problem) -> bool:
+    """Whether a 16-bit shared expert is so narrow, for so many tokens, that its tiles are best merged into tasks."""
+    return problem.format.cube_bytes == 2 and problem.intermediate <= 512 and problem.typical_tokens > 32
+
+
 def _ffn(space: Space, problem: Problem) -> FfnTiling:
-    hidden, intermediate = problem.hidden, problem.intermediate
+    hidden, intermediate, item_bytes = problem.hidden, problem.intermediate, problem.format.cube_bytes
     block = _block(space, problem)
     cores = _cores_per_block(space, problem, block)
     # A task costs the scheduler about as much as loading 300 KB costs a core.
-    item_bytes = problem.format.cube_bytes
     up_tasks = min(cores, max(hidden * 2 * intermediate * item_bytes / 300_000, block / 8))
     down_tasks = min(cores, 20, max(hidden * intermediate * item_bytes / 200_000, block / 4))
-    up = _matmul(space, "up", block, hidden, 2 * intermediate, item_bytes, up_tasks)
+    act_rows, splits, vector_merge, merged = 8 if block <= 16 else 16, 1, 1 if problem.typical_tokens <= 128 else 2, 1.0
+    if _is_light(problem):  # one round of tasks for each matmul, with a third of the cores left to the gate
+        merged = block * hidden / (space.chip.accumulator_buffer // 4) / (cores * 5 / 6)
+        act_rows, splits, vector_merge = max(problem.typical_tokens // 16, 8), 4, 1
+    cube_merge = space.pick("cube_merge", (1, 2, 3, 4, 6, 8) if block > 16 else (1,), merged)
+    if _is_light(problem):
+        up_tasks = cores * 2 / 3 * cube_merge
+    up = _matmul(space, "up", block, hidden, 2 * intermediate, item_bytes, up_tasks, splits)
     down = _matmul(space, "down", block, intermediate, hidden, item_bytes, down_tasks)
     out_columns = round_up(down.n // space.pick("out_parts", (1, 2), 1), ALIGNMENT)
     return FfnTiling(
         block,
         quant_rows=_task_rows(space, "quant_rows", block, hidden, 4),
         up=up,
-        act_rows=_task_rows(space, "act_rows", block, 2 * intermediate, 8 if block <= 16 else 16),
+        act_rows=_task_rows(space, "act_rows", block, 2 * intermediate, act_rows),
         down=down,
         out_rows=_task_rows(space, "out_rows", block, out_columns, block, 16 * 1024),
         out_columns=out_columns,
-        vector_merge=space.pick("merge", (1, 2, 4) if block > 4 else (1,), 1 if problem.typical_tokens <= 128 else 2),
-        cube_merge=space.pick("cube_merge", (1, 2, 3, 4) if block > 16 else (1,), 1),
+        vector_merge=space.pick("merge", (1, 2, 4) if block > 4 else (1,), vector_merge),
+        cube_merge=cube_merge,
     )
 
 
@@ -143,10 +154,13 @@ def _moe_fusion(space: Space, problem: Problem) -> FusionTiling | GateTiling:
     if not problem.intermediate:
         return _gate(space, problem, logit_rows=16)
     ffn = _ffn(space, problem)
+    cores, is_light = _cores_per_block(space, problem, ffn.block), _is_light(problem)
     return FusionTiling(
         **vars(ffn),
-        gate=_gate_matmul(space, problem, ffn.block, min(_cores_per_block(space, problem, ffn.block), 10)),
-        logit_rows=_task_rows(space, "logit_rows", ffn.block, problem.experts, 16, SORT_ELEMENTS),
+        gate=_gate_matmul(space, problem, ffn.block, cores / 3 * ffn.cube_merge if is_light else min(cores, 10)),
+        logit_rows=_task_rows(
+            space, "logit_rows", ffn.block, problem.experts, ffn.act_rows if is_light else 16, SORT_ELEMENTS
+        ),
     )
 
 

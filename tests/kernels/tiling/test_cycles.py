@@ -92,3 +92,9 @@ def test_the_attainable_floor_is_what_a_trivial_kernel_takes(stages):
     tensors = {"x": torch.ones(16, 16), "out": torch.ones(16, 16)}
     profile = measure.host.model(launch_of("support.trivial_kernel:trivial", tensors, stages=stages))
     assert (len(profile.tasks), profile.cycles) == (stages, TRIVIAL_CYCLES[stages])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("tokens", "most"), [(16, 56_000), (256, 82_000), (1024, 140_000)])
+def test_a_16_bit_shared_expert(tokens, most):
+    assert measure.cycles(MoeFusion(GLM, tokens, 8, gate_dtype=torch.bfloat16, quant="none")) <= most
