@@ -267,10 +267,15 @@ def grouped_matmul_finalize_routing(
         if w.dtype == torch.int8:
             return _exact_matmul(rows, w[expert]) * (1 if scale is None else scale[expert].float())
         assert scale is not None
-        nibbles = w[expert, :, :, None] >> torch.arange(0, 32, 4, device=w.device) & 15
-        depth = len(nibbles) // scale.shape[1]
-        scales = scale[expert].contiguous().view(torch.float32)[:, ::2].repeat_interleave(depth, 0)
-        result = _exact_matmul(rows.float() - 8, ((nibbles ^ 8) - 8).flatten(1) * scales.double())
+        if w.dtype == torch.uint8:  # from `repack_int4`
+            values = torch.cat([(w[expert] & 15).int() - 8, (w[expert] >> 4 ^ 8).int() - 8], 1)
+            shifted, scales = rows.float(), scale[expert]
+        else:
+            nibbles = w[expert, :, :, None] >> torch.arange(0, 32, 4, device=w.device) & 15
+            values = ((nibbles ^ 8) - 8).flatten(1)
+            shifted, scales = rows.float() - 8, scale[expert].contiguous().view(torch.float32)[:, ::2]
+        depth = len(values) // len(scales)
+        result = _exact_matmul(shifted, values * scales.repeat_interleave(depth, 0).double())
         if offset is not None:
             result += _exact_matmul(rows, offset[expert].repeat_interleave(depth, 0))
         return result if bias is None else result + bias[expert]

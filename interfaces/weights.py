@@ -66,3 +66,31 @@ def pack_int4(weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     packed = ((weight[..., 0::2] & 15) | (weight[..., 1::2] << 4)).contiguous().view(torch.int32)
     column_sums = weight.unflatten(1, (scale.shape[1], -1)).sum(2, dtype=torch.int32)
     return packed, scale.contiguous().view(torch.int32).long() & 0xFFFFFFFF, 8 * (column_sums * scale).sum(1)
+
+
+def repack_int4(w: Tensor, scale: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """A8W4's `w`, `scale` and `bias`, from torch_npu's layout into the one that runs fastest here. `offset` stays.
+
+    Each byte of the new `w` is the int8 16 * high + low + 8, with `low` from column j and `high` from column j + n / 2.
+    The new scale is plain fp32, and the new bias also has the share of the 8 that torch_npu takes from x.
+    """
+    experts, depth, words = checks.tensor("w", w, (torch.int32,), ("e", "k", "n / 8"), None)
+    width = 8 * words
+    _, groups, _ = checks.tensor("scale", scale, (torch.int64,), (experts, "k groups", width), w.device)
+    if bias is not None:
+        checks.tensor("bias", bias, checks.FP32, (experts, width), w.device)
+    if w.numel() == 0 or groups == 0 or depth % groups:
+        raise ValueError(
+            f"w must not be empty, and must have k in multiples of the {groups} groups, got {list(w.shape)}"
+        )
+    scales = scale.contiguous().view(torch.float32)[..., ::2].contiguous()
+    repacked = over_reads.roomy_weight(w.new_empty(experts, depth, width // 2, dtype=torch.int8))
+    column_sums = w.new_empty(scales.shape)
+    for index, matrix in enumerate(w):  # one unpacked copy at a time
+        pairs = matrix.contiguous().view(torch.int8)
+        values = torch.stack([((pairs & 15) ^ 8) - 8, pairs >> 4], -1).flatten(1)
+        low, high = values.chunk(2, 1)
+        repacked[index] = 16 * high + (low + 8)
+        column_sums[index] = values.unflatten(0, (groups, -1)).sum(1, dtype=torch.int32)
+    shift = 8 * (column_sums * scales).sum(1)
+    return repacked.view(torch.uint8), scales, -shift if bias is None else bias - shift

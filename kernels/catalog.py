@@ -73,11 +73,17 @@ EXPERTS_SORTED = Kernel(
     | {"results": SCRATCH, "out": OUTPUT},
     per_expert=tuple(_EXPERTS),
 )
+_GROUPED_PLAN = ("ends", "order", "slot_ends", "shifts")
+GROUPED_PLAN = Kernel(
+    "grouped_plan",
+    dict.fromkeys(("group_list", "row_index", "counting"), INPUT) | dict.fromkeys(_GROUPED_PLAN, OUTPUT),
+    plans=True,
+)
 GROUPED_MATMUL = Kernel(
     "grouped_matmul_finalize_routing",
     {"x": INPUT, "w": WEIGHT}
-    | dict.fromkeys(("ends", "scale", "bias", "offset", "token_scale", "logit", "row_index"), INPUT)
+    | dict.fromkeys(("scale", "bias", "offset", "token_scale", "logit", *_GROUPED_PLAN), INPUT)
     | dict.fromkeys(("shared_input", "out_from_shared", "counting"), INPUT)
-    | {"products": SCRATCH, "out": OUTPUT},
+    | {"first_rows": SCRATCH, "products": SCRATCH, "out": OUTPUT},
 )
 RUNNING_TOTALS = Kernel("running_totals", {"values": INPUT, "totals": OUTPUT}, plans=True)

@@ -67,9 +67,14 @@ def per_token(rank: int = 2) -> pypto.Tensor:
     return pypto.Tensor([pypto.DYNAMIC] + [pypto.STATIC] * (rank - 1), format=pypto.TileOpFormat.TILEOP_ND)
 
 
-def fixed() -> pypto.Tensor:
-    """A row-major matrix of fixed shape."""
-    return pypto.Tensor([pypto.STATIC, pypto.STATIC], format=pypto.TileOpFormat.TILEOP_ND)
+def table() -> pypto.Tensor:
+    """A row-major matrix whose numbers of rows and columns may both change without a new compile."""
+    return pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC], format=pypto.TileOpFormat.TILEOP_ND)
+
+
+def fixed(rank: int = 2) -> pypto.Tensor:
+    """A row-major tensor of fixed shape."""
+    return pypto.Tensor([pypto.STATIC] * rank, format=pypto.TileOpFormat.TILEOP_ND)
 
 
 def weight(rank: int = 2) -> pypto.Tensor:

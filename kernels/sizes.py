@@ -5,6 +5,9 @@ MAX_TILE_COLUMNS = 8192  # one fp32 row and its temporaries fit the vector buffe
 VECTOR_ELEMENTS = 12 * 1024  # fp32 elements of a tile whose temporaries still fit the vector buffer
 MAX_REDUCTION_ROWS = 128  # the chip allows 255
 COMBINE_BLOCK = 32  # tokens whose routed results are added up in one loop trip
+SORTED_ROWS = 4096  # rows of the grouped matmul that one task sorts by token. The chip sorts less than 22 KB
+SEARCHED_TOKENS = 256  # tokens whose rows one task looks for among those
+SUMMED_SLOTS = 8  # rows of each token that one loop trip adds up
 
 
 def ceil_div(value: int, step: int) -> int:

@@ -5,13 +5,14 @@ from torch import Tensor
 
 from pypto_moe.interfaces import checks, memory, tilings
 from pypto_moe.interfaces.library import allow_in_graph, operator
-from pypto_moe.interfaces.ops import launches
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
-from pypto_moe.kernels.catalog import GROUPED_MATMUL
+from pypto_moe.kernels.catalog import GROUPED_MATMUL, GROUPED_PLAN
+from pypto_moe.kernels.sizes import SEARCHED_TOKENS, SORTED_ROWS, SUMMED_SLOTS, ceil_div, round_up
 from pypto_moe.kernels.tiling.problem import INT4_WEIGHTS, INT8_WEIGHTS, MAX_TOKENS, Problem
 
 MAX_K_GROUPS = 64
+COLUMNS_IN_ELEMENT = {torch.int8: 1, torch.int32: 8, torch.uint8: 2}  # of w: W8A8, A8W4, and A8W4 from `repack_int4`
 
 
 def _check_values(group_list: Tensor, are_counts: bool, row_index: Tensor, out_rows: int) -> None:
@@ -24,16 +25,32 @@ def _check_values(group_list: Tensor, are_counts: bool, row_index: Tensor, out_r
     checks.values_within("row_index", row_index[:total], 0, out_rows - 1)
 
 
-def _words(name: str, vector: Tensor) -> Tensor:
-    return memory.words(memory.activation(name, vector)[:, None])
-
-
 def _column(name: str, vector: Tensor | None) -> Tensor | None:
     return None if vector is None else memory.activation(name, vector)[:, None]
 
 
 def _at_least_one_row(tensor: Tensor) -> Tensor:
     return tensor if len(tensor) else tensor.new_zeros(1, *tensor.shape[1:])
+
+
+def _plan(group_list: Tensor, are_counts: bool, row_index: Tensor, num_tokens: int) -> dict[str, Tensor]:
+    """Launches `grouped_plan`, and returns its tables as the grouped matmul takes them."""
+    groups = memory.words(memory.activation("group_list", group_list)[:, None])
+    shape = ceil_div(len(row_index), SORTED_ROWS), round_up(num_tokens, SEARCHED_TOKENS)
+    tables = {
+        "ends": torch.empty_like(groups),
+        "order": groups.new_empty(MAX_TOKENS // SORTED_ROWS + 1, SORTED_ROWS),
+        "slot_ends": groups.new_empty(shape),
+        "shifts": groups.new_empty(shape, dtype=torch.float32),
+    }
+    inputs = {
+        "group_list": groups,
+        "row_index": memory.words(memory.activation("row_index", row_index)[None]),
+        "counting": dispatch.counting(groups.device),
+    }
+    options = {"are_counts": are_counts, "words": row_index.element_size() // 4}
+    dispatch.run(Launch(GROUPED_PLAN, inputs | tables, options))
+    return tables | {"order": tables["order"].view(1, -1)}
 
 
 @operator("out")
@@ -53,7 +70,7 @@ def _grouped_matmul_finalize_routing(
     shared_offset: int,
     are_counts: bool,
 ) -> None:
-    (num_rows, depth), (out_rows, width), int4 = x.shape, out.shape, w.dtype == torch.int32
+    (num_rows, depth), (out_rows, width), int4 = x.shape, out.shape, w.dtype != torch.int8
     if out_rows == 0:
         return
     if row_index is None:
@@ -74,7 +91,6 @@ def _grouped_matmul_finalize_routing(
         shared_input, shared_offset = None, 0
 
     channel_scale = memory.optional("scale", scale)
-    ends = _words("group_list", group_list)
     tensors = {
         "x": memory.activation("x", x),
         "w": memory.dense("w", w).view(torch.int8) if int4 else memory.weight("w", w),
@@ -83,15 +99,18 @@ def _grouped_matmul_finalize_routing(
         "offset": None if offset is None else memory.dense("offset", offset).flatten(0, 1),
         "token_scale": _column("pertoken_scale", pertoken_scale),
         "logit": _column("logit", logit),
-        "row_index": _words("row_index", row_index),
         "shared_input": None if shared_input is None else memory.activation("shared_input", shared_input),
         "out_from_shared": out[shared_offset:] if shared_offset else out,
         "counting": dispatch.counting(x.device),
+        "first_rows": x.new_empty(
+            SUMMED_SLOTS * round_up(MAX_TOKENS + tiling.tokens, SEARCHED_TOKENS), dtype=torch.int32
+        ),
         "products": out.new_empty(x.shape[0] + 1, width),
         "out": out,
-        "ends": launches.running_totals(ends, mask_to_map=False) if are_counts else ends,
     }
-    options = {"int4": int4, "shared_weight": 0.0 if shared_input is None else shared_weight}
+    tensors |= _plan(group_list, are_counts, row_index, out_rows + tiling.tokens)  # a block can start at any token
+    options = {"int4": int4, "repacked": w.dtype == torch.uint8}
+    options |= {"shared_weight": 0.0 if shared_input is None else shared_weight}
     dispatch.run(Launch(GROUPED_MATMUL, tensors, options, tiling, problem))
 
 
@@ -99,9 +118,9 @@ def _check_weights(
     w: Tensor, scale: Tensor | None, bias: Tensor | None, offset: Tensor | None, depth: int, device: torch.device
 ) -> int:
     """Returns n."""
-    num_experts, _, width = checks.tensor("w", w, (torch.int8, torch.int32), ("e", depth, "n"), device)
+    num_experts, _, width = checks.tensor("w", w, tuple(COLUMNS_IN_ELEMENT), ("e", depth, "n"), device)
     checks.size("w", "experts", num_experts, checks.MAX_EXPERTS)
-    width *= 8 if w.dtype == torch.int32 else 1
+    width *= COLUMNS_IN_ELEMENT[w.dtype]
     checks.size("w", "output columns", width, checks.MAX_WIDTH)
     if w.dtype == torch.int8:
         if scale is not None:
@@ -110,7 +129,8 @@ def _check_weights(
             if value is not None:
                 raise ValueError(f"{name} must be None with int8 weights, got a tensor")
         return width
-    _, groups, _ = checks.tensor("scale", scale, (torch.int64,), (num_experts, "k groups", width), device)
+    scale_dtypes = (torch.int64,) if w.dtype == torch.int32 else checks.FP32
+    _, groups, _ = checks.tensor("scale", scale, scale_dtypes, (num_experts, "k groups", width), device)
     checks.size("scale", "k groups", groups, MAX_K_GROUPS)
     if depth % groups:
         raise ValueError(f"scale must have a number of k groups that divides k = {depth}, got {groups}")

@@ -102,8 +102,5 @@ def counting(device: torch.device) -> torch.Tensor:
     """0, 1, 2 and so on in fp32, as a row.
 
     The interpreter fills `pypto.full(index)` with 0, so a kernel that needs a loop index as data reads it from here.
-    The row ends in -0.5, which the grouped matmul reads where it needs numbers that equal no index.
     """
-    numbers = torch.arange(MAX_TOKENS + 512, dtype=torch.float32, device=device)
-    numbers[-256:] = -0.5
-    return numbers[None]
+    return torch.arange(MAX_TOKENS + 1024, dtype=torch.float32, device=device)[None]

@@ -51,7 +51,8 @@ def spare_rows(launch: Launch, nz: Collection[str]) -> dict[str, int]:
             spare["gate_weight"] = _for_weight(gate_weight)
     elif launch.kernel == GROUPED_MATMUL:
         spare["x"] = round_up(tiling.block, ALIGNMENT) + _for_columns(x)  # a group can start at any row
-        spare["products"] = tiling.chunk + _for_columns(tensors["products"])
+        if launch.options["repacked"]:
+            spare["w"] = _for_weight(tensors["w"])
     return spare
 
 

@@ -96,10 +96,10 @@ def _reserve(kernel: Any, launch: Launch, written: dict[str, torch.Tensor], need
 
 def with_room(kernel: Any, launch: Launch, layouts: tuple[int, ...]) -> Any:
     """A copy of `kernel` whose table is large enough for the launch. `layouts` are the NPU formats of its weights."""
-    dynamic = variants.dynamic_rows(launch.kernel)
-    signature = [(name, t.dtype, t.shape[1:] if name in dynamic else t.shape) for name, t in launch.having().items()]
+    dynamic = variants.dynamic_axes(launch.kernel)
+    signature = [(name, t.dtype, t.shape[dynamic[name] :]) for name, t in launch.having().items()]
     variant = kernel, *launch.keywords.values(), layouts, *signature
-    written = {name: tensor for name, tensor in launch.having(SCRATCH, OUTPUT).items() if name in dynamic}
+    written = {name: tensor for name, tensor in launch.having(SCRATCH, OUTPUT).items() if dynamic[name]}
     needed = max(tensor.shape[0] for tensor in written.values())
     expected = max(needed, launch.most_rows or min(int(needed * _growth.get()), MAX_ROWS))
     reservation = _reservations.get(variant)

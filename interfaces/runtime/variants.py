@@ -40,9 +40,10 @@ def scheduled(description: Kernel, scheduling: Scheduling, keeps_schedule: bool)
 
 
 @functools.cache
-def dynamic_rows(kernel: Kernel) -> frozenset[str]:
-    """The kernel's tensors whose number of rows may change without a new compile."""
+def dynamic_axes(kernel: Kernel) -> dict[str, int]:
+    """For each of the kernel's tensors, how many leading axes may change their size without a new compile."""
     import pypto
 
     definitions, _ = load_kernel(kernel)._cached_signature
-    return frozenset(name for name, d in zip(kernel.tensors, definitions, strict=True) if d.shape[0] is pypto.DYNAMIC)
+    counts = (sum(size is pypto.DYNAMIC for size in definition.shape) for definition in definitions)
+    return dict(zip(kernel.tensors, counts, strict=True))

@@ -20,7 +20,7 @@ def _bytes_as_fp32(packed: pypto.Tensor, tile_elements: int) -> pypto.Tensor:
     return _widen(packed)
 
 
-def _floor(x: pypto.Tensor) -> pypto.Tensor:
+def floor(x: pypto.Tensor) -> pypto.Tensor:
     return pypto.cast(pypto.cast(x, pypto.DT_INT32, pypto.CastMode.CAST_FLOOR), pypto.DT_FP32)
 
 
@@ -36,9 +36,9 @@ def widen_int8(weight: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
 def decode_fp8(weight: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
     """e4m3 bytes, given as int8, in a 16-bit type."""
     signed = _bytes_as_fp32(weight, 8 * 1024)
-    negative = _floor(pypto.mul(signed, 1 / 128))  # -1 or 0
+    negative = floor(pypto.mul(signed, 1 / 128))  # -1 or 0
     bits = pypto.sub(signed, pypto.mul(negative, 128.0))
-    shift = pypto.maximum(pypto.sub(_floor(pypto.mul(bits, 1 / 8)), 1.0), 0.0)  # exponent field less 1, or 0
+    shift = pypto.maximum(pypto.sub(floor(pypto.mul(bits, 1 / 8)), 1.0), 0.0)  # exponent field less 1, or 0
     digits = pypto.mul(pypto.sub(bits, pypto.mul(shift, 8.0)), pypto.add(pypto.mul(negative, 2.0**-8), 2.0**-9))
     return _scaled_exactly(digits, shift, dtype)
 
@@ -53,13 +53,20 @@ def unpack_int4(weight: pypto.Tensor, columns: int) -> pypto.Tensor:
     rows = 16 * 1024 // columns
     pypto.set_vec_tile_shapes(rows, columns // 2)
     signed = _widen(weight)
-    high = _floor(pypto.mul(signed, 1 / 16))
+    high = floor(pypto.mul(signed, 1 / 16))
     low_bits = pypto.sub(signed, pypto.mul(high, 16.0))
-    low = pypto.sub(low_bits, pypto.mul(_floor(pypto.mul(low_bits, 1 / 8)), 16.0))
+    low = pypto.sub(low_bits, pypto.mul(floor(pypto.mul(low_bits, 1 / 8)), 16.0))
     bits = pypto.add(pypto.add(pypto.mul(high, 256.0), low), INT4_EXCESS * 257.0)
-    shift = pypto.sub(_floor(pypto.mul(bits, 1 / 1024)), 1.0)
+    shift = pypto.sub(floor(pypto.mul(bits, 1 / 1024)), 1.0)
     digits = pypto.mul(pypto.sub(bits, pypto.mul(shift, 1024.0)), 2.0**-24)
     pairs = pypto.view(_scaled_exactly(digits, shift, pypto.DT_FP16), dtype=pypto.DT_INT8)
     # A copy. If the view itself went to memory, PyPTO would store its tiles as fp16, and misplace all but the first.
     pypto.set_vec_tile_shapes(rows, columns)
     return fp16_to_int8(pypto.cast(pairs, pypto.DT_FP16))
+
+
+def high_nibbles(weight: pypto.Tensor, columns: int) -> pypto.Tensor:
+    """The upper half of each byte, signed, as int8. Tiles are `columns` wide, for the same reason as above."""
+    pypto.set_vec_tile_shapes(16 * 1024 // columns, columns)
+    high = pypto.cast(pypto.mul(_widen(weight), 1 / 16), pypto.DT_INT32, pypto.CastMode.CAST_FLOOR)
+    return fp16_to_int8(pypto.cast(high, pypto.DT_FP16, pypto.CastMode.CAST_ROUND))

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pypto_moe.interfaces.warmup import warmup as warmup
     from pypto_moe.interfaces.weights import pack_int4 as pack_int4
     from pypto_moe.interfaces.weights import quantize_per_channel as quantize_per_channel
+    from pypto_moe.interfaces.weights import repack_int4 as repack_int4
     from pypto_moe.interfaces.weights import to_nz as to_nz
 
 # Names load on first use: `pypto-moe doctor` must start where `import torch` fails, and vLLM imports
@@ -34,6 +35,7 @@ _HOMES = {
     "moe_fusion": "ops.moe_fusion",
     "moe_fusion_pto": "ops.moe_fusion",
     "pack_int4": "weights",
+    "repack_int4": "weights",
     "quantize_per_channel": "weights",
     "reference": "reference",
     "register_transformers": "layer.transformers_experts",

@@ -22,7 +22,7 @@ NAMES = """
     abs add amax assemble bytes_of cast div exp expand_clone full gather ge loop matmul maximum min minimum mul
     reshape scatter sqrt sub sum topk view where
     DT_FP8E4M3 CastMode.CAST_FLOOR CastMode.CAST_CEIL arange cumsum index_select is_loop_begin is_loop_end max
-    set_matrix_size tensor transpose unsqueeze
+    amin concat set_matrix_size tensor transpose unsqueeze
 """
 KEYWORDS = {"valid_shape", "b_trans", "combine_axis", "format", "vec_nbuffer_setting", None}
 KEYWORDS |= {

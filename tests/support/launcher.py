@@ -13,7 +13,7 @@ from pypto_moe.interfaces.runtime import npu, variants
 STREAM = 0x5712EA
 SCHEDULE_MB = 0.75
 # These always read a tensor's value. test_schedules.py holds `reads_values` to the generated code.
-READS = ("experts_decode", "experts_plan", "experts_sorted", "grouped_matmul_finalize_routing")
+READS = ("experts_decode", "experts_plan", "experts_sorted", "grouped_plan", "grouped_matmul_finalize_routing")
 # PyPTO has a table for each argument of changing length that two loops touch.
 TABLED = ("slot_results", "results", "products")
 

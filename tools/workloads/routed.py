@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from pypto_moe import pack_int4, reference
+from pypto_moe import pack_int4, reference, repack_int4
 from pypto_moe.interfaces import checks
 from pypto_moe.kernels import specs
 from pypto_moe.kernels.chips import Chip
@@ -150,7 +150,7 @@ class GroupedMatmul(Routed):
     """The down projection of the routed experts."""
 
     op = "grouped_matmul_finalize_routing"
-    quants = ("w8a8", "w4a8")
+    quants = ("w8a8", "w4a8", "w4a8-npu")  # int4 as `repack_int4` and as torch_npu lay it out
     rows_draw_alone = True
     stages = (1, 3)
     token_ranges = (72,)
@@ -172,9 +172,11 @@ class GroupedMatmul(Routed):
         ids, order = self.expert_ids(draw).flatten().sort(stable=True)
         w, scale = draw.int8_weight(experts, depth, width, dtype=torch.float32)
         weights = {"w": w, "scale": scale}
-        if self.quant == "w4a8":
+        if self.quant != "w8a8":
             scales = draw.scale(experts, self.k_groups, width, around=depth**-0.5 / 4)
-            weights = dict(zip(("w", "scale", "bias"), pack_int4(w >> 4, scales), strict=True))
+            packed = pack_int4(w >> 4, scales)
+            packed = repack_int4(*packed) if self.quant == "w4a8" else packed
+            weights = dict(zip(("w", "scale", "bias"), packed, strict=True))
             weights["offset"] = scales / 2
         return {
             "x": draw.int8(len(ids), depth),
