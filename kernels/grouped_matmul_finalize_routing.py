@@ -8,18 +8,26 @@ import pypto
 
 from pypto_moe.kernels.blocks.combine import Plan, first_sum, later_sum
 from pypto_moe.kernels.blocks.experts import await_input
-from pypto_moe.kernels.blocks.grouped import Int4, int4_product, int8_product, store_repacked_product
-from pypto_moe.kernels.blocks.linear import Operand, Stack
+from pypto_moe.kernels.blocks.grouped import Int4, Weighted, int4_product, int8_product, store_repacked_product
+from pypto_moe.kernels.blocks.linear import Stack
 from pypto_moe.kernels.blocks.rows import Index, Rows, clamp, to_fp32
 from pypto_moe.kernels.jit import fixed, given, jit_options, per_token, table, weight
-from pypto_moe.kernels.sizes import SEARCHED_TOKENS
+from pypto_moe.kernels.sizes import ALIGNMENT, SEARCHED_TOKENS
 from pypto_moe.kernels.specs import W8A8
 from pypto_moe.kernels.tiling.classes import GroupedTiling
 
 
-def _row_weights(rows: Rows, logit: pypto.Tensor, token_scale: pypto.Tensor) -> pypto.Tensor | None:
-    factors = [rows.load(factor) for factor in (logit, token_scale) if given(factor) is not None]
-    return pypto.mul(*factors) if len(factors) == 2 else factors[0] if factors else None
+def _span(begin: Index, end: Index, size: int, sizes: list[int]) -> tuple[Index, Index]:
+    """The rows of a group that go in blocks of `size`. The last few take the least of the `sizes` that holds them."""
+    rest = (end - begin) % sizes[-1]
+    is_needed = rest > max((smaller for smaller in sizes if smaller < size), default=0)
+    if size == sizes[-1]:
+        return begin, end - rest + rest * is_needed
+    return end - rest, end - rest + rest * is_needed * (rest <= size)
+
+
+def _given_rows(rows: Rows, *columns: pypto.Tensor) -> list[pypto.Tensor]:
+    return [rows.load(column) for column in columns if given(column) is not None]
 
 
 def _plus_shared(sums: pypto.Tensor, tokens: Rows, shared: pypto.Tensor, begin: Index, weight: float) -> pypto.Tensor:
@@ -67,23 +75,26 @@ def grouped_matmul_finalize_routing(
             pypto.set_vec_tile_shapes(4096)
             low_words[:] = pypto.arange(0, 2 * width, 2)
 
+    # Each size compiles the product again, which for int4 takes too long.
+    sizes = [tiling.block] if int4 else [*range(ALIGNMENT, tiling.block, ALIGNMENT), tiling.block]
     for expert in pypto.loop(num_experts):
         begin = clamp(ends[pypto.max(expert - 1, 0), 0], 0, num_rows) * pypto.min(expert, 1)
         end = clamp(ends[expert, 0], begin, num_rows)
-        for first in pypto.loop(begin, end, tiling.block):
-            rows = Rows.at(first, tiling.block, end)
-            pypto.set_vec_tile_shapes(tiling.out_rows, 8)
-            operand = Operand(rows.load(x), _row_weights(rows, logit, token_scale))
-            results = Rows(first + 1, rows.size, rows.valid)
-            if int4:
-                groups = scale.shape[0] // num_experts
-                layer = Int4(stack.weight(expert), scale, given(bias), given(offset), expert, groups)
-                if repacked:
-                    store_repacked_product(results, operand, layer, tiling, products)
+        for size in sizes:
+            start, stop = _span(begin, end, size, sizes)
+            for first in pypto.loop(start, stop, size):
+                rows = Rows.at(first, size, end)
+                operand = Weighted(rows.load(x), _given_rows(rows, logit, token_scale))
+                results = Rows(first + 1, size, rows.valid)
+                if int4:
+                    groups = scale.shape[0] // num_experts
+                    layer = Int4(stack.weight(expert), scale, given(bias), given(offset), expert, groups)
+                    if repacked:
+                        store_repacked_product(results, operand, layer, tiling, products)
+                    else:
+                        results.store(int4_product(rows, operand, layer, low_words, tiling), products)
                 else:
-                    results.store(int4_product(rows, operand, layer, low_words, tiling), products)
-            else:
-                results.store(int8_product(rows, operand, stack.expert(expert), tiling), products)
+                    results.store(int8_product(rows, operand, stack.expert(expert), tiling), products)
 
     # Most tokens need only one round of slots. Those rows are looked up while the cube works.
     for start in pypto.loop(0, slot_ends.shape[1], SEARCHED_TOKENS):

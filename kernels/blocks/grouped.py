@@ -1,5 +1,6 @@
 """One block of a grouped matmul: int8 rows times an expert's int8 or int4 weight, dequantised per channel."""
 
+import functools
 from dataclasses import dataclass
 
 import pypto
@@ -11,14 +12,31 @@ from pypto_moe.kernels.blocks.quant import to_int8
 from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, Rows, row_of, tile_rows, to_fp32
 from pypto_moe.kernels.blocks.unpack import INT4_EXCESS, high_nibbles, unpack_int4
 from pypto_moe.kernels.jit import across_inputs
+from pypto_moe.kernels.sizes import ceil_div
 from pypto_moe.kernels.tiling.classes import GroupedTiling
 
 
-def int8_product(rows: Rows, x: Operand, layer: Linear, tiling: GroupedTiling) -> pypto.Tensor:
+@dataclass(frozen=True)
+class Weighted:
+    """Rows of x, and the columns that multiply their results.
+
+    The product of those columns would be a task of its own, and PyPTO would then cut some of its readers in two.
+    """
+
+    values: pypto.Tensor
+    factors: list[pypto.Tensor]
+
+
+def _times(block: pypto.Tensor, factors: list[pypto.Tensor]) -> pypto.Tensor:
+    return functools.reduce(pypto.mul, factors, block)
+
+
+def int8_product(rows: Rows, x: Weighted, layer: Linear, tiling: GroupedTiling) -> pypto.Tensor:
     pypto.set_pass_options(
         cube_l1_reuse_setting={-1: tiling.cube_merge}, vec_nbuffer_setting=across_inputs(tiling.out_merge)
     )
-    return layer.apply(rows, x, tiling.product, (tiling.out_rows, tiling.out_columns), pypto.DT_FP32)
+    tile = ceil_div(tiling.out_rows * rows.size, tiling.block), tiling.out_columns
+    return _times(layer.apply(rows, Operand(x.values), tiling.product, tile, pypto.DT_FP32), x.factors)
 
 
 @dataclass(frozen=True)
@@ -45,7 +63,7 @@ class Int4:
         rows: Rows,
         scaled: list[pypto.Tensor],
         row_sums: list[pypto.Tensor],
-        weights: pypto.Tensor | None,
+        factors: list[pypto.Tensor],
         first: int,
     ) -> pypto.Tensor:
         """The result's columns from `first`, given each group's scaled product there and its sum of x."""
@@ -55,7 +73,7 @@ class Int4:
                 terms.append(pypto.mul(rows.repeat(_piece(self.offsets, self.row(group), first, width)), sums))
         if self.biases is not None:
             terms.append(_piece(self.biases, self.expert, first, width))
-        return add_in_order(terms) if weights is None else pypto.mul(add_in_order(terms), weights)
+        return _times(add_in_order(terms), factors)
 
 
 def _shared(vector: pypto.Tensor) -> pypto.Tensor:
@@ -72,7 +90,7 @@ def _row_sums(x: pypto.Tensor, tiling: GroupedTiling) -> pypto.Tensor:
     return pypto.sum(to_fp32(pypto.cast(x, pypto.DT_FP16)), -1, True)
 
 
-def int4_product(rows: Rows, x: Operand, layer: Int4, low_words: pypto.Tensor, tiling: GroupedTiling) -> pypto.Tensor:
+def int4_product(rows: Rows, x: Weighted, layer: Int4, low_words: pypto.Tensor, tiling: GroupedTiling) -> pypto.Tensor:
     """From torch_npu's layout: the sum over k-groups of (x - 8) @ w * scale + offset * sum(x), plus the bias."""
     depth, half = layer.depth, layer.packed.shape[1]
     pypto.set_pass_options(vec_nbuffer_setting={-1: 4})
@@ -90,10 +108,10 @@ def int4_product(rows: Rows, x: Operand, layer: Int4, low_words: pypto.Tensor, t
         pypto.set_vec_tile_shapes(tiling.out_rows, tiling.out_columns)
         scale = pypto.index_select(row_of(layer.scales, layer.row(group)), 1, low_words)
         scaled.append(pypto.mul(pypto.sub(pypto.sub(total(product), total(shift)), excess), scale))
-    return layer.finish(rows, scaled, row_sums, x.scale, 0)
+    return layer.finish(rows, scaled, row_sums, x.factors, 0)
 
 
-def store_repacked_product(rows: Rows, x: Operand, layer: Int4, tiling: GroupedTiling, target: pypto.Tensor) -> None:
+def store_repacked_product(rows: Rows, x: Weighted, layer: Int4, tiling: GroupedTiling, target: pypto.Tensor) -> None:
     """From `repack_int4`'s layout: the sum over k-groups of x @ w * scale + offset * sum(x), plus the bias.
 
     A byte is 16 * high + low + 8, with `low` from column j and `high` from column j + n / 2. The cube multiplies the
@@ -117,11 +135,11 @@ def store_repacked_product(rows: Rows, x: Operand, layer: Int4, tiling: GroupedT
         pypto.set_pass_options(sg_set_scope=1)  # both halves in one task, which loads each product once
         pypto.set_vec_tile_shapes(tiling.out_rows, tiling.out_columns)
         sums = [_shared(column) for column in row_sums]
-        weights = None if x.scale is None else _shared(x.scale)
+        factors = [_shared(column) for column in x.factors]
         for group, terms in enumerate(products):
             both, high = map(total, terms)
             low = pypto.sub(pypto.sub(both, pypto.mul(high, 16.0)), pypto.mul(sums[group], 8.0))
             lows.append(pypto.mul(low, _piece(layer.scales, layer.row(group), first, width)))
             highs.append(pypto.mul(high, _piece(layer.scales, layer.row(group), half + first, width)))
         for column, scaled in ((first, lows), (half + first, highs)):
-            rows.store(layer.finish(rows, scaled, sums, weights, column), target, column)
+            rows.store(layer.finish(rows, scaled, sums, factors, column), target, column)

@@ -187,22 +187,24 @@ def _fused_experts(space: Space, problem: Problem) -> FfnTiling:
 
 def _grouped_matmul(space: Space, problem: Problem) -> GroupedTiling:
     depth, width = problem.hidden, problem.intermediate
-    block = space.pick("block", (32, 48, 64, 80, 96, 128), 96)
     is_int8 = problem.operands == INT8_WEIGHTS
+    block = space.pick("block", (32, 48, 64, 80, 96, 128), 128 if is_int8 else 96)  # int4 pads each block in full
     # With `cube_merge` above 1, a task keeps its rows in L1 and streams the weight past them in these loads.
     n = space.pick("product.n", (128, 160, 192, 256) if is_int8 else (128, 256), min(width, 160 if is_int8 else 256))
     product = MatmulTiling(block, n, space.pick("product.k", (128, 256, 512, 1024), min(depth, 160_000 / n)))
     parts = space.pick("parts", (1, 2, 3, 4, 6, 8), 3)  # cube tasks for a block, with two vector tasks after each
     rows_stay = round_up(block, ALIGNMENT) * depth + n * product.k <= L1_BYTES
-    part_tiles = ceil_div(ceil_div(width, n), parts)
-    out_tiles = ceil_div(part_tiles * n, space.room(DEQUANTISE_ELEMENTS) // (block // 2) // 16 * 16)
+    # A cube tile that two vector tiles share would be stored twice.
+    out_columns = n * min(
+        ceil_div(width, n), max(space.room(DEQUANTISE_ELEMENTS) // (block // 2 * n), 1) if is_int8 else 1
+    )
     return GroupedTiling(
         block,
         product,
-        cube_merge=part_tiles if rows_stay else 1,
+        cube_merge=ceil_div(ceil_div(width, n), parts) if rows_stay else 1,
         out_rows=block // 2 if is_int8 else min(block // 2, 32),
-        out_columns=round_up(ceil_div(part_tiles * n, out_tiles), 16) if is_int8 else n,
-        out_merge=out_tiles,
+        out_columns=out_columns,
+        out_merge=ceil_div(ceil_div(width, out_columns), parts),
         tokens=space.pick("tokens", (16, 24, 32, 40, 48, 64, 80), 40),
     )
 
