@@ -84,7 +84,7 @@ def repack_int4(w: Tensor, scale: Tensor, bias: Tensor | None = None) -> tuple[T
             f"w must not be empty, and must have k in multiples of the {groups} groups, got {list(w.shape)}"
         )
     scales = scale.contiguous().view(torch.float32)[..., ::2].contiguous()
-    repacked = over_reads.roomy_weight(w.new_empty(experts, depth, width // 2, dtype=torch.int8))
+    repacked = over_reads.roomy_weight(w.new_empty(experts, depth, width // 2, dtype=torch.int8), groups)
     column_sums = w.new_empty(scales.shape)
     for index, matrix in enumerate(w):  # one unpacked copy at a time
         pairs = matrix.contiguous().view(torch.int8)

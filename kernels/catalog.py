@@ -53,9 +53,11 @@ MOE_FUSION = Kernel(
     | {**_ROUTES, "ffn_res": OUTPUT, "router_logits": OUTPUT, "steering": INPUT},
     per_token=("hidden_states", "input_ids", *_ROUTES, "ffn_res", "router_logits"),
 )
+_WIDE = {"w13_wide": SCRATCH, "w2_wide": SCRATCH}
 EXPERTS_DECODE = Kernel(
     "experts_decode",
     {"hidden_states": INPUT, **_EXPERTS, "topk_weights": INPUT, "topk_ids": INPUT, "expert_map": INPUT}
+    | _WIDE
     | {"slot_results": SCRATCH, "out": OUTPUT},
     per_token=("hidden_states", "topk_weights", "topk_ids", "out"),
     per_expert=tuple(_EXPERTS),
@@ -70,6 +72,7 @@ EXPERTS_SORTED = Kernel(
     "experts_sorted",
     {"hidden_states": INPUT, **_EXPERTS}
     | dict.fromkeys(("token_scale", "counting", "ranks", "slot_rows", "ends", "slot_weights"), INPUT)
+    | _WIDE
     | {"results": SCRATCH, "out": OUTPUT},
     per_expert=tuple(_EXPERTS),
 )
@@ -86,4 +89,4 @@ GROUPED_MATMUL = Kernel(
     | dict.fromkeys(("shared_input", "out_from_shared", "counting"), INPUT)
     | {"first_rows": SCRATCH, "products": SCRATCH, "out": OUTPUT},
 )
-RUNNING_TOTALS = Kernel("running_totals", {"values": INPUT, "totals": OUTPUT}, plans=True)
+MASK_TO_MAP = Kernel("mask_to_map", {"mask": INPUT, "expert_map": OUTPUT}, plans=True)

@@ -9,6 +9,7 @@ from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, clamp, row_of, tile_ro
 from pypto_moe.kernels.jit import fixed, given, jit_options, per_token, weight
 from pypto_moe.kernels.specs import Activation, Format
 from pypto_moe.kernels.tiling.classes import FfnTiling
+from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 
 
 def _local_expert(expert_id: pypto.SymbolicScalar, expert_map: pypto.Tensor, experts: int) -> tuple[Index, Index]:
@@ -36,6 +37,8 @@ def experts_decode(
     topk_weights: per_token(),
     topk_ids: per_token(),
     expert_map: fixed(),
+    w13_wide: fixed(),  # 16-bit scratch, for weights that the cube cannot read: room for those of a few slots
+    w2_wide: fixed(),
     slot_results: per_token(),  # fp32 scratch: a row for each slot, and a spare one
     out: per_token(),
     format: Format,
@@ -48,23 +51,34 @@ def experts_decode(
     hidden = hidden_states.shape[1]
     top_k = topk_ids.shape[1]
     row_dtype = pypto.DT_BF16 if out.dtype == pypto.DT_BF16 else pypto.DT_FP32  # as the sorted path stores a result
-    up = Stack.of(format, w13, w13_scale, w13_smooth, transposed[0])
-    down = Stack.of(format, w2, w2_scale, w2_smooth, transposed[1])
+    up = Stack.of(format, w13, w13_scale, w13_smooth, transposed[0], w13_wide)
+    down = Stack.of(format, w2, w2_scale, w2_smooth, transposed[1], w2_wide)
     for _ in pypto.loop(1):
         await_input(topk_ids[0, 0], slot_results, num_tokens * top_k)
 
-    for slot in pypto.loop(num_tokens * top_k):
-        token = slot // top_k
-        expert, misses = _local_expert(topk_ids[token, slot % top_k], expert_map, w13.shape[0])
-        tile_rows(1, hidden)
-        if misses == 0:
-            x = to_fp32(row_of(hidden_states, token))
-            ffn = Ffn(up.expert(expert), activation, down.expert(expert), tiling, out.dtype)
-            rounded = to_fp32(ffn.apply(ONE_ROW, x, row_dtype))
-            slot_weight = pypto.view(topk_weights, [1, 1], [token, slot % top_k])
-            pypto.assemble(pypto.mul(rounded, slot_weight), [slot, 0], slot_results)
-        else:
-            pypto.assemble(ONE_ROW.full(hidden, 0.0), [slot, 0], slot_results)
+    # A batch widens its weights over those of the batch before it, so each of the two steps waits for the other.
+    batch, widens = up.batch(MAX_TOKENS), not format.allows_nz
+    for begin in pypto.loop(0, num_tokens * top_k, batch):
+        end = pypto.min(begin + batch, num_tokens * top_k)
+        if widens:
+            for slot in pypto.loop(begin, end, submit_before_loop=True):
+                expert, misses = _local_expert(topk_ids[slot // top_k, slot % top_k], expert_map, w13.shape[0])
+                for layer in [up, down]:
+                    for first in pypto.loop(0, layer.height * (misses == 0), layer.strip):
+                        layer.widen(expert, slot - begin, first)
+
+        for slot in pypto.loop(begin, end, submit_before_loop=widens):
+            token, place = slot // top_k, slot - begin
+            expert, misses = _local_expert(topk_ids[token, slot % top_k], expert_map, w13.shape[0])
+            tile_rows(1, hidden)
+            if misses == 0:
+                x = to_fp32(row_of(hidden_states, token))
+                ffn = Ffn(up.expert(expert, place), activation, down.expert(expert, place), tiling, out.dtype)
+                rounded = to_fp32(ffn.apply(ONE_ROW, x, row_dtype))
+                slot_weight = pypto.view(topk_weights, [1, 1], [token, slot % top_k])
+                pypto.assemble(pypto.mul(rounded, slot_weight), [slot, 0], slot_results)
+            else:
+                pypto.assemble(ONE_ROW.full(hidden, 0.0), [slot, 0], slot_results)
 
     for row in pypto.loop(num_tokens, submit_before_loop=True):
         pypto.set_vec_tile_shapes(1, 4096)

@@ -98,6 +98,8 @@ def experts_sorted(
     slot_rows: per_token(),
     ends: fixed(),
     slot_weights: per_token(3),  # [T, K, 1]
+    w13_wide: fixed(),  # 16-bit scratch, for weights that the cube cannot read: room for those of a few experts
+    w2_wide: fixed(),
     results: per_token(),  # scratch: the sorted rows
     out: per_token(3),  # [T, 1, H]
     format: Format,
@@ -108,18 +110,28 @@ def experts_sorted(
     pypto.experimental.set_operation_options(combine_axis=True)
     num_tokens = hidden_states.shape[0]
     capacity = ranks.shape[1]
-    up = Stack.of(format, w13, w13_scale, w13_smooth, transposed[0])
-    down = Stack.of(format, w2, w2_scale, w2_smooth, transposed[1])
+    up = Stack.of(format, w13, w13_scale, w13_smooth, transposed[0], w13_wide)
+    down = Stack.of(format, w2, w2_scale, w2_smooth, transposed[1], w2_wide)
     for _ in pypto.loop(1):
         await_input(ends[0, 0], results, 0)
 
-    for expert in pypto.loop(w13.shape[0]):
-        begin = ends[0, expert] + 1
-        for first in pypto.loop(begin, ends[0, expert + 1] + 1, tiling.block):
-            rows = Rows(first, tiling.block, tiling.block)
-            ffn = Ffn(up.expert(expert), activation, down.expert(expert), tiling, out.dtype)
-            x = _gathered(tiling, first - begin, expert, ranks, counting, hidden_states, token_scale)
-            rows.store(ffn.apply(rows, x, results.dtype), results)
+    # A batch widens its weights over those of the batch before it, so each of the two steps waits for the other.
+    batch, widens = up.batch(w13.shape[0]), not format.allows_nz
+    for low in pypto.loop(0, w13.shape[0], batch):
+        high = pypto.min(low + batch, w13.shape[0])
+        if widens:
+            for expert in pypto.loop(low, high, submit_before_loop=True):
+                for layer in [up, down]:
+                    for first in pypto.loop(0, layer.height * (ends[0, expert + 1] > ends[0, expert]), layer.strip):
+                        layer.widen(expert, expert - low, first)
+
+        for expert in pypto.loop(low, high, submit_before_loop=widens):
+            begin, place = ends[0, expert] + 1, expert - low
+            for first in pypto.loop(begin, ends[0, expert + 1] + 1, tiling.block):
+                rows = Rows(first, tiling.block, tiling.block)
+                ffn = Ffn(up.expert(expert, place), activation, down.expert(expert, place), tiling, out.dtype)
+                x = _gathered(tiling, first - begin, expert, ranks, counting, hidden_states, token_scale)
+                rows.store(ffn.apply(rows, x, results.dtype), results)
 
     most_rows = 1 + capacity * slot_rows.shape[1] + (ranks.shape[0] - 1) * tiling.block
     # Whole blocks, then single tokens: a gather's index must have no padding.

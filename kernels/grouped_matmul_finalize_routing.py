@@ -115,7 +115,7 @@ def grouped_matmul_finalize_routing(
                     total = first_sum(tokens, first_rows, products)
                     if done > 0:
                         total = pypto.add(total, Rows(0, tokens.size, tokens.valid).load(sums))
-                    if given(shared_input) is not None:
+                    if given(shared_input) is not None:  # noqa: SIM102 - PyPTO branches only on a plain condition
                         if stretch == 1:
                             total = _plus_shared(total, tokens, shared_input, shared_begin, shared_weight)
                     tokens.store(total, out)

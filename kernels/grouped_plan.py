@@ -128,7 +128,7 @@ def grouped_plan(
             bounds = _count_above(row_of(keys, chunk), pypto.concat([tokens, pypto.sub(tokens, 1.0)], 1))
             begin = ONE_ROW.columns(bounds, 0, SEARCHED_TOKENS)
             end = ONE_ROW.columns(bounds, SEARCHED_TOKENS, SEARCHED_TOKENS)
-            if pypto.is_loop_begin(chunk):
+            if pypto.is_loop_begin(chunk):  # noqa: SIM108 - PyPTO branches only at a statement
                 so_far = pypto.sub(end, begin)
             else:
                 so_far = pypto.add(pypto.sub(end, begin), earlier)

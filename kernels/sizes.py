@@ -8,6 +8,7 @@ COMBINE_BLOCK = 32  # tokens whose routed results are added up in one loop trip
 SORTED_ROWS = 4096  # rows of the grouped matmul that one task sorts by token. The chip sorts less than 22 KB
 SEARCHED_TOKENS = 256  # tokens whose rows one task looks for among those
 SUMMED_SLOTS = 8  # rows of each token that one loop trip adds up
+WIDENED_ELEMENTS = 3 << 20  # of a weight in one loop trip. PyPTO compiles each tile of a trip, which takes time
 
 
 def ceil_div(value: int, step: int) -> int:
@@ -21,3 +22,8 @@ def round_up(value: int, step: int) -> int:
 def tile_columns(width: int, most: int = MAX_TILE_COLUMNS) -> int:
     """Columns of a vector tile that covers `width` in as few equal parts as fit."""
     return round_up(ceil_div(width, ceil_div(width, most)), ALIGNMENT)
+
+
+def widened_rows(height: int, width: int) -> int:
+    """Rows of a strip that covers an 8-bit weight in as few equal loop trips as fit."""
+    return min(round_up(ceil_div(height, ceil_div(height * width, WIDENED_ELEMENTS)), ALIGNMENT), height)

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from pypto_moe.interfaces import checks, memory, tilings
 from pypto_moe.interfaces.library import allow_in_graph, flatten, operator, unflatten
-from pypto_moe.interfaces.ops import ffn, launches
+from pypto_moe.interfaces.ops import ffn
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels import specs
-from pypto_moe.kernels.catalog import EXPERTS_DECODE, EXPERTS_PLAN, EXPERTS_SORTED
+from pypto_moe.kernels.catalog import EXPERTS_DECODE, EXPERTS_PLAN, EXPERTS_SORTED, MASK_TO_MAP
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.specs import Activation, Format
 from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Operands, Problem, bucket
@@ -21,6 +21,7 @@ from pypto_moe.kernels.tiling.space import EXPERT_BLOCKS
 MAX_SLOTS = 32
 MAX_GLOBAL_EXPERTS = 2048
 MAX_GATHERED = 2**31  # PyPTO's limit on the elements of a gather's source
+WIDE_BYTES = 128 << 20  # of scratch for weights in 16 bits, unless one expert needs more
 
 # For each type of weight, its format with quantised activations and without.
 FORMATS = {
@@ -51,6 +52,12 @@ def _weight(name: str, weight: Tensor, format: Format) -> tuple[Tensor, bool]:
     if format.allows_nz:
         return memory.stored_weight(name, weight)
     return memory.dense(name, weight).view(torch.int8), False
+
+
+def _room_to_widen(up: Tensor, down: Tensor, dtype: torch.dtype, most_experts: int) -> dict[str, Tensor]:
+    experts = min(max(WIDE_BYTES // (2 * (up.numel() + down.numel()) // len(up)), 1), most_experts)
+    layers = {"w13_wide": up, "w2_wide": down}
+    return {name: w.new_empty(experts * w.shape[1], w.shape[2], dtype=dtype) for name, w in layers.items()}
 
 
 def _check_values(ids: Tensor, expert_map: Tensor | None, expert_mask: Tensor | None, num_experts: int) -> None:
@@ -138,6 +145,8 @@ def _fused_experts(
         "w2_scale": memory.optional("w2_scale", w2_scale),
         "w2_smooth": memory.optional("w2_smooth_scale", w2_smooth_scale),
     }
+    if not options["format"].allows_nz:
+        tensors |= _room_to_widen(up, down, x.dtype, capacity * top_k if capacity == EXPERT_BUCKETS[0] else len(up))
     if dispatch.sees_values(x):
         _check_values(topk_ids, expert_map, expert_mask, w2.shape[0])
     ids, weights = (
@@ -146,7 +155,8 @@ def _fused_experts(
     )
     table = memory.row("expert_map", expert_map)
     if (mask := memory.row("expert_mask", expert_mask)) is not None:
-        table = launches.running_totals(mask.view(-1, 1), mask_to_map=True).view(1, -1)
+        table = torch.empty_like(mask)
+        dispatch.run(Launch(MASK_TO_MAP, {"mask": mask.view(-1, 1), "expert_map": table.view(-1, 1)}, {}))
     routes = {"topk_ids": ids, "topk_weights": weights, "expert_map": table}
 
     if capacity == EXPERT_BUCKETS[0]:

@@ -2,13 +2,10 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from pypto_moe.interfaces import tilings
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
-from pypto_moe.kernels.catalog import RUNNING_TOTALS, Kernel
+from pypto_moe.kernels.catalog import Kernel
 from pypto_moe.kernels.tiling.problem import Problem
 
 
@@ -17,9 +14,3 @@ def rowwise(kernel: Kernel, problem: Problem, tensors: dict[str, Any], **options
     first = tensors[kernel.per_token[0]]
     tensors["steering"] = dispatch.steering(first.device)
     dispatch.run(Launch(kernel, tensors, options, tilings.choose(dispatch.target_chip(first), problem).tiling, problem))
-
-
-def running_totals(values: Tensor, mask_to_map: bool) -> Tensor:
-    totals = torch.empty_like(values)
-    dispatch.run(Launch(RUNNING_TOTALS, {"values": values, "totals": totals}, {"mask_to_map": mask_to_map}))
-    return totals

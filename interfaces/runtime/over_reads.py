@@ -32,8 +32,8 @@ def _for_columns(tensor: Tensor) -> int:
     return ceil_div(-tensor.shape[-1] % _unit(tensor), tensor.shape[-1])
 
 
-def _for_weight(weight: Tensor) -> int:
-    return -weight.shape[-2] % _unit(weight) + _for_columns(weight)
+def _for_weight(weight: Tensor, k_groups: int = 1) -> int:
+    return -(weight.shape[-2] // k_groups) % _unit(weight) + _for_columns(weight)
 
 
 def spare_rows(launch: Launch, nz: Collection[str]) -> dict[str, int]:
@@ -52,7 +52,9 @@ def spare_rows(launch: Launch, nz: Collection[str]) -> dict[str, int]:
     elif launch.kernel == GROUPED_MATMUL:
         spare["x"] = round_up(tiling.block, ALIGNMENT) + _for_columns(x)  # a group can start at any row
         if launch.options["repacked"]:
-            spare["w"] = _for_weight(tensors["w"])
+            spare["w"] = _for_weight(tensors["w"], len(tensors["scale"]) // len(tensors["w"]))
+    elif "w13_wide" in tensors:
+        spare |= {name: ALIGNMENT + _for_columns(tensors[name]) for name in ("w13_wide", "w2_wide")}
     return spare
 
 
@@ -65,9 +67,9 @@ def with_room(tensor: Tensor, rows: int, keep_values: bool = True) -> Tensor:
     return roomy.copy_(tensor) if keep_values else roomy
 
 
-def roomy_weight(weight: Tensor) -> Tensor:
+def roomy_weight(weight: Tensor, k_groups: int = 1) -> Tensor:
     """A row-major weight that no launch has to copy."""
-    return with_room(weight, _for_weight(weight)) if occur() else weight
+    return with_room(weight, _for_weight(weight, k_groups)) if occur() else weight
 
 
 def padded(launch: Launch, nz: Collection[str]) -> Launch:

@@ -8,7 +8,8 @@ from pypto_moe.kernels.blocks.matmul import partial_products, total
 from pypto_moe.kernels.blocks.quant import quantize, quantize_fp8, quantize_like_fp8
 from pypto_moe.kernels.blocks.rows import Index, Rows, cast, row_of, to_fp32
 from pypto_moe.kernels.blocks.unpack import decode_fp8, widen_int8
-from pypto_moe.kernels.jit import given
+from pypto_moe.kernels.jit import across_inputs, given
+from pypto_moe.kernels.sizes import widened_rows
 from pypto_moe.kernels.specs import Format, Number
 from pypto_moe.kernels.tiling.classes import MatmulTiling
 
@@ -20,6 +21,7 @@ QUANTIZERS = {
     Number.FLOAT16: lambda x, dtype: (cast(x, dtype), None),
 }
 WIDENERS = {Number.INT8: widen_int8, Number.SOFT_FP8: decode_fp8}
+WIDENED_TILES = 8  # in one task
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,12 @@ class Linear:
         repeats_scale: bool = False,
     ) -> pypto.Tensor:
         """The result, in vector tiles of `tile`. `repeats_scale` suits tiles of whole rows: see `Rows.repeat`."""
-        weight = self.weight if self.format.allows_nz else WIDENERS[self.format.weight](self.weight, x.values.dtype)
         if self.is_stacked:  # the load of an NZ weight needs the size of one matrix
             pypto.set_matrix_size([rows.size, x.values.shape[1], self.width])
-        needs_no_vector_stage = self.scale is None and x.scale is None and tiling.splits == 1 and dtype == weight.dtype
-        terms = partial_products(rows, x.values, weight, tiling, self.is_transposed, needs_no_vector_stage)
+        needs_no_vector_stage = (
+            self.scale is None and x.scale is None and tiling.splits == 1 and dtype == x.values.dtype
+        )
+        terms = partial_products(rows, x.values, self.weight, tiling, self.is_transposed, needs_no_vector_stage)
         pypto.set_vec_tile_shapes(*tile)
         if needs_no_vector_stage:
             return terms[0]
@@ -82,6 +85,7 @@ class Stack:
     smooth: pypto.Tensor | None
     height: int  # of one expert's weight
     is_transposed: bool
+    wide: pypto.Tensor | None  # if the cube cannot read the weights: room for a few of them in 16 bits
 
     @classmethod
     def of(
@@ -91,16 +95,37 @@ class Stack:
         scales: pypto.Tensor,
         smooth: pypto.Tensor | None = None,
         is_transposed: bool = False,
+        wide: pypto.Tensor | None = None,
     ) -> "Stack":
         """Call this before the kernel's loops, with its own arguments."""
         experts, height, width = weights.shape
         flat = pypto.reshape(weights, [experts * height, width], inplace=True)
-        return cls(format, flat, given(scales), None if smooth is None else given(smooth), height, is_transposed)
+        smoothing, room = (None if tensor is None else given(tensor) for tensor in (smooth, wide))
+        return cls(format, flat, given(scales), smoothing, height, is_transposed, room)
 
-    def weight(self, index: Index) -> pypto.Tensor:
-        return pypto.view(self.weights, [self.height, self.weights.shape[1]], [index * self.height, 0])
+    def batch(self, unlimited: int) -> int:
+        """How many experts' weights can be ready for the cube at once."""
+        return unlimited if self.wide is None else self.wide.shape[0] // self.height
 
-    def expert(self, index: Index) -> Linear:
-        weight = self.weight(index)
+    @property
+    def strip(self) -> int:
+        """The rows that `widen` takes."""
+        return widened_rows(self.height, self.weights.shape[1])
+
+    def widen(self, index: Index, place: Index, first: Index) -> None:
+        """Write a strip of an expert's weight, from row `first`, to that place in `wide`."""
+        assert self.wide is not None
+        pypto.set_pass_options(vec_nbuffer_setting=across_inputs(WIDENED_TILES))
+        rows = Rows.at(index * self.height + first, self.strip, (index + 1) * self.height)
+        widened = WIDENERS[self.format.weight](rows.load(self.weights), self.wide.dtype)
+        pypto.assemble(widened, [place * self.height + first, 0], self.wide)
+
+    def weight(self, index: Index, place: Index = 0) -> pypto.Tensor:
+        source, position = (self.weights, index) if self.wide is None else (self.wide, place)
+        return pypto.view(source, [self.height, source.shape[1]], [position * self.height, 0])
+
+    def expert(self, index: Index, place: Index = 0) -> Linear:
+        """`place` is where `widen` has put the weight, if it needs that."""
+        weight = self.weight(index, place)
         scale, smooth = (None if rows is None else row_of(rows, index) for rows in (self.scales, self.smooth))
         return Linear(self.format, weight, scale, self.is_transposed, smooth, is_stacked=True)

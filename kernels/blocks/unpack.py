@@ -35,12 +35,12 @@ def widen_int8(weight: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
 
 def decode_fp8(weight: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
     """e4m3 bytes, given as int8, in a 16-bit type."""
-    signed = _bytes_as_fp32(weight, 8 * 1024)
-    negative = floor(pypto.mul(signed, 1 / 128))  # -1 or 0
-    bits = pypto.sub(signed, pypto.mul(negative, 128.0))
-    shift = pypto.maximum(pypto.sub(floor(pypto.mul(bits, 1 / 8)), 1.0), 0.0)  # exponent field less 1, or 0
-    digits = pypto.mul(pypto.sub(bits, pypto.mul(shift, 8.0)), pypto.add(pypto.mul(negative, 2.0**-8), 2.0**-9))
-    return _scaled_exactly(digits, shift, dtype)
+    scaled = pypto.mul(_bytes_as_fp32(weight, 8 * 1024), 1 / 128)
+    negative = floor(scaled)  # -1 or 0
+    fields = pypto.mul(pypto.sub(scaled, negative), 16.0)  # the exponent, with the mantissa as its fraction
+    exponent = pypto.maximum(floor(fields), 1.0)
+    digits = pypto.add(pypto.sub(fields, exponent), 1.0)
+    return _scaled_exactly(pypto.mul(digits, pypto.add(pypto.mul(negative, 2.0**-6), 2.0**-7)), exponent, dtype)
 
 
 def unpack_int4(weight: pypto.Tensor, columns: int) -> pypto.Tensor:

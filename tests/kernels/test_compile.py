@@ -42,6 +42,7 @@ def test_each_kernel_verifies(kind):
         (FusedExperts(FEW, 7), ASCEND_950),
         (FusedExperts(FEW, 35, quant="w8a16", activation="gelu"), ASCEND_910),
         (GroupedMatmul(replace(FEW, intermediate=256), 5, quant="w4a8", k_groups=2), ASCEND_910),
+        (GroupedMatmul(replace(FEW, intermediate=256), 5, quant="w4a8-npu", k_groups=2), ASCEND_910),
         (GroupedMatmul(FEW, 289), ASCEND_910),
     ],
 )
@@ -121,3 +122,27 @@ def test_routed_types_compile_at_full_size(quant, chip):
 @pytest.mark.parametrize("name", EVERY)
 def test_the_options_of_newer_models_verify(name, chip):
     assert verification.on_host(EVERY[name], chip).failures == []
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("chip", [ASCEND_910, ASCEND_950], ids=str)
+@pytest.mark.parametrize("quant", GroupedMatmul.quants)
+def test_each_grouped_matmul_verifies(quant, chip):
+    assert verification.on_host(GroupedMatmul(MoEConfig(1024, 4, 2, 256), 50, quant=quant), chip).failures == []
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "workload",
+    [
+        *(GroupedMatmul(PRESETS["deepseek-v3"], 72, ep=32, quant=quant) for quant in GroupedMatmul.quants),
+        FusedExperts(PRESETS["minimax-m2"], 2, ep=8, quant="fp8"),
+        FusedExperts(PRESETS["deepseek-v3"], 2048, ep=8, quant="fp8-smooth"),
+        FusedExperts(PRESETS["glm-4.5"], 2048, ep=8, quant="w8a16"),
+    ],
+    ids=lambda workload: f"{workload.op}-{workload.quant}",
+)
+def test_the_workspace_of_the_largest_presets(workload):
+    launch = workload.launches()[-1]
+    widened = sum(tensor.nbytes for name, tensor in launch.having().items() if name.endswith("_wide"))
+    assert host.compile_fully(launch).workspace_bytes + widened <= 512e6

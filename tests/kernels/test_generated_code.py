@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from pypto_moe.interfaces.model_config import MoEConfig
+from pypto_moe.interfaces.ops import fused_experts
 from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from pypto_moe.kernels.tiling.problem import BUCKETS
@@ -48,6 +49,7 @@ def assert_sound(workload, nz=True, valid=None, **changes):
         FusedExperts(ROUTED, 3, ep=2),
         FusedExperts(replace(ROUTED, hidden=5120, experts=16, top_k=8), 35, ep=4),
         GroupedMatmul(GROUPED, 5, quant="w4a8"),
+        pytest.param(GroupedMatmul(GROUPED, 6, quant="w4a8-npu"), marks=sweep),
         GroupedMatmul(replace(RAGGED, experts=5), 19),
     ],
     ids=lambda workload: f"{workload.op}-{workload.tokens}",
@@ -140,6 +142,16 @@ def test_routed_types(quant, activation, dtype, tokens):
 
 
 @sweep
+@pytest.mark.parametrize(("tokens", "quant", "dtype"), [(2, "fp8", FP16), (19, "w8a16", BF16)])
+def test_weights_that_are_widened_in_strips_and_batches(monkeypatch, tokens, quant, dtype):
+    """`w13` takes a whole strip and a partial one, and there is room for two experts."""
+    monkeypatch.setattr(fused_experts, "WIDE_BYTES", 24 << 20)
+    workload = FusedExperts(MoEConfig(2075, 10, 3, 803), tokens, dtype=dtype, ep=2, quant=quant)
+    assert len(workload.launches()[-1].tensors["w13_wide"]) == 2 * 2075
+    assert_sound(workload)
+
+
+@sweep
 @pytest.mark.parametrize("table", ["none", "expert_map", "expert_mask"])
 @pytest.mark.parametrize("counts", [(1, 4), (5, 32, 256), (257, 1024), (1025, 2048, 2051)], ids=str)
 def test_routed_ranges(counts, table):
@@ -177,10 +189,10 @@ def test_routed_experts_of_glm(tokens):
 
 
 @sweep
-@pytest.mark.parametrize(("quant", "k_groups"), [("w8a8", 1), ("w4a8", 1), ("w4a8", 2)])
+@pytest.mark.parametrize(("quant", "k_groups"), [("w8a8", 1), ("w4a8", 1), ("w4a8", 2), ("w4a8-npu", 2)])
 def test_group_shapes(quant, k_groups):
     workload = GroupedMatmul(GROUPED, 100, quant=quant, k_groups=k_groups)
-    for counts in ([50, 50, 50, 50], [0, 200, 0, 0], [1, 81, 0, 80], [0, 0, 0, 0], [0, 0, 199, 1]):
+    for counts in ([50, 50, 50, 50], [0, 200, 0, 0], [1, 97, 33, 65], [0, 0, 0, 0], [0, 0, 199, 1]):
         assert_sound(workload, group_list=torch.tensor(counts))
     assert_sound(workload, group_list=torch.tensor([3, 3, 120, 200]), group_list_type=0)
     assert_sound(replace(workload, tokens=300))
@@ -204,3 +216,25 @@ def test_grouped_options(changes):
 @pytest.mark.parametrize("quant", GroupedMatmul.quants)
 def test_the_benchmarks_grouped_matmul(quant):
     assert_sound(GroupedMatmul(find_model(GROUPED_MATMUL), 72, quant=quant))
+
+
+@sweep
+@pytest.mark.parametrize("quant", ["w4a8", "w4a8-npu"])
+def test_int4_of_odd_sizes(quant):
+    assert_sound(GroupedMatmul(replace(RAGGED, experts=5), 19, quant=quant, k_groups=2))
+
+
+@sweep
+def test_rows_of_one_token_in_several_chunks_and_rounds():
+    workload = GroupedMatmul(MoEConfig(64, 4, 2, 32), 4200)
+    assert_sound(workload)
+    tokens = torch.randint(0, 300, (8400,), generator=torch.Generator().manual_seed(0)) ** 2 // 22
+    assert_sound(workload, row_index=tokens)
+
+
+@sweep
+def test_rows_outside_the_output_are_dropped():
+    workload = GroupedMatmul(GROUPED, 10)
+    a = workload.arguments()
+    wild = torch.cat([torch.tensor([-1, 10, 10**9]), a["row_index"][3:]])
+    assert_sound(workload, valid={"logit": a["logit"] * (torch.arange(20) > 2)}, row_index=wild)

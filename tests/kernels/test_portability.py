@@ -26,7 +26,6 @@ NAMES = """
 """
 KEYWORDS = {"valid_shape", "b_trans", "combine_axis", "format", "vec_nbuffer_setting", None}
 KEYWORDS |= {
-    "a_trans",
     "dtype",
     "inplace",
     "submit_before_loop",

@@ -9,7 +9,12 @@ import torch
 from safetensors.torch import save_file
 
 from pypto_moe import MoELayer
+from pypto_moe.interfaces.model_config import MoEConfig
+from pypto_moe.interfaces.runtime.cpu import host
+from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.kernels.tiling.table import read_table, table_text
+from pypto_moe.tools.workloads import GroupedMatmul
+from support.cases import assert_accurate
 
 HERE = Path(__file__).parent
 
@@ -56,6 +61,16 @@ def test_a_table_loses_nothing_when_it_is_written_again():
 def test_calls_find_their_entries(command, user_table, options):
     shutil.copy(HERE / "tilings.json", user_table)
     assert f"({user_table})" in command("tune", "--show", "--tokens", 16, *options.split()).out
+
+
+@pytest.mark.parametrize("quant", GroupedMatmul.quants)
+def test_a_released_grouped_tiling_gives_right_results(quant):
+    workload = GroupedMatmul(MoEConfig(1408, 2, 2, 64), 70, quant=quant)
+    problem = workload.launches()[-1].problem._replace(hidden=2048, intermediate=7168)
+    tiling = read_table(HERE / "tilings.json")[ASCEND_910, problem].tiling
+    arguments = workload.arguments()
+    out = workload.call_through(arguments, lambda launch: host.interpret(launch.with_tiling(launch.tiling and tiling)))
+    assert_accurate(workload.check(arguments, out))
 
 
 @pytest.mark.parametrize("name", ["bench", "verify"])

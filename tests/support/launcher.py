@@ -19,7 +19,7 @@ TABLED = ("slot_results", "results", "products")
 
 
 def reads_values(kernel, last_tensor):
-    return kernel in READS or (kernel != "running_totals" and last_tensor.dtype == torch.int32)
+    return kernel in READS or (kernel != "mask_to_map" and last_tensor.dtype == torch.int32)
 
 
 @dataclass

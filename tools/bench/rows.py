@@ -40,7 +40,7 @@ def row_of(subject: Workload, npu: torch.device | None, chip: Chip) -> dict[str,
     row["upstream_cycles"] = upstream.cycles(subject) if chip == ASCEND_910 and not npu else None
     rival = row["upstream_cycles"] or row.get("stock_cycles")
     row["speedup"] = round(rival / row["cycles"], 3) if rival else None
-    return row
+    return row | {"note": subject.note} if subject.note else row
 
 
 def print_table(rows: list[dict[str, Any]], title: str) -> None:
@@ -54,5 +54,7 @@ def print_table(rows: list[dict[str, Any]], title: str) -> None:
         )
     out.print(title)
     out.print(table)
+    if note := rows[0].get("note"):
+        out.print(note, soft_wrap=True)
     if gains := [row["speedup"] for row in rows if row["speedup"]]:
         out.print(f"Gain: {statistics.geometric_mean(gains):.2f}x in geometric mean, {min(gains):.2f}x at worst.")

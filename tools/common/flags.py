@@ -20,8 +20,8 @@ Ep = Annotated[int | None, typer.Option(help="Expert-parallel size, which divide
 Quant = Annotated[
     str,
     typer.Option(
-        help=f"For fused_experts: {', '.join(SCHEMES)}. For the grouped matmul: w8a8, w4a8. "
-        "For a shared expert: w8a8, none."
+        help=f"For fused_experts: {', '.join(SCHEMES)}. For the grouped matmul: w8a8, w4a8 (from repack_int4), "
+        "w4a8-npu (torch_npu's layout). For a shared expert: w8a8, none."
     ),
 ]
 Routing = Annotated[str, typer.Option(help=f"How the routed ops' experts are drawn: {', '.join(ROUTINGS)}.")]

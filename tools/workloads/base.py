@@ -153,6 +153,15 @@ class Workload(abc.ABC):
         """Whether `torch_npu` computes the same."""
         return self.quant == "w8a8" and stock.computes(self.model)
 
+    @property
+    def note(self) -> str | None:
+        """What a reader of its figures must know."""
+        return None
+
+    def for_stock(self) -> "Workload | None":
+        """The same work in a form that `torch_npu` takes, if there is one."""
+        return self if self.quant == "w8a8" and stock.computes(self.model) else None
+
     def for_tuning(self, problem: Problem) -> "Workload":
         return replace(self, tokens=problem.typical_tokens)
 

@@ -11,7 +11,7 @@ from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.interfaces.runtime.cpu.results import Profile
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.chips import ASCEND_910, Chip
-from pypto_moe.tools.workloads import device, stock
+from pypto_moe.tools.workloads import device
 from pypto_moe.tools.workloads.base import Arguments, Workload
 
 
@@ -61,12 +61,11 @@ def measured(workload: Workload, target: torch.device, chip: Chip) -> dict[str, 
         "unfused_cycles": round(sum(replay_us(part, target) for part in workload.unfused()) * chip.cycles_per_us)
         or None,
     }
-    if workload.quant not in ("w8a8", "w4a8") or not stock.computes(workload.model):
+    if (rival := workload.for_stock()) is None:
         return row
     try:
-        row["stock_cycles"] = round(
-            device.stock_us(workload, workload.to_device(workload.arguments(), target)) * chip.cycles_per_us
-        )
+        arguments = rival.to_device(rival.arguments(), target)
+        row["stock_cycles"] = round(device.stock_us(rival, arguments) * chip.cycles_per_us)
     except RuntimeError as error:  # the stock ops take fewer shapes than ours
         row["stock_error"] = str(error)
     return row

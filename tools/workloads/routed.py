@@ -152,7 +152,7 @@ class GroupedMatmul(Routed):
     op = "grouped_matmul_finalize_routing"
     quants = ("w8a8", "w4a8", "w4a8-npu")  # int4 as `repack_int4` and as torch_npu lay it out
     rows_draw_alone = True
-    stages = (1, 3)
+    stages = (2, 3)
     token_ranges = (72,)
 
     k_groups: int = 1
@@ -166,6 +166,14 @@ class GroupedMatmul(Routed):
         """The stock op has A8W4 for one shape only."""
         sizes = self.local_experts, self.model.intermediate // self.tp, self.model.hidden, self.tokens
         return self.quant == "w8a8" and stock.takes_grouped_matmul(*sizes)
+
+    @property
+    def note(self) -> str | None:
+        text = "The weights come from repack_int4, which runs once and is not counted. See also --quant w4a8-npu."
+        return text if self.quant == "w4a8" else None
+
+    def for_stock(self) -> Workload | None:
+        return replace(self, quant="w4a8-npu") if self.quant == "w4a8" else self
 
     def draw(self, draw: Draw) -> Arguments:
         experts, depth, width = self.local_experts, self.model.intermediate // self.tp, self.model.hidden

@@ -9,7 +9,7 @@ import torch
 
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels import catalog
-from pypto_moe.kernels.sizes import COMBINE_BLOCK
+from pypto_moe.kernels.sizes import COMBINE_BLOCK, SUMMED_SLOTS, ceil_div, widened_rows
 from pypto_moe.kernels.specs import Number
 
 
@@ -27,23 +27,37 @@ def blocks_by_expert(launch: Launch) -> list[int]:
     return (launch.tensors["ends"][0].diff() // launch.tiling.block).tolist()
 
 
-def trip_bytes(launch: Launch, given: int) -> float:
-    """For one block of one expert, if the launch had the weights of `given` experts."""
+def _widening(weights: torch.Tensor, given: int, room: int) -> float:
+    _, height, width = weights.shape
+    trips = ceil_div(height, widened_rows(height, width))
+    return 4.5 * height * width * (trips * (given + 2 * room) + 2 * room)
+
+
+def trip_bytes(launch: Launch, given: int, room: int = 1) -> float:
+    """For one block of one expert, if the launch had the weights of `given` experts, and could widen `room` of them."""
     tensors, format = launch.having(), launch.options["format"]
     each = tensors["w13"][0].nbytes + tensors["w2"][0].nbytes
     rows = len(launch.first) + len(tensors.get("results", ()))
-    unpacking = 0 if format.allows_nz else 100 if format.weight is Number.SOFT_FP8 else 10
-    return (4.5 * given + unpacking) * each + (8 * rows + 80 * launch.tiling.block) * launch.first.shape[1]
+    weights = 4.5 * given * each
+    if not format.allows_nz:
+        weights = (100 if format.weight is Number.SOFT_FP8 else 10) * each
+        weights += _widening(tensors["w13"], given, room) + _widening(tensors["w2"], given, room)
+    return weights + (8 * rows + 80 * launch.tiling.block) * launch.first.shape[1]
+
+
+def _own_trip_bytes(launch: Launch) -> float:
+    experts, height, _ = launch.tensors["w13"].shape
+    return trip_bytes(launch, experts, len(launch.tensors.get("w13_wide", ())) // height)
 
 
 def _decode(launch: Launch) -> float:
-    return int((local_experts(launch) >= 0).sum()) * trip_bytes(launch, len(launch.tensors["w13"]))
+    return int((local_experts(launch) >= 0).sum()) * _own_trip_bytes(launch)
 
 
 def _sorted(launch: Launch) -> float:
     results, slots = launch.tensors["results"], launch.tensors["slot_rows"]
     combining = sum(divmod(len(slots), COMBINE_BLOCK)) * 2 * results.nbytes + 24 * slots.numel() * results.shape[1]
-    return sum(blocks_by_expert(launch)) * trip_bytes(launch, len(launch.tensors["w13"])) + combining
+    return sum(blocks_by_expert(launch)) * _own_trip_bytes(launch) + combining
 
 
 def _grouped(launch: Launch) -> float:
@@ -53,8 +67,9 @@ def _grouped(launch: Launch) -> float:
     blocks = (ends.diff(prepend=ends.new_zeros(1)).clamp(min=0) / tiling.block).ceil().sum().item()
     k_groups = len(tensors["scale"]) // len(w) if launch.options["int4"] else 0
     unpacking = k_groups and 80 * w[0].nbytes + 60 * k_groups * tiling.block * out.shape[1]
-    trips = (len(out) // tiling.tokens + 2) * (len(products) // tiling.chunk + 1)
-    combining = trips * (2 * products.nbytes + 3 * out.nbytes + 24 * tiling.tokens * out.shape[1])
+    slots = tensors["slot_ends"][-1, : len(out)].clamp(1, len(launch.first))
+    trips = 2 + sum(ceil_div(int(block.max()), SUMMED_SLOTS) for block in slots.split(tiling.tokens))
+    combining = trips * (2 * products.nbytes + 3 * out.nbytes + 16 * SUMMED_SLOTS * tiling.tokens * out.shape[1])
     return blocks * (4.5 * w.nbytes + 4 * products.nbytes + unpacking) + combining
 
 

@@ -26,7 +26,10 @@ def _by_tokens(launch: Launch, step: int) -> list[Launch]:
 
 def _with_experts(launch: Launch, chosen: list[int]) -> Launch:
     stacks = {name: tensor for name, tensor in launch.having().items() if name in launch.kernel.per_expert}
-    return launch.with_tensors(**{name: torch.stack([stack[e] for e in chosen]) for name, stack in stacks.items()})
+    tensors = {name: torch.stack([stack[e] for e in chosen]) for name, stack in stacks.items()}
+    if "w13_wide" in launch.tensors:  # room for one expert
+        tensors |= {f"{name}_wide": launch.tensors[f"{name}_wide"][: stacks[name].shape[1]] for name in ("w13", "w2")}
+    return launch.with_tensors(**tensors)
 
 
 def _own_experts(token: Launch) -> Launch:

@@ -6,6 +6,7 @@ import torch
 
 import pypto_moe
 from pypto_moe.interfaces.model_config import MoEConfig
+from pypto_moe.interfaces.ops import fused_experts
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.cpu import host, splitting
 from pypto_moe.tools.common.presets import PRESETS
@@ -177,6 +178,15 @@ def test_the_kernels_drop_what_is_out_of_range(tokens, has_map):
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         run(FusedExperts(MODEL, 1), "cpu", **change)
+
+
+@BOTH_PATHS
+def test_weights_may_be_widened_a_few_experts_at_a_time(device, monkeypatch, tokens):
+    workload = FusedExperts(replace(MODEL, experts=10), tokens, ep=2, quant="w8a16")
+    whole = run(workload, device)
+    monkeypatch.setattr(fused_experts, "WIDE_BYTES", 100_000)
+    assert len(workload.launches()[-1].tensors["w2_wide"]) == 2 * MODEL.intermediate
+    assert_identical(run(workload, device), whole)
 
 
 def test_a_call_too_large_for_the_interpreter_is_refused():

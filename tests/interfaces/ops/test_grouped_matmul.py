@@ -30,9 +30,14 @@ def test_by_hand(device):
     assert out.flatten().tolist() == [7, 5, 25.5, 0]
 
 
-@pytest.mark.parametrize("tokens", [1, 79, 80, 81, 288, 289])
-def test_sizes_around_each_block(device, tokens):
+@pytest.mark.parametrize("tokens", [1, 40, 41, 289])
+def test_sizes_around_each_block_of_tokens(device, tokens):
     assert_matches_reference(GroupedMatmul(MODEL, tokens), device)
+
+
+@pytest.mark.parametrize("counts", [[32, 33, 64, 65], [96, 97, 128, 129]], ids=str)
+def test_groups_around_each_size_of_block(device, counts):
+    assert_matches_reference(GroupedMatmul(MODEL, 225), device, group_list=torch.tensor(counts))
 
 
 @pytest.mark.parametrize(
@@ -54,8 +59,23 @@ def test_options(device, changes):
     assert_matches_reference(TWENTY_ROWS, device, **changes)
 
 
-def test_short_blocks_of_tokens_with_several_chunks_of_rows(device):
-    assert_matches_reference(GroupedMatmul(MODEL, 300), device, shared_input=SHARED, shared_input_offset=4)
+def test_a_shared_input_within_several_blocks_of_tokens(device):
+    assert_matches_reference(GroupedMatmul(MODEL, 90), device, shared_input=SHARED, shared_input_offset=44)
+
+
+def test_a_token_with_rows_in_several_chunks_and_rounds(device):
+    """The plan sorts 4,096 rows at a time, by two digits of base 512."""
+    tokens = torch.randint(0, 600, (4200,), generator=torch.Generator().manual_seed(0))
+    workload = GroupedMatmul(MoEConfig(8, 8, 7, 32), 600)
+    assert tokens.bincount().max() > 16
+    assert_matches_reference(workload, device, row_index=tokens)
+
+
+def test_a_token_adds_its_rows_in_one_order_in_any_batch(device):
+    a = TWENTY_ROWS.to_device(TWENTY_ROWS.arguments() | {"shared_input": None}, device)
+    a["row_index"] %= 2
+    moved = a | {"row_index": a["row_index"] + 39, "output_bs": 50}
+    assert_identical(TWENTY_ROWS.call(moved)[39:41], TWENTY_ROWS.call(a)[:2])
 
 
 def test_no_rows(device):
@@ -64,10 +84,30 @@ def test_no_rows(device):
     assert_matches_reference(TWENTY_ROWS, device, **empty, group_list=torch.zeros(4).long())
 
 
-@pytest.mark.parametrize("k_groups", [1, 3])
-@pytest.mark.parametrize("changes", [{}, {"offset": None, "bias": None}], ids=["offset and bias", "neither"])
-def test_int4(device, k_groups, changes):
-    assert_matches_reference(GroupedMatmul(MODEL, 10, quant="w4a8", k_groups=k_groups), device, **changes)
+@pytest.mark.parametrize("quant", ["w4a8", "w4a8-npu"])
+@pytest.mark.parametrize(("k_groups", "changes"), [(3, {}), (1, {"offset": None, "bias": None})], ids=["all", "least"])
+def test_int4(device, quant, k_groups, changes):
+    assert_matches_reference(GroupedMatmul(MODEL, 10, quant=quant, k_groups=k_groups), device, **changes)
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_repacking_keeps_the_result(device, has_bias):
+    workload = GroupedMatmul(MODEL, 10, quant="w4a8-npu", k_groups=2)
+    a = workload.arguments() | ({} if has_bias else {"bias": None})
+    repacked = dict(zip(("w", "scale", "bias"), pypto_moe.repack_int4(a["w"], a["scale"], a["bias"]), strict=True))
+    assert repacked["w"].nbytes == a["w"].nbytes
+    assert_accurate(workload.check(a, workload.call(workload.to_device(a | repacked, device))))
+
+
+def test_repacking_refuses():
+    w, scale, bias = pypto_moe.pack_int4(torch.zeros(2, 6, 8, dtype=torch.int8), torch.ones(2, 8))
+    repacked, plain_scale, _ = pypto_moe.repack_int4(w, scale, bias)
+    with pytest.raises(TypeError, match=r"w must .*int32"):
+        pypto_moe.repack_int4(repacked, plain_scale)
+    with pytest.raises(ValueError, match="k in multiples of the 4 groups"):
+        pypto_moe.repack_int4(w, scale.repeat(1, 4, 1))
+    with pytest.raises(TypeError, match=r"scale must .*float32"):
+        pypto_moe.grouped_matmul_finalize_routing(torch.zeros(1, 6).char(), repacked, torch.tensor([1, 0]), scale=scale)
 
 
 def test_packed_int4_gives_the_true_product(device):
@@ -88,6 +128,18 @@ def test_a_nan_stays_in_its_token(device):
     clean = TWENTY_ROWS.call(a)
     a["pertoken_scale"][a["row_index"] == 0], a["shared_input"][1] = torch.nan, torch.inf
     assert_identical(TWENTY_ROWS.call(a)[2:], clean[2:])
+
+
+@pytest.mark.parametrize(("quant", "name"), [("w8a8", "scale"), ("w4a8", "scale"), ("w4a8-npu", "bias")])
+def test_a_nan_in_one_expert_reaches_only_its_tokens(device, quant, name):
+    workload = GroupedMatmul(MODEL, 10, quant=quant)
+    a = workload.to_device(workload.arguments(), device)
+    clean = workload.call(a).cpu()
+    a[name][0] = torch.nan
+    is_its = torch.isin(torch.arange(10), a["row_index"][: a["group_list"][0]].cpu())
+    out = workload.call(a).cpu()
+    assert 0 < is_its.sum() < 10 and out[is_its].isnan().all()
+    assert_identical(out[~is_its], clean[~is_its])
 
 
 @pytest.mark.parametrize(("group_list", "kind"), [([-3, 8, 1000, 5], 1), ([-3, 8, 1000, 1000], 0)])

@@ -31,12 +31,17 @@ def test_growing_batches_of_routed_experts(launches, experts, top_k):
     assert sum(compiled.table_rows > 0 for compiled in launches.compiled.values()) == len(EXPERT_BUCKETS)
 
 
+def products(launches):
+    """Without the plan, which has no table."""
+    return [launch for launch in launches if "x" in launch.named]
+
+
 def test_growing_batches_of_the_grouped_matmul(launches):
     lengths = [*range(1, MAX_TOKENS, 997), MAX_TOKENS, 8]
     for rows in lengths:
         grouped(rows)
-    assert launches.freed_in_use == [] and len(launches.compiled) <= 3
-    assert [len(launch.named["x"]) for launch in launches] == lengths
+    assert launches.freed_in_use == [] and len(launches.compiled) <= 1 + 3  # the plan compiles once
+    assert [len(launch.named["x"]) for launch in products(launches)] == lengths
 
 
 def test_each_layout_of_a_weight_has_its_own_table(launches):
@@ -47,13 +52,13 @@ def test_each_layout_of_a_weight_has_its_own_table(launches):
 
 def test_a_short_call_reserves_little(launches):
     grouped(576)
-    assert [compiled.table_rows for compiled in launches.compiled.values()] == [reservations.MIN_ROWS]
+    assert [compiled.table_rows for compiled in launches.compiled.values()] == [0, reservations.MIN_ROWS]
 
 
 def test_the_grouped_matmul_does_not_compile_after_warmup(launches):
     pypto_moe.warmup(lambda x: grouped(4 * len(x)), torch.empty(0, 8), max_tokens=16384)
     grouped(4 * 16384)
-    assert launches.freed_in_use == [] and len(launches.compiled) == 1
+    assert launches.freed_in_use == [] and len(launches.compiled) == 2
 
 
 def test_a_table_that_pypto_refuses_is_asked_for_smaller(launches):
@@ -63,7 +68,7 @@ def test_a_table_that_pypto_refuses_is_asked_for_smaller(launches):
     with pytest.raises(pypto_moe.KernelError, match="excessive memory"):
         grouped(1600)
     grouped(1400)
-    assert launches.freed_in_use == [] and len(launches) == 4
+    assert launches.freed_in_use == [] and len(products(launches)) == 4
 
 
 def test_no_overlong_tensor_goes_to_a_launcher_that_cannot_be_stopped(launches, monkeypatch):
@@ -75,4 +80,4 @@ def test_no_overlong_tensor_goes_to_a_launcher_that_cannot_be_stopped(launches, 
     )
     with pytest.raises(pypto_moe.KernelError, match="table cannot be reserved"):
         grouped(8)
-    assert lengths == [8]
+    assert lengths[1:] == [8]  # after the plan

@@ -62,9 +62,27 @@ def test_prefill_scales():
     assert long.cycles <= 10 * short.cycles and long.workspace_bytes == short.workspace_bytes
 
 
+def grouped(tokens, **options):
+    return measure.modelled(GroupedMatmul(find_model(GROUPED_MATMUL), tokens, **options))
+
+
+@pytest.mark.parametrize("seed", [55, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(3))])
+def test_uneven_groups(seed):
+    """Seed 55 draws a group of 98 rows, as about one seed in a hundred does."""
+    row = grouped(72, routing="random", seed=seed)
+    assert row["cycles"] <= 240_000 and row["bytes_moved"] <= 213e6
+
+
 @pytest.mark.sweep
-def test_the_grouped_matmul():
-    assert measure.cycles(GroupedMatmul(find_model(GROUPED_MATMUL), 72)) <= 220_000
+def test_the_grouped_matmul_grows_linearly():
+    short, long = (grouped(tokens, routing="random")["cycles"] for tokens in (720, 1440))
+    assert short <= 1_500_000 and long <= 2 * short
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("quant", "most"), [("w4a8", 400_000), ("w4a8-npu", 1_366_296)])
+def test_int4_weights(quant, most):
+    assert grouped(72, quant=quant)["cycles"] <= most
 
 
 @pytest.mark.sweep

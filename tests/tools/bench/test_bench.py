@@ -31,3 +31,8 @@ def test_table_and_swimlane(command, small, tmp_path):
 def test_every_launch_counts(command, small):
     (row,) = json.loads(command("bench", *small, "--op", "fused_experts", "--ep", 4, "--tokens", 5, "--json").out)
     assert row["launches"] == 2 and row["options"] == "--tp 1 --ep 4 --quant w8a8"
+
+
+def test_repacked_weights_are_named(command):
+    done = command("bench", "--op", "grouped_matmul_finalize_routing", "--model", "k=32,n=64,e=2", "--quant", "w4a8")
+    assert done.status == 0 and "repack_int4" in done.out

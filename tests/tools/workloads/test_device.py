@@ -107,3 +107,8 @@ def test_the_stand_in_has_the_real_schemas():
     else:
         pytest.skip("needs torch_npu installed, or TORCH_NPU_WHEEL naming its wheel as in .ci/run")
     assert [schema for schema in stand_in.SCHEMAS if schema not in text] == []
+
+
+def test_the_stock_op_is_timed_on_its_own_int4_layout():
+    rivals = [GroupedMatmul(SMALL, 3, quant=quant).for_stock() for quant in GroupedMatmul.quants]
+    assert [rival.arguments()["w"].dtype for rival in rivals] == [torch.int8, torch.int32, torch.int32]
