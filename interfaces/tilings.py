@@ -36,7 +36,7 @@ def tables() -> list[tuple[str, Table]]:
 
 @functools.cache
 def choose(chip: Chip, problem: Problem) -> Choice:
-    entries = ((table.get((chip, problem)), origin) for origin, table in tables())
+    entries = ((table.get((chip, key)), origin) for origin, table in tables() for key in problem.served_by())
     found = (Choice(entry.tiling, origin, entry.scheduling) for entry, origin in entries if entry)
     choice = _on_trial.get((chip, problem)) or next(found, None) or Choice(default_tiling(chip, problem), "default")
     if os.environ.get("PYPTO_MOE_SHOW_TILING"):

@@ -13,6 +13,8 @@ from pypto_moe.kernels.tiling.space import default_tiling
 from pypto_moe.kernels.tiling.table import Entry, Scheduling, table_text
 from pypto_moe.tools.tune import search
 from pypto_moe.tools.verify.verification import Verdict
+from pypto_moe.tools.workloads import SharedExpert
+from support.cases import SMALL
 
 PROBLEM = Problem("select_experts", 256, experts=40)
 
@@ -134,7 +136,7 @@ def test_a_candidate_is_what_calls_get_on_the_chip(torch_npu, monkeypatch):
     monkeypatch.setattr(search.device, "find", lambda index: "cpu")
     monkeypatch.setattr(search.verification, "before_device", choice)
     monkeypatch.setattr(search.verification, "on_device", choice)
-    judge = search.DeviceJudge(None, PROBLEM, 0).under(Scheduling(2, 32))
+    judge = search.DeviceJudge(SharedExpert(SMALL, 1), PROBLEM, 0).under(Scheduling(2, 32))
     assert search._on_device(*judge.job, "tiling", timing=False) == ("tiling", "on trial", Scheduling(2, 32))
     assert choice().origin == "default"
 
