@@ -109,8 +109,8 @@ def _grouped_matmul_finalize_routing(
         "out": out,
     }
     tensors |= _plan(group_list, are_counts, row_index, out_rows + tiling.tokens)  # a block can start at any token
-    options = {"int4": int4, "repacked": w.dtype == torch.uint8}
-    options |= {"shared_weight": 0.0 if shared_input is None else shared_weight}
+    shared_weight = 0.0 if shared_input is None else shared_weight
+    options = {"int4": int4, "repacked": w.dtype == torch.uint8, "shared_weight": shared_weight}
     dispatch.run(Launch(GROUPED_MATMUL, tensors, options, tiling, problem))
 
 
