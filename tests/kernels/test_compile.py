@@ -18,6 +18,12 @@ from support.cases import SMALL, assert_matches_reference
 from support.options import EVERY
 
 FEW = MoEConfig(256, 4, 2, 128)
+SLOW_TO_VERIFY = [
+    FusedExperts(FEW, 35, quant="w8a16", activation="gelu"),
+    GroupedMatmul(replace(FEW, intermediate=256), 5, quant="w4a8", k_groups=2),
+    GroupedMatmul(replace(FEW, intermediate=256), 5, quant="w4a8-npu", k_groups=2),
+    GroupedMatmul(FEW, 289),
+]
 
 
 def assert_compiles(workload, chip=ASCEND_910):
@@ -40,10 +46,7 @@ def test_each_kernel_verifies(kind):
         (FusedExperts(FEW, 2, ep=2, quant="fp8-smooth"), ASCEND_910),
         (FusedExperts(FEW, 2, quant="fp8"), ASCEND_950),
         (FusedExperts(FEW, 7), ASCEND_950),
-        (FusedExperts(FEW, 35, quant="w8a16", activation="gelu"), ASCEND_910),
-        (GroupedMatmul(replace(FEW, intermediate=256), 5, quant="w4a8", k_groups=2), ASCEND_910),
-        (GroupedMatmul(replace(FEW, intermediate=256), 5, quant="w4a8-npu", k_groups=2), ASCEND_910),
-        (GroupedMatmul(FEW, 289), ASCEND_910),
+        *(pytest.param(workload, ASCEND_910, marks=pytest.mark.sweep) for workload in SLOW_TO_VERIFY),
     ],
 )
 def test_unusual_variants_verify(workload, chip):

@@ -25,6 +25,13 @@ def poisoned_outputs(workload, device):
     return outputs.get(workload.op, {})
 
 
+def tokens_and_shared_expert(model, tokens, device):
+    """Hidden states, then the four tensors that `moe_fusion` takes by position."""
+    workload = SharedExpert(model, tokens)
+    arguments = workload.to_device(workload.arguments(), device)
+    return [arguments[name] for name in ("hidden_states", "w13", "w13_scale", "w2", "w2_scale")]
+
+
 def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
 

@@ -8,7 +8,7 @@ import torch
 import pypto_moe
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.tools.workloads import MoeFusion, SharedExpert
-from support.cases import DECODE, SMALL, as_tuple, assert_identical
+from support.cases import DECODE, SMALL, as_tuple, assert_identical, tokens_and_shared_expert
 
 
 @pytest.fixture(params=["select_experts", "moe_fusion"])
@@ -22,8 +22,7 @@ def route(request, device):
                 logits[None].to(device), top_k, renormalize, topk_group, groups, bias, **keywords
             )
         else:
-            workload = SharedExpert(SMALL, 1)
-            x, *ffn = workload.to_device(workload.arguments(), device).values()
+            x, *ffn = tokens_and_shared_expert(SMALL, 1, device)
             first = torch.eye(SMALL.hidden)[:1]
             gate_weight = (logits[:, None] * first).to(device)
             result = pypto_moe.moe_fusion(
