@@ -50,6 +50,10 @@ class Problem(NamedTuple):
         return GATE_BYTES[_OPERANDS[self.operands].gate]
 
     @property
+    def casts_for_gate(self) -> bool:
+        return _OPERANDS[self.operands].gate == MIXED
+
+    @property
     def format(self) -> Format:
         return _OPERANDS[self.operands].format or W8A8
 

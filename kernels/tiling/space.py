@@ -130,7 +130,8 @@ def _ffn(space: Space, problem: Problem) -> FfnTiling:
     act_rows, splits, vector_merge, merged = 8 if block <= 16 else 16, 1, 1 if problem.typical_tokens <= 128 else 2, 1.0
     if _is_light(problem):  # one round of tasks for each matmul, with a third of the cores left to the gate
         merged = block * hidden / (space.chip.accumulator_buffer // 4) / (cores * 5 / 6)
-        act_rows, splits, vector_merge = max(problem.typical_tokens // 16, 8), 4, 1
+        act_rows, splits = max(problem.typical_tokens // 16, 8), 4
+        vector_merge = ceil_div(problem.typical_tokens, 128) if problem.casts_for_gate else 1  # a cast adds many tiles
     cube_merge = space.pick("cube_merge", (1, 2, 3, 4, 6, 8) if block > 16 else (1,), merged)
     if _is_light(problem):
         up_tasks = cores * 2 / 3 * cube_merge
@@ -155,9 +156,10 @@ def _moe_fusion(space: Space, problem: Problem) -> FusionTiling | GateTiling:
         return _gate(space, problem, logit_rows=16)
     ffn = _ffn(space, problem)
     cores, is_light = _cores_per_block(space, problem, ffn.block), _is_light(problem)
+    gate_tasks = cores / 3 * ffn.cube_merge if is_light and not problem.casts_for_gate else min(cores, 10)
     return FusionTiling(
         **vars(ffn),
-        gate=_gate_matmul(space, problem, ffn.block, cores / 3 * ffn.cube_merge if is_light else min(cores, 10)),
+        gate=_gate_matmul(space, problem, ffn.block, gate_tasks),
         logit_rows=_task_rows(
             space, "logit_rows", ffn.block, problem.experts, ffn.act_rows if is_light else 16, SORT_ELEMENTS
         ),
