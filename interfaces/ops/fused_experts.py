@@ -100,9 +100,9 @@ def _run_sorted(launch: Launch, capacity: int, routes: dict[str, Any], out: Tens
         | {
             "counting": dispatch.counting(x.device).view(-1, 1),
             "slot_rows": plan["slot_rows"][:num_tokens],
-            "slot_weights": plan["slot_weights"][..., None],
+            "slot_weights": plan["slot_weights"].unsqueeze(2),
             "results": x.new_empty(rows, x.shape[1], dtype=row_dtype),
-            "out": out[:, None],
+            "out": out.unsqueeze(1),
         }
     )
     most_rows = 1 + capacity * min(top_k, num_experts) + num_experts * (block - 1)

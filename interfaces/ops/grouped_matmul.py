@@ -26,7 +26,7 @@ def _check_values(group_list: Tensor, are_counts: bool, row_index: Tensor, out_r
 
 
 def _column(name: str, vector: Tensor | None) -> Tensor | None:
-    return None if vector is None else memory.activation(name, vector)[:, None]
+    return None if vector is None else memory.activation(name, vector).unsqueeze(1)
 
 
 def _at_least_one_row(tensor: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def _at_least_one_row(tensor: Tensor) -> Tensor:
 
 def _plan(group_list: Tensor, are_counts: bool, row_index: Tensor, num_tokens: int) -> dict[str, Tensor]:
     """Launches `grouped_plan`, and returns its tables as the grouped matmul takes them."""
-    groups = memory.words(memory.activation("group_list", group_list)[:, None])
+    groups = memory.words(memory.activation("group_list", group_list).unsqueeze(1))
     shape = ceil_div(len(row_index), SORTED_ROWS), round_up(num_tokens, SEARCHED_TOKENS)
     tables = {
         "ends": torch.empty_like(groups),
@@ -45,7 +45,7 @@ def _plan(group_list: Tensor, are_counts: bool, row_index: Tensor, num_tokens: i
     }
     inputs = {
         "group_list": groups,
-        "row_index": memory.words(memory.activation("row_index", row_index)[None]),
+        "row_index": memory.words(memory.activation("row_index", row_index).unsqueeze(0)),
         "counting": dispatch.counting(groups.device),
     }
     options = {"are_counts": are_counts, "words": row_index.element_size() // 4}

@@ -92,7 +92,7 @@ def table_tensors(tid2eid: Tensor | None, input_ids: Tensor | None, num_experts:
         checks.values_within("tid2eid", tid2eid[input_ids], 0, num_experts - 1)
     return {
         "tid2eid": memory.words(memory.dense("tid2eid", tid2eid)),
-        "input_ids": memory.words(memory.activation("input_ids", input_ids)[:, None]),
+        "input_ids": memory.words(memory.activation("input_ids", input_ids).unsqueeze(1)),
     }
 
 
