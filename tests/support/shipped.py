@@ -3,21 +3,46 @@
 import itertools
 from dataclasses import replace
 
+import pytest
 import torch
 
 from pypto_moe.kernels.tiling.table import SHIPPED, read_table
 from pypto_moe.tools.common.presets import PRESETS, TP_SIZES
-from pypto_moe.tools.workloads import WORKLOADS
+from pypto_moe.tools.workloads import WORKLOADS, MoeFusion
 
 TABLE = {key: entry for path in sorted(SHIPPED.glob("*.json")) for key, entry in read_table(path).items()}
+TYPES = (torch.float32, torch.bfloat16)
+FP32_GATES = ("glm-4.5", "glm-4.5-air", "minimax-m2")  # vLLM never holds these in 16 bits
+
+
+def without_shared_expert(model):
+    return replace(model, shared_experts=0, gated_shared=False)
+
+
 # The shared expert's op, and so the table, also knows models that have none.
-MODELS = [*PRESETS.values(), *(replace(m, shared_experts=1) for m in PRESETS.values() if not m.shared_experts)]
+MODELS = [
+    *PRESETS.values(),
+    *(without_shared_expert(m) if m.shared_experts else replace(m, shared_experts=1) for m in PRESETS.values()),
+]
 
 
 def workloads_for(chip, problem):
-    types = itertools.product((torch.bfloat16, torch.float32), repeat=2)
-    for model, tp, (gate_dtype, dtype) in itertools.product(MODELS, TP_SIZES, types):
+    kind = WORKLOADS[problem.op]
+    models = [model for model in MODELS if problem.hidden in (0, model.hidden)]
+    for model, tp, quant, gate_dtype, dtype in itertools.product(models, TP_SIZES, kind.quants, TYPES, TYPES):
         if dtype == torch.bfloat16 or problem.op == "gate":
-            workload = WORKLOADS[problem.op](model, problem.typical_tokens, tp, dtype, gate_dtype)
+            workload = kind(model, problem.typical_tokens, tp, dtype, gate_dtype, quant)
             if workload.launches(chip)[-1].problem == problem:
                 yield workload
+
+
+def plugin_forms():
+    """Each `moe_fusion` that the plugin calls for a preset, at one token."""
+    for name, model in PRESETS.items():
+        for gate_dtype in TYPES[:1] if name in FP32_GATES else TYPES:
+            label = f"{name} {gate_dtype} gate"
+            yield pytest.param(MoeFusion(without_shared_expert(model), 1, gate_dtype=gate_dtype), id=f"{label} alone")
+            for tp, quant in itertools.product((1, 8), MoeFusion.quants if model.shared_experts else ()):
+                yield pytest.param(
+                    MoeFusion(model, 1, tp, gate_dtype=gate_dtype, quant=quant), id=f"{label} tp{tp} {quant}"
+                )

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from pypto_moe.kernels.chips import ASCEND_910
+from pypto_moe.kernels.specs import W8A8
 from pypto_moe.tools.common.presets import GROUPED_MATMUL, PRESETS, find_model
 from pypto_moe.tools.workloads import FusedExperts, GroupedMatmul, MoeFusion, SelectExperts, measure
 from pypto_moe.tools.workloads.base import TRIVIAL_CYCLES
 from support.launches import launch_of
-from support.shipped import TABLE, workloads_for
+from support.shipped import TABLE, plugin_forms, workloads_for
 
 GLM = PRESETS["glm-4.5"]
 ROUTING_CYCLES = {
@@ -28,7 +29,7 @@ ROUTING_CYCLES = {
 
 def shipped():
     for chip, problem in (key for key in TABLE if key[1].op != "select_experts"):
-        is_headline = (chip, problem.op, problem.intermediate) == (ASCEND_910, "moe_fusion", 192)
+        is_headline = (chip, problem.op, problem.intermediate, problem.format) == (ASCEND_910, "moe_fusion", 192, W8A8)
         marks = () if is_headline and problem.max_tokens in (1, 16, 64) else pytest.mark.sweep
         yield pytest.param(chip, problem, marks=marks, id=f"{chip} {problem}")
 
@@ -49,10 +50,9 @@ def test_each_presets_routing(model):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("tokens", [1, 16, 128, 1024])
-@pytest.mark.parametrize("tp", [1, 8])
-@pytest.mark.parametrize("model", PRESETS)
-def test_fusing_pays(model, tp, tokens):
-    row = measure.modelled(MoeFusion(PRESETS[model], tokens, tp))
+@pytest.mark.parametrize("form", list(plugin_forms()))
+def test_fusing_pays(form, tokens):
+    row = measure.modelled(replace(form, tokens=tokens))
     assert row["cycles"] < row["unfused_cycles"]
 
 
