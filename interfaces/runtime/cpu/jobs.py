@@ -104,7 +104,8 @@ def interpret(
     _load_interpreter(library)
     if trace:
         _record_tiles()
-    torch.set_num_threads(min(len(os.sched_getaffinity(0)), 4))
+    else:  # Threads reorder a matmul's sums, and a traced run is the golden of the verifier's, which has one thread.
+        torch.set_num_threads(min(len(os.sched_getaffinity(0)), 4))
     verify = {"enable_pass_verify": True, "pass_verify_pass_filter": [], "pass_verify_save_tensor": trace}
     # An output is dumped only if it has a golden, whatever that holds.
     goldens = list(launch.having(OUTPUT).values())

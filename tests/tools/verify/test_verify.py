@@ -1,5 +1,6 @@
 import json
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,10 +8,12 @@ import torch
 from pypto_moe.interfaces.runtime import over_reads
 from pypto_moe.interfaces.runtime.cpu.emulator import requirements
 from pypto_moe.kernels.chips import ASCEND_910
+from pypto_moe.kernels.tiling.classes import MatmulTiling
 from pypto_moe.tools.common import options
-from pypto_moe.tools.common.presets import TP_SIZES
+from pypto_moe.tools.common.presets import PRESETS, TP_SIZES
 from pypto_moe.tools.verify import chip_rules, verification
 from pypto_moe.tools.verify.variants import variants
+from pypto_moe.tools.workloads import MoeFusion
 
 
 def test_report(command, small, tmp_path):
@@ -69,6 +72,19 @@ def test_a_broken_rule_fails(command, small, monkeypatch):
     monkeypatch.setitem(chip_rules.CASTS, "BF16", set())
     done = command("verify", *small, "--op", "gate", "--tokens", 3)
     assert done.status == 1 and "from BF16 to FP32" in done.out and "0 variants passed, 1 failed" in done.out
+
+
+def test_the_order_of_the_hosts_sums_fails_no_sound_tiling():
+    """If the golden's matmuls run on two threads, one activation of this case rounds the other way."""
+    workload = MoeFusion(PRESETS["glm-4.5"], 7, 8, quant="none")
+
+    def check(launch):
+        tiling = replace(launch.tiling, up=MatmulTiling(m=16, n=64, k=1280, splits=2))
+        failures.append(verification.check_interpreted(launch.with_tiling(tiling), ASCEND_910))
+
+    failures = []
+    workload.call_through(workload.arguments(), check)
+    assert failures == [[]]
 
 
 def test_each_variant_is_selected_once():
