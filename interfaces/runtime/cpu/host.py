@@ -149,7 +149,7 @@ def model(launch: Launch, chip: Chip = ASCEND_910, nz: bool = True) -> Profile:
     try:
         return run()
     except KernelError as error:
-        # PyPTO's threaded host scheduler, on rare runs, fails these checks of a sound program. A real fault repeats.
-        if not any(code in str(error) for code in ("F76003", "F7A001")):
+        # On rare runs, PyPTO's threaded host scheduler fails a check of a sound program. A real fault repeats.
+        if "ErrCode: F7" not in str(error):
             raise
         return run()

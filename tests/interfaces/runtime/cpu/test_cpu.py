@@ -118,7 +118,8 @@ def test_a_later_pypto_is_refused(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("codes", "survives"), [(["F76003"], True), (["F7A001"], True), (["F76003", "F76003"], False), (["F21004"], False)]
+    ("codes", "survives"),
+    [(["F76003"], True), (["F7A001"], True), (["F7A004"], True), (["F76003", "F76003"], False), (["F21004"], False)],
 )
 def test_the_cost_model_runs_again_only_after_one_stitch_error(monkeypatch, codes, survives):
     errors, call = [pypto_moe.KernelError(f"ErrCode: {code}!") for code in codes], pool.call
