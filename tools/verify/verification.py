@@ -18,7 +18,7 @@ from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.tools.verify import chip_rules, code_rules
 from pypto_moe.tools.workloads import accuracy, device
 from pypto_moe.tools.workloads.accuracy import Accuracy
-from pypto_moe.tools.workloads.base import Workload
+from pypto_moe.tools.workloads.base import Arguments, Workload
 
 Tilings = dict[Problem | None, Any]  # they replace those that the public call would choose
 Result = TypeVar("Result")
@@ -85,6 +85,18 @@ def _add_code_checks(verdict: Verdict, workload: Workload, chip: Chip, nz: bool,
             verdict.add(workload.check(arguments, result), "emulated ")
 
 
+def with_exact_sums(arguments: Arguments) -> Arguments:
+    """Puts the operands of a 16-bit up projection on a grid, on which fp32 adds their products exactly up to 64.
+
+    The passes reorder these sums. An activation that then rounded the other way would move its whole row of the result,
+    by more than PyPTO's verifier allows.
+    """
+    if (w13 := arguments.get("w13")) is None or w13.itemsize != 2:
+        return arguments
+    grids = {"hidden_states": 2.0**-6, "w13": 2.0**-12}
+    return arguments | {name: (arguments[name] / step).round() * step for name, step in grids.items()}
+
+
 def on_host(workload: Workload, chip: Chip, nz: bool = True, tilings: Tilings | None = None) -> Verdict:
     """The variant that is served is compiled and emulated. The interpreter may get a smaller one."""
     verdict = Verdict()
@@ -95,7 +107,7 @@ def on_host(workload: Workload, chip: Chip, nz: bool = True, tilings: Tilings | 
 
     with verdict.checking("interpreter"):
         small = workload.for_interpreting()
-        arguments = small.arguments()
+        arguments = with_exact_sums(small.arguments())
         verdict.add(small.check_interpreted(arguments, small.call_through(arguments, interpret, chip), chip))
     verdict.failures = list(dict.fromkeys(verdict.failures))
     return verdict

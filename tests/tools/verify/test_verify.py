@@ -87,6 +87,21 @@ def test_the_order_of_the_hosts_sums_fails_no_sound_tiling():
     assert failures == [[]]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_interpreter_gets_sums_that_are_exact_in_any_order(dtype):
+    drawn = MoeFusion(PRESETS["deepseek-v3"], 19, 8, dtype, quant="none", transposed=True).arguments()
+    x, w13 = (verification.with_exact_sums(drawn)[name] for name in ("hidden_states", "w13"))
+    assert torch.equal((x.float() @ w13.float()).double(), x.double() @ w13.double())
+    assert w13.stride() == drawn["w13"].stride() and torch.allclose(w13, drawn["w13"], atol=2**-13)
+
+
+@pytest.mark.sweep
+def test_a_wide_16_bit_expert_passes():
+    """As drawn, 15 values of its partial block differ by one step of bf16 after the passes."""
+    workload = MoeFusion(PRESETS["deepseek-v4-flash"], 67, 1, quant="none")
+    assert verification.on_host(workload, ASCEND_910).failures == []
+
+
 def test_each_variant_is_selected_once():
     assert len(list(variants(["moe_fusion"], ["glm-4.5"], [8], None, False, ASCEND_910))) == 9
     types = 8  # of the gate, the input and the layout
