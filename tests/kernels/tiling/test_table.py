@@ -11,12 +11,13 @@ from pypto_moe.interfaces import tilings
 from pypto_moe.interfaces.runtime.cpu import host, toolchain
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.kernels.tiling import table
-from pypto_moe.kernels.tiling.problem import Problem
+from pypto_moe.kernels.tiling.problem import BUCKETS, Problem
 from pypto_moe.kernels.tiling.space import default_tiling
 from pypto_moe.kernels.tiling.table import SHIPPED, Entry, read_table, table_text
 from pypto_moe.tools.common.presets import PRESETS
 from pypto_moe.tools.workloads import SelectExperts, SharedExpert
 from support.cases import SMALL
+from support.shipped import plugin_forms
 
 pytestmark = pytest.mark.any_pypto
 
@@ -46,6 +47,13 @@ def test_the_users_table_overrides_only_its_own_entries(user_table, monkeypatch,
     assert own.tiling.block == 2 and f"RouterTiling(block=2) ({user_table})" in capsys.readouterr().err
     assert tilings.choose(ASCEND_910, other.problem).origin == "shipped"
     assert tilings.choose(ASCEND_910, other.problem._replace(experts=161)).origin == "default"
+
+
+@pytest.mark.parametrize("form", list(plugin_forms()))
+def test_each_form_that_the_plugin_calls_has_shipped_tilings(form):
+    (launch,) = form.launches()
+    origins = {most: tilings.choose(ASCEND_910, launch.problem._replace(max_tokens=most)).origin for most in BUCKETS}
+    assert origins == dict.fromkeys(BUCKETS, "shipped")
 
 
 @pytest.mark.parametrize(
