@@ -27,11 +27,15 @@ _on_trial: dict[tuple[Chip, Problem], Choice] = {}
 
 
 @functools.cache
+def _shipped() -> list[tuple[str, Table]]:
+    return [("shipped", read_table(path)) for path in sorted(SHIPPED.glob("*.json"))]
+
+
+@functools.cache
 def tables() -> list[tuple[str, Table]]:
     """Each table and its origin, in order of precedence."""
-    shipped = [("shipped", read_table(path)) for path in sorted(SHIPPED.glob("*.json"))]
     user = user_table_path()
-    return [(str(user), read_table(user)), *shipped] if user.exists() else shipped
+    return [(str(user), read_table(user)), *_shipped()] if user.exists() else _shipped()
 
 
 @functools.cache
@@ -68,6 +72,6 @@ def on_trial(chip: Chip, problem: Problem, tiling: Any, scheduling: Scheduling) 
 
 
 def reload() -> None:
-    """Read the tables again at the next call."""
+    """Read the user's table again at the next call."""
     tables.cache_clear()
     choose.cache_clear()
