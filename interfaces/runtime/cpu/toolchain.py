@@ -81,6 +81,10 @@ def _compile(command: list[str], folder: Path) -> None:
         raise KernelError(f"{command[0]} could not build PyPTO's interpreter library:\n{done.stderr[-2000:]}")
 
 
+def _interpreter_sources() -> list[Path]:
+    return sorted((pypto_dir() / "lib" / require_supported_pypto().calculator).glob("*.cpp"))
+
+
 def _build_library(folder: Path) -> None:
     cxx, torch_dir, lib = compiler(), Path(torch.__file__).parent, pypto_dir() / "lib"
     layout = require_supported_pypto()
@@ -93,7 +97,7 @@ def _build_library(folder: Path) -> None:
         headers = Path(sys.base_prefix, "include")
     for include in (headers, headers / "torch/csrc/api/include", *(lib / name for name in layout.calculator_includes)):
         flags += ["-isystem", str(include)]
-    sources = sorted((lib / layout.calculator).glob("*.cpp"))
+    sources = _interpreter_sources()
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda source: _compile([*cxx, *flags, "-c", str(source)], folder), sources))
     objects = [f"{source.stem}.o" for source in sources]
@@ -105,8 +109,8 @@ def _build_library(folder: Path) -> None:
 
 
 def interpreter_library() -> Path:
-    build = f"{torch.version.git_version} {torch.compiled_with_cxx11_abi()} {os.uname().machine}"
-    tag = hashlib.sha256(build.encode()).hexdigest()[:8]
+    sources = [path.read_bytes() for path in _interpreter_sources()]
+    tag = digest(sources, torch.version.git_version, torch.compiled_with_cxx11_abi(), os.uname().machine)
     return cached(f"interpreter-pypto{pypto_version()}-torch{torch.__version__}-{tag}", _build_library) / LIBRARY
 
 

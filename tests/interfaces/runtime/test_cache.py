@@ -106,3 +106,19 @@ def test_a_real_disk_that_is_read_only_then_full_then_mended(tmp_path):
     causes = "Read-only file system", "No space left on device", "No space left on device"
     refusals = [f"Cannot write to the cache {tmp_path} ({cause}). {files.MEND_CACHE}" for cause in causes]
     assert done.stdout.splitlines() == [*refusals, "1024.0"], done.stderr
+
+
+def test_two_pyptos_of_one_version_do_not_share_an_interpreter(tmp_path, monkeypatch):
+    """A PyPTO on PYTHONPATH that has no metadata gets the version of pip's. With the other's library, it crashes."""
+    monkeypatch.setenv("PYPTO_MOE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(toolchain, "_build_library", lambda folder: (folder / toolchain.LIBRARY).touch())
+
+    def library(name, source):
+        package = tmp_path / name
+        for file in ("frontend/parser/entry.py", "lib/calculator/src/calc_torch.cpp"):
+            (package / file).parent.mkdir(parents=True)
+            (package / file).write_text(source)
+        monkeypatch.setattr(toolchain, "pypto_dir", lambda: package)
+        return toolchain.interpreter_library()
+
+    assert library("first", "// old") == library("reinstalled", "// old") != library("second", "// new")
