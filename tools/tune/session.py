@@ -37,7 +37,6 @@ def tune_all(
     with cache.writing():
         probe(cache_dir())
     if not npu:
-        toolchain.require_supported_pypto()
         toolchain.interpreter_library()
     workers = 1 if npu else min(pool.MAX_WORKERS, len(jobs))
     seconds, stop = budget / math.ceil(len(jobs) / workers), threading.Event()

@@ -35,7 +35,6 @@ def verify(
     counts = options.token_counts(tokens) if tokens else None
     selection = list(variants([op] if op else list(WORKLOADS), models, tps, counts, everything, chip))
     if not npu:
-        toolchain.require_supported_pypto()
         toolchain.interpreter_library()
     out.print(f"Verifying {len(selection)} variants " + (f"on {npu}" if npu else f"for an Ascend {chip}, on the CPU"))
     if reason := verification.why_not_emulated(chip):

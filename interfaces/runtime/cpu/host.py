@@ -49,7 +49,6 @@ def _require_full_compile() -> None:
 
 
 def _interpret_whole(launch: Launch, chip: Chip, nz: bool, trace: bool) -> tuple[list[torch.Tensor], Trace]:
-    toolchain.require_supported_pypto()
     library = toolchain.interpreter_library()
     dumps, graph = pool.call(
         "interpret", chip, launch=_with_values(launch), library=library, nz=nz_weights(launch, nz), trace=trace
