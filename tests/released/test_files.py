@@ -9,14 +9,17 @@ import torch
 from safetensors.torch import save_file
 
 from pypto_moe import MoELayer
+from pypto_moe.interfaces.layer.checkpoint import Checkpoint
+from pypto_moe.interfaces.layer.shard import Shard
 from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.interfaces.runtime.cpu import host
+from pypto_moe.interfaces.vllm_plugin import stored_timings
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.kernels.tiling.table import read_table, table_text
 from pypto_moe.tools.workloads import GroupedMatmul
 from support.cases import assert_accurate
 
-HERE = Path(__file__).parent
+FIRST, SECOND = (Path(__file__).with_name(commit) for commit in ("db8d775", "a521e64"))
 
 
 def outline(value, path=""):
@@ -36,9 +39,10 @@ def holds(today, released):
 
 
 @pytest.mark.any_pypto
-def test_a_table_loses_nothing_when_it_is_written_again():
-    released = json.loads((HERE / "tilings.json").read_text())["entries"]
-    today = json.loads(table_text(read_table(HERE / "tilings.json")))["entries"]
+@pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda folder: folder.name)
+def test_a_table_loses_nothing_when_it_is_written_again(release):
+    released = json.loads((release / "tilings.json").read_text())["entries"]
+    today = json.loads(table_text(read_table(release / "tilings.json")))["entries"]
     assert len(today) == len(released)
     assert [entry for entry in released if not any(holds(row, entry) for row in today)] == []
 
@@ -59,7 +63,7 @@ def test_a_table_loses_nothing_when_it_is_written_again():
     ],
 )
 def test_calls_find_their_entries(command, user_table, options):
-    shutil.copy(HERE / "tilings.json", user_table)
+    shutil.copy(FIRST / "tilings.json", user_table)
     assert f"({user_table})" in command("tune", "--show", "--tokens", 16, *options.split()).out
 
 
@@ -67,7 +71,7 @@ def test_calls_find_their_entries(command, user_table, options):
 def test_a_released_grouped_tiling_gives_right_results(quant):
     workload = GroupedMatmul(MoEConfig(1408, 2, 2, 64), 70, quant=quant)
     problem = workload.launches()[-1].problem._replace(hidden=2048, intermediate=7168)
-    tiling = read_table(HERE / "tilings.json")[ASCEND_910, problem].tiling
+    tiling = read_table(FIRST / "tilings.json")[ASCEND_910, problem].tiling
     arguments = workload.arguments()
     out = workload.call_through(arguments, lambda launch: host.interpret(launch.with_tiling(launch.tiling and tiling)))
     assert_accurate(workload.check(arguments, out))
@@ -77,7 +81,7 @@ def test_a_released_grouped_tiling_gives_right_results(quant):
 def test_a_report_keeps_its_keys(command, tmp_path, name):
     assert command(name, "--op", "select_experts", "--tokens", 4, "--report", tmp_path / "report.json").status == 0
     today, released = (
-        json.loads(path.read_text()) for path in (tmp_path / "report.json", HERE / f"{name}_report.json")
+        json.loads(path.read_text()) for path in (tmp_path / "report.json", FIRST / f"{name}_report.json")
     )
     assert outline(released) - outline(today) == set()
     assert all(today[key] == released[key] for key in ("format", "command", "soc"))
@@ -94,12 +98,33 @@ def save_checkpoint_of_ones(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+def assert_as_released(today, released):
+    """Another CPU adds up in another order, which can move a result by one step of bf16."""
+    torch.testing.assert_close(today, released, rtol=0, atol=float(released.abs().max()) * 2**-7)
+
+
 @pytest.mark.parametrize("quant", ["w8a8", None])
 def test_a_state_dict_gives_the_released_output(tmp_path, quant):
-    released = torch.load(HERE / f"layer_{quant or 'none'}.pt")
+    released = torch.load(FIRST / f"layer_{quant or 'none'}.pt")
     save_checkpoint_of_ones(tmp_path, released["config"])
     layer = MoELayer.from_checkpoint(tmp_path, 0, quant)
     layer.load_state_dict(released["state_dict"])
-    # Another CPU adds up in another order, which can move a result by one step of bf16.
-    step = float(released["output"].abs().max()) * 2**-7
-    torch.testing.assert_close(layer(released["input"]), released["output"], rtol=0, atol=step)
+    assert_as_released(layer(released["input"]), released["output"])
+
+
+@pytest.mark.parametrize("parallel", ["tensor", "expert"])
+def test_the_state_dict_of_one_rank(tmp_path, parallel):
+    released = torch.load(SECOND / f"layer_{parallel}_parallel.pt")
+    save_checkpoint_of_ones(tmp_path, released["config"])
+    layer = MoELayer(Checkpoint(tmp_path, 0), released["quant"], Shard(*released["shard"]))
+    layer.load_state_dict(released["state_dict"])
+    weights, ids, shared = layer.route(released["input"])
+    assert_as_released(shared, released["shared"])
+    assert_as_released(layer.routed(released["input"], weights, ids), released["routed"])
+
+
+@pytest.mark.any_pypto
+def test_the_plugins_timings():
+    sizes = {"replay": [2, 4, 8], "eager": [1, 3, 7, 15, 16]}
+    timings = stored_timings.load(SECOND / "vllm_timings.json", sizes, ("stock", "ours"))
+    assert timings == {how: {n: {"stock": 100, "ours": 50 if n <= 7 else 200} for n in sizes[how]} for how in sizes}

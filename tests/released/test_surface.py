@@ -11,7 +11,12 @@ from support import surface
 
 pytestmark = pytest.mark.any_pypto
 
-RELEASED = json.loads(Path(__file__).with_name("surface.json").read_text())
+SURFACES = {path.parent.name: json.loads(path.read_text()) for path in Path(__file__).parent.glob("*/surface.json")}
+
+
+@pytest.fixture(params=sorted(SURFACES))
+def released(request):
+    return SURFACES[request.param]
 
 
 def breaks(released, today):
@@ -42,21 +47,22 @@ def test_what_counts_as_a_break(today, broken):
     assert breaks(surface.parameters(lambda a, b=1, *, c=2: None), surface.parameters(today)) == broken
 
 
-def test_names():
-    assert set(RELEASED["names"]) <= set(pypto_moe.__all__)
+def test_names(released):
+    assert set(released["names"]) <= set(pypto_moe.__all__)
     assert issubclass(pypto_moe.KernelError, RuntimeError)
 
 
-@pytest.mark.parametrize("name", RELEASED["signatures"])
-def test_signatures(name):
-    assert breaks(RELEASED["signatures"][name], surface.parameters(operator.attrgetter(name)(pypto_moe))) == []
+def test_signatures(released):
+    today = {name: surface.parameters(operator.attrgetter(name)(pypto_moe)) for name in released["signatures"]}
+    broken = {name: breaks(parameters, today[name]) for name, parameters in released["signatures"].items()}
+    assert broken == {name: [] for name in today}
 
 
-def test_flags():
+def test_flags(released):
     today = surface.flags()
-    assert {flag: today.get(flag) for flag in RELEASED["flags"]} == RELEASED["flags"]
+    assert {flag: today.get(flag) for flag in released["flags"]} == released["flags"]
     assert [flag for flag, (_, _, is_required) in today.items() if is_required] == []
 
 
-def test_environment_variables():
-    assert set(RELEASED["variables"]) - surface.strings_in_source() == set()
+def test_environment_variables(released):
+    assert set(released["variables"]) - surface.strings_in_source() == set()
