@@ -6,7 +6,7 @@ from pypto_moe.kernels.blocks.experts import add_in_order, await_input
 from pypto_moe.kernels.blocks.ffn import Ffn
 from pypto_moe.kernels.blocks.linear import Stack
 from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, clamp, row_of, tile_rows, to_fp32
-from pypto_moe.kernels.jit import fixed, given, jit_options, per_token, weight
+from pypto_moe.kernels.jit import can_combine, fixed, given, jit_options, per_token, weight
 from pypto_moe.kernels.specs import Activation, Format
 from pypto_moe.kernels.tiling.classes import FfnTiling
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
@@ -46,7 +46,7 @@ def experts_decode(
     transposed: tuple[bool, bool],
     tiling: FfnTiling,
 ):
-    pypto.experimental.set_operation_options(combine_axis=True)
+    pypto.experimental.set_operation_options(combine_axis=can_combine(w2))
     num_tokens = hidden_states.shape[0]
     hidden = hidden_states.shape[1]
     top_k = topk_ids.shape[1]

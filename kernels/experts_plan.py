@@ -108,7 +108,7 @@ def experts_plan(
         tile = min(step, max(VECTOR_ELEMENTS // tile_columns(hidden_states.shape[1]), 1))
         for start in pypto.loop(0, num_tokens, step):
             rows = Rows.at(start, step, num_tokens)
-            pypto.experimental.set_operation_options(combine_axis=True)
+            pypto.experimental.set_operation_options(combine_axis=hidden_states.shape[1] > 1)
             pypto.set_pass_options(vec_nbuffer_setting=across_inputs(step // tile))
             tile_rows(tile, hidden_states.shape[1])
             values, scale = quantize(to_fp32(rows.load(hidden_states)))

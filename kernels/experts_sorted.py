@@ -6,7 +6,7 @@ from pypto_moe.kernels.blocks.experts import add_in_order, await_input
 from pypto_moe.kernels.blocks.ffn import Ffn
 from pypto_moe.kernels.blocks.linear import Operand, Stack
 from pypto_moe.kernels.blocks.rows import Index, Rows, row_of, tile_rows, to_fp32
-from pypto_moe.kernels.jit import fixed, given, jit_options, per_token, weight
+from pypto_moe.kernels.jit import can_combine, fixed, given, jit_options, per_token, weight
 from pypto_moe.kernels.sizes import (
     ALIGNMENT,
     COMBINE_BLOCK,
@@ -107,7 +107,7 @@ def experts_sorted(
     transposed: tuple[bool, bool],
     tiling: FfnTiling,
 ):
-    pypto.experimental.set_operation_options(combine_axis=True)
+    pypto.experimental.set_operation_options(combine_axis=can_combine(w2))
     num_tokens = hidden_states.shape[0]
     capacity = ranks.shape[1]
     up = Stack.of(format, w13, w13_scale, w13_smooth, transposed[0], w13_wide)

@@ -4,7 +4,7 @@ import pypto
 
 from pypto_moe.kernels.blocks.matmul import gate_products, total
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
-from pypto_moe.kernels.jit import fixed, jit_options, loop_end, per_token
+from pypto_moe.kernels.jit import can_combine, fixed, jit_options, loop_end, per_token
 from pypto_moe.kernels.tiling.classes import GateTiling
 
 
@@ -12,7 +12,7 @@ from pypto_moe.kernels.tiling.classes import GateTiling
 def gate(
     hidden_states: per_token(), gate_weight: fixed(), router_logits: per_token(), steering: fixed(), tiling: GateTiling
 ):
-    pypto.experimental.set_operation_options(combine_axis=True)
+    pypto.experimental.set_operation_options(combine_axis=can_combine(gate_weight))
     num_tokens = hidden_states.shape[0]
     for start in pypto.loop(0, loop_end(num_tokens, steering), tiling.block):
         rows = Rows.at(start, tiling.block, num_tokens)

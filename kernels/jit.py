@@ -5,10 +5,10 @@ from typing import Any
 
 import pypto
 
+from pypto_moe.kernels.releases import Release, installed
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 
-# PyPTO inside CANN 9.1 and later also calls itself 0.2.x, so versions are told apart by feature.
-IS_CANN_9 = hasattr(pypto, "PrecisionType")
+RELEASE = installed()
 
 
 def jit_options(*, blocks_in_flight: int, reads_values: bool = False, l2_affinity: bool = False) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def jit_options(*, blocks_in_flight: int, reads_values: bool = False, l2_affinit
     runtime = {"run_mode": pypto.RunMode.NPU, "stitch_function_max_num": blocks_in_flight}
     if l2_affinity:
         runtime["device_sched_mode"] = 1
-    if reads_values and IS_CANN_9:
+    if reads_values and RELEASE >= Release.CANN_9_1:
         runtime["launch_early_mode"] = 2  # wait for the producer of those values under graph capture too
     return {
         "runtime_options": runtime,
@@ -33,7 +33,7 @@ def jit_options(*, blocks_in_flight: int, reads_values: bool = False, l2_affinit
 
 
 def front_end_options() -> dict[str, Any]:
-    """CANN 9.2 defaults to a second front end. We keep to the one that every version has."""
+    """CANN 9.2 defaults to a second front end. We keep to the one that every version has, while there is a choice."""
     return {"new_ir": False} if "new_ir" in inspect.signature(pypto.frontend.jit).parameters else {}
 
 
@@ -51,6 +51,14 @@ def loop_end(num_tokens: pypto.SymbolicScalar, steering: pypto.Tensor) -> pypto.
 def given(tensor: pypto.Tensor) -> pypto.Tensor | None:
     """A kernel takes no None, so a launch passes an int16 tensor for one that is absent."""
     return None if tensor.dtype == pypto.DT_INT16 else tensor
+
+
+def can_combine(*matrices: pypto.Tensor) -> bool:
+    """Whether a kernel with these weights may set `combine_axis`, which lays a column of row sums out as a row.
+
+    PyPTO does the same to any block that is one column wide, and then mixes up the two layouts.
+    """
+    return all(min(matrix.shape[-2:]) > 1 for matrix in matrices if given(matrix) is not None)
 
 
 def across_inputs(tiles: int) -> dict[int, int]:

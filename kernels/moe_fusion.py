@@ -9,7 +9,7 @@ from pypto_moe.kernels.blocks.matmul import gate_products
 from pypto_moe.kernels.blocks.router import Router
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
 from pypto_moe.kernels.blocks.shared_expert import SharedExpert
-from pypto_moe.kernels.jit import fixed, given, jit_options, loop_end, per_token, weight
+from pypto_moe.kernels.jit import can_combine, fixed, given, jit_options, loop_end, per_token, table, weight
 from pypto_moe.kernels.specs import Activation, Routing
 from pypto_moe.kernels.tiling.classes import FusionTiling, GateTiling
 
@@ -20,7 +20,7 @@ def moe_fusion(
     gate_weight: fixed(),
     bias: fixed(),
     tid2eid: fixed(),
-    input_ids: per_token(),
+    input_ids: table(),  # one or two words each, so that int32 and int64 share a compiled kernel
     w13: weight(),
     w13_scale: fixed(),
     w2: weight(),
@@ -37,7 +37,7 @@ def moe_fusion(
     transposed: tuple[bool, bool],
     tiling: FusionTiling | GateTiling,  # the second without a shared expert
 ):
-    pypto.experimental.set_operation_options(combine_axis=True)
+    pypto.experimental.set_operation_options(combine_axis=can_combine(gate_weight, w2))
     num_tokens = hidden_states.shape[0]
     shared = SharedExpert(w13, w13_scale, w2, w2_scale, shared_gate_weight, activation, transposed)
     router = Router(bias, tid2eid, input_ids, topk_weights, topk_ids, routing, columns)

@@ -67,6 +67,8 @@ def check_routing(
     group_score = group_score or ("max" if bias is None else "top2_sum")
     if group_score == "top2_sum" and members < 2:
         raise ValueError("group_score must be 'max' when each group has one expert, got 'top2_sum'")
+    if members == 1:  # the best experts are then the best groups
+        return ungrouped
     return replace(ungrouped, groups=groups, kept_groups=kept, group_score=group_score)
 
 

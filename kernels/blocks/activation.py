@@ -11,9 +11,9 @@ ERFC_P = 0.3275911
 ERFC_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
-def times_sigmoid(value: pypto.Tensor, x: pypto.Tensor, slope: float = 1.0) -> pypto.Tensor:
-    """`pypto.sigmoid` loses the valid shape of a padded block, so this is made of `exp`."""
-    return pypto.div(value, pypto.add(pypto.exp(pypto.mul(x, -slope)), 1.0))
+def one_over_sigmoid(x: pypto.Tensor, slope: float = 1.0) -> pypto.Tensor:
+    """1 / sigmoid(slope * x). `pypto.sigmoid` loses the valid shape of a padded block, so kernels divide by this."""
+    return pypto.add(pypto.exp(pypto.mul(x, -slope)), 1.0)
 
 
 def swiglu(rows: Rows, x: pypto.Tensor, activation: Activation) -> pypto.Tensor:
@@ -24,7 +24,7 @@ def swiglu(rows: Rows, x: pypto.Tensor, activation: Activation) -> pypto.Tensor:
         gate, up = pypto.minimum(gate, limit), pypto.maximum(pypto.minimum(up, limit), -limit)
     if activation.beta:
         up = pypto.add(up, activation.beta)
-    return pypto.mul(times_sigmoid(gate, gate, activation.alpha), up)
+    return pypto.mul(pypto.div(gate, one_over_sigmoid(gate, activation.alpha)), up)
 
 
 def gelu(rows: Rows, x: pypto.Tensor, activation: Activation) -> pypto.Tensor:

@@ -22,9 +22,9 @@ class Ffn:
     dtype: pypto.DataType  # of activations that are not 8-bit
 
     def apply(
-        self, rows: Rows, x: pypto.Tensor | Operand, result_dtype: pypto.DataType, factor: pypto.Tensor | None = None
+        self, rows: Rows, x: pypto.Tensor | Operand, result_dtype: pypto.DataType, divisor: pypto.Tensor | None = None
     ) -> pypto.Tensor:
-        """Up to five stages that alternate between vector and cube cores. `factor` [rows, 1] weights the result."""
+        """Up to five stages that alternate between vector and cube cores. `divisor` [rows, 1] divides the result."""
         tiling = self.tiling
         vector_merge = across_inputs(tiling.vector_merge) if tiling.cube_merge > 1 else {-1: tiling.vector_merge}
         pypto.set_pass_options(vec_nbuffer_setting=vector_merge, cube_nbuffer_setting={-1: tiling.cube_merge})
@@ -37,7 +37,7 @@ class Ffn:
         whole_rows = tiling.act_rows, tile_columns(self.up.width)
         inner = self.up.apply(rows, operand, tiling.up, whole_rows, pypto.DT_FP32, repeats_scale=True)
         activated = ACTIVATIONS[self.activation.name](rows, inner, self.activation)
-        if factor is not None:  # the last layer is linear, and may have no vector stage after it
-            activated = pypto.mul(unshared(activated), factor)
+        if divisor is not None:  # the last layer is linear, and may have no vector stage after it
+            activated = pypto.div(unshared(activated), divisor)
         operand = self.down.operand(rows, activated, self.dtype)
         return self.down.apply(rows, operand, tiling.down, (tiling.out_rows, tiling.out_columns), result_dtype)

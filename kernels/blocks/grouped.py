@@ -9,7 +9,7 @@ from pypto_moe.kernels.blocks.experts import add_in_order
 from pypto_moe.kernels.blocks.linear import Linear, Operand
 from pypto_moe.kernels.blocks.matmul import partial_products, total
 from pypto_moe.kernels.blocks.quant import to_int8
-from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, Rows, row_of, tile_rows, to_fp32
+from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, Rows, row_of, row_sums, tile_rows, to_fp32
 from pypto_moe.kernels.blocks.unpack import INT4_EXCESS, high_nibbles, unpack_int4
 from pypto_moe.kernels.jit import across_inputs
 from pypto_moe.kernels.sizes import ceil_div
@@ -62,14 +62,14 @@ class Int4:
         self,
         rows: Rows,
         scaled: list[pypto.Tensor],
-        row_sums: list[pypto.Tensor],
+        x_sums: list[pypto.Tensor],
         factors: list[pypto.Tensor],
         first: int,
     ) -> pypto.Tensor:
         """The result's columns from `first`, given each group's scaled product there and its sum of x."""
         width, terms = scaled[0].shape[1], list(scaled)
         if self.offsets is not None:
-            for group, sums in enumerate(row_sums):
+            for group, sums in enumerate(x_sums):
                 terms.append(pypto.mul(rows.repeat(_piece(self.offsets, self.row(group), first, width)), sums))
         if self.biases is not None:
             terms.append(_piece(self.biases, self.expert, first, width))
@@ -85,9 +85,9 @@ def _piece(matrix: pypto.Tensor, row: Index, first: int, width: int) -> pypto.Te
     return _shared(pypto.view(matrix, [1, width], [row, first]))
 
 
-def _row_sums(x: pypto.Tensor, tiling: GroupedTiling) -> pypto.Tensor:
+def _sums_of(x: pypto.Tensor, tiling: GroupedTiling) -> pypto.Tensor:
     pypto.set_vec_tile_shapes(tiling.out_rows, 16 * 1024 // max(tiling.out_rows, 32) // 32 * 32)
-    return pypto.sum(to_fp32(pypto.cast(x, pypto.DT_FP16)), -1, True)
+    return row_sums(to_fp32(pypto.cast(x, pypto.DT_FP16)))
 
 
 def int4_product(rows: Rows, x: Weighted, layer: Int4, low_words: pypto.Tensor, tiling: GroupedTiling) -> pypto.Tensor:
@@ -97,18 +97,18 @@ def int4_product(rows: Rows, x: Weighted, layer: Int4, low_words: pypto.Tensor, 
     tile_rows(1, depth)
     eights = to_int8(ONE_ROW.full(depth, 8.0))  # x - 8 would overflow int8
 
-    scaled, row_sums = [], []
+    scaled, x_sums = [], []
     for group in range(layer.groups):
         w = unpack_int4(pypto.view(layer.packed, [depth, half], [group * depth, 0]), tiling.product.n)
         part = rows.columns(x.values, group * depth, depth)
         product = partial_products(rows, part, w, tiling.product)
         shift = partial_products(ONE_ROW, eights, w, tiling.product)
-        row_sums.append(_row_sums(part, tiling))
-        excess = pypto.mul(pypto.sub(row_sums[-1], 8.0 * depth), float(INT4_EXCESS))
+        x_sums.append(_sums_of(part, tiling))
+        excess = pypto.mul(pypto.sub(x_sums[-1], 8.0 * depth), float(INT4_EXCESS))
         pypto.set_vec_tile_shapes(tiling.out_rows, tiling.out_columns)
         scale = pypto.index_select(row_of(layer.scales, layer.row(group)), 1, low_words)
         scaled.append(pypto.mul(pypto.sub(pypto.sub(total(product), total(shift)), excess), scale))
-    return layer.finish(rows, scaled, row_sums, x.factors, 0)
+    return layer.finish(rows, scaled, x_sums, x.factors, 0)
 
 
 def store_repacked_product(rows: Rows, x: Weighted, layer: Int4, tiling: GroupedTiling, target: pypto.Tensor) -> None:
@@ -120,7 +120,7 @@ def store_repacked_product(rows: Rows, x: Weighted, layer: Int4, tiling: Grouped
     depth, half = layer.depth, layer.packed.shape[1]
     pypto.set_pass_options(vec_nbuffer_setting={-1: 16}, cube_l1_reuse_setting={-1: 2})
     parts = [rows.columns(x.values, group * depth, depth) for group in range(layer.groups)]
-    row_sums = [_row_sums(part, tiling) for part in parts]
+    x_sums = [_sums_of(part, tiling) for part in parts]
     # PyPTO joins tiles into tasks in the order that they were made. Strip by strip, each cube task waits for few.
     for first in range(0, half, tiling.product.n):
         width = min(tiling.product.n, half - first)
@@ -134,7 +134,7 @@ def store_repacked_product(rows: Rows, x: Weighted, layer: Int4, tiling: Grouped
         lows, highs = [], []
         pypto.set_pass_options(sg_set_scope=1)  # both halves in one task, which loads each product once
         pypto.set_vec_tile_shapes(tiling.out_rows, tiling.out_columns)
-        sums = [_shared(column) for column in row_sums]
+        sums = [_shared(column) for column in x_sums]
         factors = [_shared(column) for column in x.factors]
         for group, terms in enumerate(products):
             both, high = map(total, terms)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pypto
 
 from pypto_moe.kernels.blocks.matmul import total
-from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32, unshared
+from pypto_moe.kernels.blocks.rows import Rows, row_sums, tile_rows, to_fp32, unshared
 from pypto_moe.kernels.blocks.scoring import SCORING_FUNCTIONS
 from pypto_moe.kernels.jit import given
 from pypto_moe.kernels.sizes import MAX_REDUCTION_ROWS, round_up
@@ -74,7 +74,11 @@ class Router:
         (vocabulary, words), top_k = self.tid2eid.shape, self.routing.top_k
         tokens = _clamped(rows.load_column(self.input_ids, 0), vocabulary)
         pypto.set_vec_tile_shapes(task_rows, 8, round_up(words, 8))
-        entries = _reshape(rows, pypto.index_select(self.tid2eid, 0, tokens), words)
+        # PyPTO does not pad a gather of one column to 32 bytes. So such a table gets a second column, of padding.
+        width = max(words, 2)
+        table = Rows(0, vocabulary, vocabulary).padded(self.tid2eid, width)
+        gathered = pypto.index_select(table, 0, tokens)
+        entries = rows.columns(pypto.reshape(gathered, [rows.size, width], valid_shape=[rows.valid, words]), 0, words)
         tile_rows(task_rows, max(experts, words))
         if words > top_k:
             low_words = pypto.cast(
@@ -89,7 +93,7 @@ class Router:
         ids = self._looked_up(rows, logits.shape[1], task_rows) if is_hashed else self._best(rows, scores, task_rows)
         weights = pypto.gather(scores, 1, ids)
         if routing.renormalize:
-            weights = pypto.div(unshared(weights), pypto.add(pypto.sum(weights, -1, True), 1e-20))
+            weights = pypto.div(unshared(weights), pypto.add(row_sums(weights), 1e-20))
         rows.store(pypto.mul(weights, routing.factor), self.topk_weights, self.columns[0])
         rows.store(ids, self.topk_ids, self.columns[1])
 

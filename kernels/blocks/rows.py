@@ -45,6 +45,12 @@ class Rows:
             return block
         return pypto.view(block, [self.size, width], [0, first], valid_shape=[self.valid, width])
 
+    def padded(self, block: pypto.Tensor, width: int) -> pypto.Tensor:
+        """The block with columns of padding up to `width`."""
+        if width == block.shape[1]:
+            return block
+        return pypto.view(block, [self.size, width], [0, 0], valid_shape=[self.valid, block.shape[1]])
+
     def full(self, width: int, value: float) -> pypto.Tensor:
         return pypto.full([self.size, width], value, pypto.DT_FP32, valid_shape=[self.valid, width])
 
@@ -73,6 +79,11 @@ def cast(x: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
 
 def to_fp32(x: pypto.Tensor) -> pypto.Tensor:
     return cast(x, pypto.DT_FP32)
+
+
+def row_sums(x: pypto.Tensor) -> pypto.Tensor:
+    """PyPTO takes a single column for a row when it reduces it, and so adds up all tokens. It needs no reducing."""
+    return x if x.shape[1] == 1 else pypto.sum(x, -1, True)
 
 
 def running_sum(x: pypto.Tensor, axis: int) -> pypto.Tensor:

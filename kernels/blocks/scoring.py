@@ -2,12 +2,12 @@
 
 import pypto
 
-from pypto_moe.kernels.blocks.activation import times_sigmoid
+from pypto_moe.kernels.blocks.activation import one_over_sigmoid
 from pypto_moe.kernels.blocks.rows import Rows, unshared
 
 
 def sigmoid(rows: Rows, logits: pypto.Tensor) -> pypto.Tensor:
-    return times_sigmoid(rows.full(logits.shape[1], 1.0), logits)
+    return pypto.div(rows.full(logits.shape[1], 1.0), one_over_sigmoid(logits))
 
 
 def softmax(rows: Rows, logits: pypto.Tensor) -> pypto.Tensor:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import pypto
 
+from pypto_moe.kernels.blocks.activation import one_over_sigmoid
 from pypto_moe.kernels.blocks.ffn import Ffn
 from pypto_moe.kernels.blocks.linear import Linear
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows
-from pypto_moe.kernels.blocks.scoring import sigmoid
 from pypto_moe.kernels.jit import given
 from pypto_moe.kernels.specs import UNQUANTIZED, W8A8, Activation
 from pypto_moe.kernels.tiling.classes import FfnTiling
@@ -30,9 +30,11 @@ class SharedExpert:
         format = W8A8 if self.w13.dtype == pypto.DT_INT8 else UNQUANTIZED
         up = Linear(format, self.w13, given(self.w13_scale), self.transposed[0])
         down = Linear(format, self.w2, given(self.w2_scale), self.transposed[1])
-        factor = None
+        divisor = None
         if given(self.gate_weight) is not None:
             tile_rows(tiling.quant_rows, x.shape[1])
-            factor = sigmoid(rows, pypto.sum(pypto.mul(wide_x, rows.repeat(self.gate_weight)), -1, True))
+            # Arithmetic between two columns would run under a mask of all zeros in a tile past the last row, which
+            # the chip forbids. So the sigmoid's division is left to the whole rows.
+            divisor = one_over_sigmoid(pypto.sum(pypto.mul(wide_x, rows.repeat(self.gate_weight)), -1, True))
         ffn = Ffn(up, self.activation, down, tiling, out.dtype)
-        rows.store(ffn.apply(rows, wide_x if format is W8A8 else x, out.dtype, factor), out)
+        rows.store(ffn.apply(rows, wide_x if format is W8A8 else x, out.dtype, divisor), out)

@@ -14,7 +14,8 @@ from pypto_moe.kernels.tiling.problem import BUCKETS
 from pypto_moe.tools.common.presets import GROUPED_MATMUL, PRESETS, find_model
 from pypto_moe.tools.verify import code_rules
 from pypto_moe.tools.workloads import FusedExperts, Gate, GroupedMatmul, MoeFusion, SharedExpert
-from support.cases import DECODE, SMALL, assert_accurate
+from support.cases import DECODE, SMALL
+from support.emulation import assert_sound
 from support.options import APART, EVERY, TOGETHER
 from support.shipped import TABLE, workloads_for
 
@@ -29,17 +30,6 @@ GROUPED = MoEConfig(hidden=2048, experts=4, top_k=2, intermediate=256)
 
 def ints(values):
     return torch.tensor(values, dtype=torch.int32)
-
-
-def assert_sound(workload, nz=True, valid=None, **changes):
-    """`valid` are the changes that the reference gets in place of `changes`."""
-
-    def run(launch):
-        assert code_rules.violations(host.generate(launch, nz=nz), launch) == []
-        host.emulate(launch, nz)
-
-    arguments = workload.arguments()
-    assert_accurate(workload.check(arguments | (valid or changes), workload.call_through(arguments | changes, run)))
 
 
 @pytest.mark.parametrize(

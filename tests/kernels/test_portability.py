@@ -11,6 +11,7 @@ import pytest
 
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.kernels import sizes
+from pypto_moe.kernels.releases import Release
 
 pytestmark = pytest.mark.any_pypto
 
@@ -90,17 +91,17 @@ def test_the_check_bites(source, problem):
     assert problem in problems(source)
 
 
-@pytest.mark.parametrize("version", ["0.2.0", "9.1", "9.2"])
+@pytest.mark.parametrize("version", Release)
 def test_jit_options_of_each_version(monkeypatch, version):
     npu._redirect_output()
     from pypto_moe.kernels import jit
 
-    names = ["runtime_options", "pass_options"] + ["new_ir"] * (version == "9.2")
+    names = ["runtime_options", "pass_options"] + ["new_ir"] * (version >= Release.CANN_9_2)
     signature = inspect.Signature([inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names])
     monkeypatch.setattr(jit.pypto.frontend.jit, "__signature__", signature, raising=False)
-    monkeypatch.setattr(jit, "IS_CANN_9", version != "0.2.0")
+    monkeypatch.setattr(jit, "RELEASE", version)
     options = jit.jit_options(blocks_in_flight=4, reads_values=True)
     assert list(options) == names and not options.get("new_ir")
     assert set(options["pass_options"]) == {"vec_nbuffer_setting", "cube_l1_reuse_setting"}
-    later = set() if version == "0.2.0" else {"launch_early_mode"}
+    later = set() if version is Release.WHEEL else {"launch_early_mode"}
     assert set(options["runtime_options"]) == {"run_mode", "stitch_function_max_num"} | later

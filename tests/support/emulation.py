@@ -1,4 +1,4 @@
-"""Launches of the kernels in `miscompiled_kernels`, and ways to damage their generated code."""
+"""Running generated code, launches of the kernels in `miscompiled_kernels`, and ways to damage their code."""
 
 import ast
 import re
@@ -7,10 +7,32 @@ from pathlib import Path
 
 import torch
 
+from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime.cpu import host
+from pypto_moe.tools.verify import code_rules
 from support import launches
+from support.cases import assert_accurate
 
 SOURCE = ast.parse(Path(__file__).with_name("miscompiled_kernels.py").read_text())  # importing it would load PyPTO
 NAMES = {node.name: [a.arg for a in node.args.args] for node in SOURCE.body if isinstance(node, ast.FunctionDef)}
+
+
+def as_generated_code(nz=True):
+    """Each launch must obey the rules, and then runs in the emulator, which raises on any finding."""
+
+    def run(launch):
+        assert code_rules.violations(host.generate(launch, nz=nz), launch) == []
+        host.emulate(launch, nz)
+
+    return dispatch.intercept(run)
+
+
+def assert_sound(workload, nz=True, valid=None, **changes):
+    """`valid` are the changes that the reference gets in place of `changes`."""
+    arguments = workload.arguments()
+    with as_generated_code(nz):
+        result = workload.call(arguments | changes)
+    assert_accurate(workload.check(arguments | (valid or changes), result))
 
 
 def launch_of(kernel, *tensors, roles=None, **options):

@@ -44,6 +44,7 @@ BODIES = {
     "raises": lambda x: pypto.add(x, pypto.full([3, 5], 1.0, FP32)),
     "segfaults": lambda x: os.kill(os.getpid(), signal.SIGSEGV),
     "exits": lambda x: os._exit(1),
+    "hangs": lambda x: signal.pause(),
     "overflows": _overflow,
     "cast_path": lambda x: _through(x, INT8, FP32),
     "saturation": lambda x: _through(x, pypto.DT_FP16, INT8, pypto.DT_FP16, FP32),
@@ -56,6 +57,7 @@ BODIES = {
     "reduction_limits": _tall_reduction,
     "tile_alignment": _unaligned,
     "own_cumsum_input": lambda x: pypto.mul(pypto.cumsum(x, 0), x),
+    "whole_cumsum": lambda x: pypto.cumsum(pypto.sum(x, -1, True), 0),
     "in_range": lambda x: pypto.add(pypto.view(x, [8, 64], [0, 8], valid_shape=[8, 64]), 1.0),
 }
 

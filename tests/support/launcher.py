@@ -8,7 +8,9 @@ from types import SimpleNamespace
 
 import torch
 
-from pypto_moe.interfaces.runtime import npu, variants
+from pypto_moe.interfaces.runtime import npu
+from pypto_moe.kernels import releases
+from pypto_moe.kernels.releases import Release
 
 STREAM = 0x5712EA
 SCHEDULE_MB = 0.75
@@ -53,7 +55,7 @@ class Launcher(list):
         variant = kernel.kmodule, *static, *layouts  # the two levels of PyPTO's cache of compiled kernels
         compiled = self.compiled.setdefault(variant, Compiled())
 
-        if variants.is_cann_9():
+        if releases.installed() >= Release.CANN_9_1:
             self._size_table(kernel, compiled, max((named[n].shape[0] for n in TABLED if n in named), default=0))
         kernel.alloc(1)
         assert all(tensor.shape == tensor.size() for tensor in tensors), "a launch would write out of bounds"
@@ -61,7 +63,7 @@ class Launcher(list):
         options = kernel._runtime_options
         is_kept = (
             not reads_values(kernel.__name__, tensors[-1])
-            if variants.is_cann_9()
+            if releases.installed() >= Release.CANN_9_1
             else "stitch_cfgcache_size" in options
         )
         if is_kept:

@@ -96,3 +96,42 @@ def scatters_many_tiles(zeros: fixed(), columns: fixed(), out: fixed()):
         pypto.set_vec_tile_shapes(128, 16)
         marks = pypto.mul(pypto.scatter(zeros, 1, columns, 1.0), pypto.unsqueeze(pypto.arange(0.0, 9.0, 1.0), 0))
         pypto.assemble(pypto.cumsum(marks, 0), [0, 0], out)
+
+
+def _block(source):
+    return pypto.view(source, [16, source.shape[1]], [0, 0], valid_shape=[source.shape[0], source.shape[1]])
+
+
+@pypto.frontend.jit(**jit_options(blocks_in_flight=4))
+def sums_one_column(x: per_token(), index: per_token(), out: per_token()):
+    """PyPTO lays the gathered column out as a row, so the sum runs across the rows of x."""
+    pypto.experimental.set_operation_options(combine_axis=True)
+    for _ in pypto.loop(1):
+        pypto.set_vec_tile_shapes(16, 32)
+        pypto.assemble(pypto.sum(pypto.gather(_block(x), 1, _block(index)), -1, True), [0, 0], out)
+
+
+@pypto.frontend.jit(**jit_options(blocks_in_flight=4))
+def divides_two_columns(x: per_token(), out: per_token()):
+    """With at most 8 rows, the second tile is empty."""
+    pypto.experimental.set_operation_options(combine_axis=True)
+    for _ in pypto.loop(1):
+        pypto.set_vec_tile_shapes(8, 64)
+        pypto.assemble(pypto.div(pypto.sum(_block(x), -1, True), pypto.amax(_block(x), -1, True)), [0, 0], out)
+
+
+@pypto.frontend.jit(**jit_options(blocks_in_flight=4))
+def copies_a_tall_tile(x: fixed(), out: fixed()):
+    for _ in pypto.loop(1):
+        pypto.set_vec_tile_shapes(x.shape[0], 8)
+        pypto.assemble(pypto.add(x, 1.0), [0, 0], out)
+
+
+@pypto.frontend.jit(**jit_options(blocks_in_flight=4))
+def gathers_one_column(x: fixed(), index: fixed(), out: fixed()):
+    pypto.experimental.set_operation_options(combine_axis=True)
+    for _ in pypto.loop(1):
+        pypto.set_vec_tile_shapes(16, 8, 8)
+        column = pypto.reshape(pypto.index_select(x, 0, index), [16, 1])
+        pypto.set_vec_tile_shapes(16, 8)
+        pypto.assemble(pypto.add(column, 1.0), [0, 0], out)

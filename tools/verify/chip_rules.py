@@ -182,3 +182,12 @@ def _own_cumsum_input(program: Program) -> Iterator[str]:
     for op in _named(program.trace.ops, "CUM_SUM"):
         if readers[op.inputs[0].number] > 1:
             yield f"{_at(op)} overwrites its input, which is also read elsewhere"
+
+
+@rule("api/operation/pypto-cumsum.md")
+def _whole_cumsum(program: Program) -> Iterator[str]:
+    """The page does not say so, but the carry from one tile of a single column to the next gets the wrong shape."""
+    for op in _named(program.trace.ops, "CUM_SUM"):
+        *_, rows, columns = 1, *op.inputs[0].shape
+        if columns == 1 and op.tile and rows > op.tile[0]:
+            yield f"{_at(op)} cuts a single column into tiles"

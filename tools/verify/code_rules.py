@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from pypto_moe.interfaces.runtime import over_reads
-from pypto_moe.interfaces.runtime.cpu import toolchain
 from pypto_moe.interfaces.runtime.cpu.emulator import inspection
 from pypto_moe.interfaces.runtime.cpu.emulator.program import Leaf, Program, Root
-from pypto_moe.interfaces.runtime.cpu.releases import WHEEL
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.kernels import releases
+from pypto_moe.kernels.releases import Release
 
 Check = Callable[[Program, Launch], Iterator[str]]
 RULES: dict[str, Check] = {}
@@ -26,6 +26,13 @@ INNER_FLAGS = (
 )
 BLOCK_BROADCAST = re.compile(r"Tbrcb<.*>\((\w+), (\w+)\)")
 ARITHMETIC = re.compile(r"T(?:Add|Sub|Mul|Div)<.*>\((\w+), \w+, (\w+)[,)]")
+TILE_TYPE = re.compile(r"using (UBTileTensor[A-Z]+?(\d*)Dim\w+) = .*Layout\dDim<([\d, ]+)>")
+COMBINED = re.compile(r"Shape2Dim\(1, \((\w+ \* sym\w+|sym\w+ \* 1)\)")  # a valid shape of 1 x (rows * columns)
+# The result and the source of the instructions that know only one layout.
+BY_ROWS = re.compile(r"(?:TRow\w+Single|TgatherElement|TCast)<.*>\((\w+), (\w+)[,)]")
+COPY = re.compile(r"T(?:Load|Store).*?(ubTensor_\d+)")
+GATHER = re.compile(r"Tgather<.*?>\((\w+)")
+MOST_BURSTS = 4095
 ROW_MAJOR_LOAD = re.compile(r"TLoad<CopyInMode::ND2NZ.*?\(\w+, (gmTensor_\d+)")
 
 
@@ -50,7 +57,8 @@ def _own_scatter_targets(program: Program, launch: Launch) -> Iterator[str]:
 
 
 def _inner_flags(line: str) -> set[tuple[str, ...]]:
-    events = [event for instruction, event in INNER_FLAGS if instruction.match(line) and toolchain.release() is WHEEL]
+    inner = INNER_FLAGS if releases.installed() is Release.WHEEL else ()
+    events = [event for instruction, event in inner if instruction.match(line)]
     return {(*pipes, event) for event in events for pipes in (("V", "S"), ("S", "V"))}
 
 
@@ -75,15 +83,21 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     address: str
+    item_bytes: int
+    is_combined: bool  # a column of changing length, which `combine_axis` has laid out as a row
 
 
 def _tiles(leaf: Leaf) -> dict[str, Tile]:
     shapes = {
-        name: [1, *map(int, shape.split(","))][-2:]
-        for name, shape in re.findall(r"using (UBTile\w+) = .*Layout\dDim<([\d, ]+)>", leaf.source)
+        name: ([1, *map(int, shape.split(","))][-2:], int(bits or 8) // 8)
+        for name, bits, shape in re.findall(TILE_TYPE, leaf.source)
     }
-    declared = re.findall(r"(UBTile\w+) (\w+)\(([^,;\n]*)", leaf.source)
-    return {name: Tile(shapes[kind][0], shapes[kind][1], address) for kind, name, address in declared if kind in shapes}
+    tiles = {}
+    for kind, name, address, valid in re.findall(r"(UBTile\w+) (\w+)\(([^,;\n]*)(.*)", leaf.source):
+        if kind in shapes:
+            (rows, columns), item_bytes = shapes[kind]
+            tiles[name] = Tile(rows, columns, address, item_bytes, rows == 1 and bool(COMBINED.search(valid)))
+    return tiles
 
 
 def _calls(program: Program, pattern: re.Pattern[str]) -> Iterator[tuple[list[Tile], str]]:
@@ -109,6 +123,38 @@ def _kept_broadcasts(program: Program, launch: Launch) -> Iterator[str]:
     for (result, column), place in _calls(program, ARITHMETIC):
         if result.address == column.address and result.rows > 1 and result.columns > column.columns == 8:
             yield f"{program.kernel} overwrites a broadcast column before it has read all of it ({place})"
+
+
+@rule
+def _single_layout(program: Program, launch: Launch) -> Iterator[str]:
+    """PyPTO lays a block of one column out as a row, and then reduces, gathers or casts it as if it had not."""
+    for (result, source), place in _calls(program, BY_ROWS):
+        if source.is_combined and result.rows > 1:
+            yield f"{program.kernel} reads a column that is laid out as a row ({place})"
+
+
+@rule
+def _nonzero_masks(program: Program, launch: Launch) -> Iterator[str]:
+    """Past the last row, such a column has length 0. Arithmetic between two short ones then clears the whole mask."""
+    for (result, other), place in _calls(program, ARITHMETIC):
+        if result.is_combined and other.is_combined and result.columns * result.item_bytes < 256:
+            yield f"{program.kernel} may compute under a mask of all zeros, which the chip forbids ({place})"
+
+
+@rule
+def _burst_counts(program: Program, launch: Launch) -> Iterator[str]:
+    """PyPTO copies each row of a tile as one burst, however many there are."""
+    for (tile,), place in _calls(program, COPY):
+        if tile.rows > MOST_BURSTS:
+            yield f"{program.kernel} copies {tile.rows} rows at once, and the chip counts to {MOST_BURSTS} ({place})"
+
+
+@rule
+def _padded_gathers(program: Program, launch: Launch) -> Iterator[str]:
+    """PyPTO does not pad a gather of one column by a matrix of indices, and the chip's compiler then refuses it."""
+    for (tile,), place in _calls(program, GATHER):
+        if tile.columns * tile.item_bytes % 32:
+            yield f"{program.kernel} gathers into rows that are no multiple of 32 bytes ({place})"
 
 
 def _arguments_by_slot(program: Program) -> dict[int, int]:

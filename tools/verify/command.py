@@ -56,7 +56,8 @@ def verify(
                 out.print(f"          {failure}", style="red", soft_wrap=True)
     finally:
         threads.shutdown(cancel_futures=True)
-    failed = sum(bool(row["failures"]) for row in rows)
-    out.print(f"{len(rows) - failed} variants passed, {failed} failed")
+    failed = [f"{row['variant']} ({row['failures'][0].splitlines()[0][:200]})" for row in rows if row["failures"]]
+    names = f": {'; '.join(failed)}" if failed else ""
+    out.print(f"{len(rows) - len(failed)} variants passed, {len(failed)} failed{names}", soft_wrap=True)
     if failed:
         raise typer.Exit(1)

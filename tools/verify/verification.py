@@ -10,10 +10,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from pypto_moe.interfaces.runtime.cpu import host, toolchain
+from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.interfaces.runtime.cpu.emulator import requirements
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.kernels import releases
 from pypto_moe.kernels.chips import ASCEND_910, Chip
+from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.tools.verify import chip_rules, code_rules
 from pypto_moe.tools.workloads import accuracy, device
@@ -114,9 +116,9 @@ def on_host(workload: Workload, chip: Chip, nz: bool = True, tilings: Tilings | 
 
 
 def before_device(workload: Workload, chip: Chip, nz: bool = True) -> Verdict:
-    """The checks of generated code, if the CPU tools support this PyPTO. What fails them could hang a chip."""
+    """The checks of generated code, unless they are untried on this PyPTO. What fails them could hang a chip."""
     verdict = Verdict()
-    if toolchain.release():
+    if releases.installed() is not Release.UNTRIED:
         _add_code_checks(verdict, workload, chip, nz, None)
     return verdict
 
@@ -127,7 +129,7 @@ def on_device(workload: Workload, target: torch.device, nz: bool = True, verdict
     if not verdict.failures:
         with verdict.checking("device"):
             verdict.add(device.check_eager(workload, target, nz), "eager ")
-            verdict.add(device.check_replay(workload, target), "replay ")
+            verdict.add(device.check_replay(workload, target, nz), "replay ")
     return verdict
 
 

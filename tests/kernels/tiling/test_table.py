@@ -8,8 +8,10 @@ import torch
 
 import pypto_moe
 from pypto_moe.interfaces import tilings
-from pypto_moe.interfaces.runtime.cpu import host, toolchain
+from pypto_moe.interfaces.runtime.cpu import host
+from pypto_moe.kernels import releases
 from pypto_moe.kernels.chips import ASCEND_910
+from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.tiling import table
 from pypto_moe.kernels.tiling.problem import BUCKETS, Problem
 from pypto_moe.kernels.tiling.space import default_tiling
@@ -112,7 +114,7 @@ def test_a_tile_that_the_cube_cannot_take_names_its_entry(user_table, field, val
 
 
 def test_a_tiling_that_only_pypto_refuses_names_its_entry(user_table):
-    if not toolchain.release():
+    if releases.installed() is Release.UNTRIED:
         pytest.skip("needs the CPU tools")
     (launch,) = SharedExpert(SMALL, 1).launches()
     tiling = default_tiling(ASCEND_910, launch.problem)

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
-from pypto_moe.interfaces.runtime.cpu import host, releases, toolchain
+from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.interfaces.runtime.launch import KernelError
+from pypto_moe.kernels import releases
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
+from pypto_moe.kernels.releases import Release
 from pypto_moe.tools.verify.chip_rules import RULES
 from pypto_moe.tools.verify.verification import check_code, check_interpreted
 from support.cases import faulty_launch
@@ -34,7 +36,7 @@ def test_a_sound_kernel_passes():
 def test_rule_catches_its_fault(rule):
     """Only the rules about accesses need a run."""
     launch, nz = BREAKERS[rule], rule == "nz_operand"
-    if rule in ("cast_path", "nz_operand") and toolchain.release() is not releases.WHEEL:
+    if rule in ("cast_path", "nz_operand") and releases.installed() is not Release.WHEEL:
         with pytest.raises(KernelError, match=r"(?i)cast|format"):  # later versions refuse these themselves
             check_code(launch, ASCEND_910, nz)
         return

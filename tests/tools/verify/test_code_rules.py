@@ -3,13 +3,15 @@
 import pytest
 import torch
 
-from pypto_moe.interfaces.runtime.cpu import host, releases, toolchain
+from pypto_moe.interfaces.runtime.cpu import host
+from pypto_moe.kernels import releases
 from pypto_moe.kernels.catalog import WEIGHT
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
+from pypto_moe.kernels.releases import Release
 from pypto_moe.tools.verify import code_rules
 from support.emulation import damaged, launch_of
 
-ON_WHEEL = toolchain.release() is releases.WHEEL
+ON_WHEEL = releases.installed() is Release.WHEEL
 ones, INT32 = torch.ones, torch.int32
 
 
@@ -31,6 +33,10 @@ BREAKERS = [  # the rule, a launch that breaks it, and whether it does so with t
     ),
     ("whole_broadcasts", dividing(16, 64, 16, 8), True),
     ("kept_broadcasts", dividing(4, 16, 4, 4), True),
+    ("single_layout", launch_of("sums_one_column", ones(7, 16), ones(7, 1, dtype=INT32), ones(7, 1)), ON_WHEEL),
+    ("nonzero_masks", launch_of("divides_two_columns", ones(5, 64), ones(5, 1)), True),
+    ("burst_counts", launch_of("copies_a_tall_tile", ones(4096, 2), ones(4096, 2)), True),
+    ("padded_gathers", launch_of("gathers_one_column", ones(37, 1), ones(16, 1, dtype=INT32), ones(16, 1)), ON_WHEEL),
     (
         "room_for_loads",
         launch_of("multiplies_a_block", ones(5, 64), ones(64, 64), ones(5, 64), roles={"w": WEIGHT}),

@@ -14,6 +14,7 @@ from pypto_moe.interfaces.runtime.cpu import toolchain
 from pypto_moe.interfaces.runtime.cpu.emulator import headers, requirements, translation
 from pypto_moe.interfaces.runtime.cpu.emulator.program import Program
 from pypto_moe.interfaces.runtime.launch import KernelError
+from pypto_moe.kernels import releases
 
 COMMON_FLAGS = ("-std=c++17", "-fPIC")
 CORE_FLAGS = (
@@ -102,7 +103,7 @@ def _headers(compiler: str, pto: Path) -> Path:
         print("pypto-moe: building the emulator (once, about ten seconds)", file=sys.stderr, flush=True)
         headers.write(pto, pypto, folder)
 
-    pypto = toolchain.pypto_dir() / "lib/include"
+    pypto = releases.folder() / "lib/include"
     return cache.cached(f"emulator/headers-{_headers_name(compiler, pto, pypto)}", make)
 
 
@@ -111,11 +112,12 @@ def _target_flags(compiler: str, include: Path, target: str) -> list[object]:
     flags += tuple(f"-I{include / folder}" for folder in headers.INCLUDE_PATH)
 
     def precompile(folder: Path) -> None:
-        # Without time stamps, it stays valid in a cache that is copied or restored.
+        # Without time stamps, it stays valid in a cache that is restored.
         options = "-fpch-instantiate-templates", "-Xclang", "-fno-pch-timestamp"
         _clang(compiler, *flags, *options, "-x", "c++-header", include / header, "-o", folder / "header.pch")
 
-    precompiled = cache.cached(f"emulator/{include.name}-{target}", precompile)
+    # It knows each header by its full path, so a cache that has moved needs another.
+    precompiled = cache.cached(f"emulator/{include.name}-{target}-{toolchain.digest(include)}", precompile)
     return [*flags, "-include-pch", precompiled / "header.pch"]
 
 

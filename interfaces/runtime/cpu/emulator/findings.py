@@ -18,6 +18,7 @@ class Kind(str, enum.Enum):
     WRITE_OUT_OF_BOUNDS = "write out of bounds"
     HEADER_ASSERT = "failed header assert"
     FAULT = "fault"
+    EMPTY_INSTRUCTION = "empty instruction"
     SUSPECT = "suspect"
     NOT_EMULATED = "not emulated"
 

@@ -2,9 +2,11 @@
 
 import ctypes
 import mmap
+import resource
 from collections import defaultdict
 from collections.abc import Collection
 
+import psutil
 import torch
 
 from pypto_moe.interfaces.runtime.cpu.emulator import core
@@ -13,8 +15,8 @@ from pypto_moe.interfaces.runtime.layout import nz_strips
 from pypto_moe.kernels.catalog import OUTPUT, SCRATCH
 
 POISON = 0xFF  # NaN as any float, -1 as any integer
-ADDRESS_SPACE = 1 << 38  # reserved, not committed
-GAP = 32 << 20  # between allocations, so that a stray access lands in none
+MOST_ADDRESSES = 1 << 38  # reserved, not committed
+GAPS = 1 << 13  # that fit the addresses. One follows each allocation, so that a stray access lands in none
 ALIGNMENT = 512  # as from the device's allocator
 MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
@@ -23,19 +25,37 @@ def poison(tensor: core.Tensor) -> None:
     ctypes.memset(tensor.address, POISON, tensor.size)
 
 
+def _addresses() -> mmap.mmap:
+    """Under `ulimit -v`, half of what is left. The results need room too."""
+    limit, size = resource.getrlimit(resource.RLIMIT_AS)[0], MOST_ADDRESSES
+    if limit != resource.RLIM_INFINITY:
+        size = min(size, (limit - psutil.Process().memory_info().vms) // 2)
+    try:
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
+    except OSError as error:
+        raise MemoryError(
+            f"the emulator cannot reserve {size >> 20:,} MiB of addresses. Set vm.overcommit_memory to 0, or set a "
+            "limit with `ulimit -v`, which it keeps to."
+        ) from error
+
+
 class GlobalMemory:
     def __init__(self) -> None:
-        self._mapping = mmap.mmap(-1, ADDRESS_SPACE, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
+        self._mapping = _addresses()
+        self._gap = len(self._mapping) // GAPS // ALIGNMENT * ALIGNMENT
         self.start = self._top = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
-        self.end = self.start + ADDRESS_SPACE
+        self.end = self.start + len(self._mapping)
         self._lent: list[core.Tensor] = []
         self._returned: dict[int, list[core.Tensor]] = defaultdict(list)  # by size
 
     def _reserve(self, size: int) -> int:
-        address = self._top + GAP
+        address = self._top + self._gap
         self._top = -(-(address + size) // ALIGNMENT) * ALIGNMENT
-        if self._top + GAP > self.end:
-            raise MemoryError("the launch has more tensors at once than the emulator has addresses for")
+        if self._top + self._gap > self.end:
+            raise MemoryError(
+                f"the launch needs more than the emulator's {len(self._mapping) >> 20:,} MiB of addresses. "
+                "If `ulimit -v` is set, raise it."
+            )
         return address
 
     def _view(self, address: int, size: int) -> torch.Tensor:

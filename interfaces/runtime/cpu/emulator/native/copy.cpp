@@ -1,4 +1,4 @@
-// Copies between global memory and the buffers, and within UB. An empty one does nothing here, and is counted.
+// Copies between global memory and the buffers, and within UB. The chip allows an empty one, which is counted.
 #include <cstring>
 
 #include "elements.h"
@@ -75,7 +75,7 @@ void fill_l1(const void* out, uint64_t config, uint32_t pattern) {
   require_aligned(out);
   Int repeats = config & 0x7fff, length = (config >> 16 & 0x7fff) * BLOCK;
   Int stride = length + (config >> 32 & 0x7fff) * BLOCK;
-  if (count_if_empty(!repeats || !length)) return;
+  if (report_if_empty(!repeats || !length)) return;
   announce(Access::WRITE, {out, length, repeats, stride});
   for (Int repeat = 0; repeat < repeats; repeat++)
     std::fill_n(reinterpret_cast<uint32_t*>(bytes_at(out, repeat * stride)), length / 4, pattern);

@@ -157,7 +157,7 @@ void load_window(Layout layout, const void* out, const void* in, Int element_siz
 void load_fractals(const void* out, const void* in, Int first, Int count, Int in_stride, Int out_gap) {
   check_load("load2d", out, in);
   require_at_most("repeat count", count, 255);
-  statistics.empty_copies += !count;
+  if (report_if_empty(!count)) return;
   announce(Access::READ, {bytes_at(in, first * FRACTAL), FRACTAL, count, in_stride * FRACTAL});
   announce(Access::WRITE, {out, FRACTAL, count, (out_gap + 1) * FRACTAL});
   for (Int index = 0; index < count; index++)
@@ -186,7 +186,7 @@ void multiply(Type type, const void* out, const void* left, const void* right, I
               bool starts_sum) {
   issue(Pipe::M, "mad");
   for (Int size : {m, k, n}) require_at_most("size", size, 4095);
-  if (!m || !k || !n) return;
+  if (report_if_empty(!m || !k || !n)) return;
   Int k_fractals = ceil_div(k * size_of(type), BLOCK);
   Int left_fractals = pads_k && type == Type::F32 ? ceil_div(k, SIDE) * 2 : k_fractals;
   announce(Access::READ, {left, ceil_div(m, SIDE) * left_fractals * FRACTAL});

@@ -31,6 +31,7 @@ class Lanes {
       require_at_most("repeat count", repeats, MAX_REPEATS);
       if (width_ > 128) form_not_emulated("on bytes, under a mask of bits");
       bits_ = (Bits(registers.mask[1]) << 64 | registers.mask[0]) & ~Bits(0) >> (128 - width_);
+      if (!bits_) report(kind::EMPTY_INSTRUCTION, text("%s runs under a mask of all zeros", instruction));
       has_gaps_ = (bits_ & (bits_ + 1)) != 0;
       uint64_t high = bits_ >> 64, low = bits_;
       Int extent = high ? 128 - __builtin_clzll(high) : low ? 64 - __builtin_clzll(low) : 0;

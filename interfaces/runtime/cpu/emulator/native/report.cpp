@@ -59,6 +59,11 @@ void require_at_most(const char* field, Int value, Int most) {
     end_task(kind::FAULT, text("%s takes a %s from 0 to %ld, got %ld", instruction, field, most, value));
 }
 
+bool report_if_empty(bool is_empty) {
+  if (is_empty) report(kind::EMPTY_INSTRUCTION, text("%s has a size of 0", instruction));
+  return is_empty;
+}
+
 std::string text(const char* format, ...) {
   char buffer[512];
   va_list arguments;

@@ -10,7 +10,8 @@ namespace emulator {
 namespace kind {
 constexpr char FLAG_COLLISION[] = "flag collision", RACE[] = "race", READ_OUT_OF_BOUNDS[] = "read out of bounds",
                WRITE_OUT_OF_BOUNDS[] = "write out of bounds", HEADER_ASSERT[] = "failed header assert",
-               FAULT[] = "fault", SUSPECT[] = "suspect", NOT_EMULATED[] = "not emulated";
+               FAULT[] = "fault", EMPTY_INSTRUCTION[] = "empty instruction", SUSPECT[] = "suspect",
+               NOT_EMULATED[] = "not emulated";
 }
 
 // core.py mirrors both.
@@ -34,6 +35,8 @@ void report(const char* kind, const std::string& message, Int excess = 0);
 
 void require_aligned(const void* address, Int bytes = BLOCK);
 void require_at_most(const char* field, Int value, Int most);
+// For the instructions that do nothing at size 0, but that the chip's guide then calls errors. Returns `is_empty`.
+bool report_if_empty(bool is_empty);
 
 [[gnu::format(printf, 1, 2)]] std::string text(const char* format, ...);
 

@@ -1,5 +1,7 @@
 """The emulator as the public ops use it: the variable, poison, numbers, the cache and what it needs."""
 
+import os
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -11,6 +13,7 @@ import torch
 import pypto_moe
 from pypto_moe.interfaces.runtime.cpu import host, pool
 from pypto_moe.interfaces.runtime.cpu.emulator import build, execution, requirements
+from pypto_moe.interfaces.runtime.files import cache_path
 from pypto_moe.kernels.catalog import OUTPUT, SCRATCH, Kernel
 from pypto_moe.tools.workloads import MoeFusion, SelectExperts
 from support.cases import SMALL, assert_matches_reference
@@ -190,3 +193,25 @@ def test_where_the_headers_come_from(tmp_path, monkeypatch, jobs):
 def test_asking_what_is_missing_imports_neither_torch_nor_pypto():
     code = f"import sys, {requirements.__name__} as r; r.missing(); print({{'torch', 'pypto'}} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def emulated_gate(*prefix, **environment):
+    code = "import torch, pypto_moe; print(pypto_moe.gate(torch.ones(1, 8), torch.ones(1, 8)).sum().item())"
+    environment = os.environ | {"PYPTO_MOE_CPU": "emulator"} | environment
+    return subprocess.run([*prefix, sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.emulator
+def test_a_cache_that_was_copied_to_another_path(tmp_path):
+    assert emulated_gate().stdout == "8.0\n"
+    shutil.copytree(
+        cache_path() / "emulator", tmp_path / "emulator", ignore=shutil.ignore_patterns("*-code", "build-*")
+    )
+    done = emulated_gate(PYPTO_MOE_CACHE=str(tmp_path))
+    assert done.stdout == "8.0\n", done.stderr
+
+
+@pytest.mark.emulator
+def test_under_a_limit_on_addresses():
+    done = emulated_gate("sh", "-c", 'ulimit -v 8000000 && exec "$@"', "sh")
+    assert done.stdout == "8.0\n", done.stderr

@@ -7,14 +7,16 @@ import pytest
 import torch
 
 import pypto_moe
-from pypto_moe.interfaces.runtime.cpu import host, releases, toolchain
+from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.interfaces.runtime.cpu.emulator import execution, inspection
 from pypto_moe.interfaces.runtime.cpu.emulator.findings import FindingsError, Kind
+from pypto_moe.kernels import releases
 from pypto_moe.kernels.catalog import WEIGHT
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
+from pypto_moe.kernels.releases import Release
 from support.emulation import adds_one, damaged, launch_of
 
-MISCOMPILES = toolchain.release() is releases.WHEEL
+MISCOMPILES = releases.installed() is Release.WHEEL
 LOADED = r"(?:set|wait)_flag\(PIPE_MTE2, PIPE_V, \w+\);"
 COMPUTED = r"(?:set|wait)_flag\(PIPE_V, PIPE_MTE3, \w+\);"
 
@@ -115,6 +117,31 @@ def test_damaged_code(pattern, replacement, kind, message, statement):
     matching = [finding for finding in findings if finding.kind == kind and message in finding.message]
     assert matching, findings
     assert line_at(matching[0]).startswith(statement)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("mad(L0C, L0A, L0B, 0, 16, 16, 0, false, false, true);", "mad has a size of 0"),
+        ("load_cbuf_to_ca(L0A, L1, 0, 0, 1, 0, 0, false, inc);", "load2d has a size of 0"),
+        ("create_cbuf_matrix(L1, 0, 0);", "create_cbuf_matrix has a size of 0"),
+    ],
+)
+def test_empty_instructions_of_the_cube(statement, message):
+    types = {"L1": "half", "L0A": "half", "L0B": "half", "L0C": "float"}
+    pointers = " ".join(f"auto* {name} = ({kind}*)emulator::{name}_BASE;" for name, kind in types.items())
+    launch = launch_of("multiplies_a_block", torch.ones(32, 64).half(), torch.ones(64, 64).half(), torch.zeros(32, 64))
+    (finding,) = findings_of(launch, damaged(host.generate(launch), r"TStore.*", rf"\g<0> {pointers} {statement}"))
+    assert finding.kind == Kind.EMPTY_INSTRUCTION and message in finding.message
+
+
+@pytest.mark.emulator
+def test_a_mask_of_all_zeros():
+    (finding,) = findings_of(launch_of("divides_two_columns", torch.ones(5, 64), torch.zeros(5, 1)))
+    assert finding.kind == Kind.EMPTY_INSTRUCTION and "vdiv runs under a mask of all zeros" in finding.message
+    host.emulate(launch := launch_of("divides_two_columns", torch.ones(9, 64), torch.zeros(9, 1)))
+    assert launch.tensors["out"].flatten().tolist() == [64] * 9
 
 
 @pytest.mark.emulator
