@@ -11,8 +11,9 @@ import torch
 
 from pypto_moe.interfaces import tilings
 from pypto_moe.interfaces.runtime import npu
-from pypto_moe.interfaces.runtime.cpu import toolchain
 from pypto_moe.interfaces.runtime.cpu.emulator import requirements
+from pypto_moe.kernels import releases
+from pypto_moe.kernels.releases import Release
 from pypto_moe.tools import cli
 from pypto_moe.tools.workloads import device as device_tools
 from support import stand_in
@@ -34,8 +35,8 @@ def pytest_runtest_setup(item):
         found = npu.chip().name if device_tools.find(item.config.getoption("--device")) else None
         if found not in marker.args:
             pytest.skip(f"needs an Ascend {' or '.join(marker.args)}; this machine has {found or 'no NPU'}")
-    elif not item.get_closest_marker("any_pypto") and not toolchain.release():
-        pytest.skip("the CPU tools support PyPTO 0.2.0 and the PyPTO inside CANN 9.1, and this is neither")
+    elif not item.get_closest_marker("any_pypto") and releases.installed() is Release.UNTRIED:
+        pytest.skip(f"the CPU tools are untried on this PyPTO, which is {Release.UNTRIED}")
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
 """What is installed. Imports nothing heavy, so that it works where torch does not."""
 
+import functools
+import hashlib
 import importlib.metadata
 import os
 import platform
@@ -7,6 +9,8 @@ import re
 from pathlib import Path
 
 from packaging.version import Version
+
+import pypto_moe
 
 DRIVER_INFO = Path("/usr/local/Ascend/driver/version.info")
 
@@ -55,3 +59,11 @@ def versions() -> dict[str, str | None]:
         "python": platform.python_version(),
         "platform": platform.platform(),
     }
+
+
+@functools.cache
+def sources() -> str:
+    """A digest of our own code. Unlike the version, it changes with every edit."""
+    package = Path(pypto_moe.__file__).parent
+    paths = [path for name in ("kernels", "interfaces") for path in sorted((package / name).rglob("*.py"))]
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest()[:20]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pypto_moe.kernels.catalog import Kernel, Role
+from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.specs import W8A8
 from pypto_moe.kernels.tiling.problem import Problem
 
@@ -69,9 +70,9 @@ def load_kernel(kernel: Kernel) -> Any:
     """The jit function that a launch names. This imports PyPTO."""
     import pypto
 
-    from pypto_moe.kernels.jit import IS_CANN_9
+    from pypto_moe.kernels.jit import RELEASE
 
-    if not IS_CANN_9:  # this pass only reorders code for a 950, and before CANN 9.1 it fails on a gather
+    if RELEASE is Release.WHEEL:  # this pass only reorders code for a 950, and before CANN 9.1 it fails on a gather
         pypto.pypto_impl.SetPassConfig("PVC2_OOO", "TuneSyncForVF", "disable_pass", True)
     module, _, name = kernel.name.rpartition(":")
     return getattr(importlib.import_module(module or f"pypto_moe.kernels.{name}"), name)

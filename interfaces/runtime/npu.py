@@ -111,7 +111,7 @@ def _queue(launch: Launch) -> None:
     is_kept = schedules.is_kept(launch)
     kernel = variants.scheduled(launch.kernel, scheduling, is_kept)
     layouts = {name: storage_format(weight) for name, weight in launch.cube_weights().items()}
-    if not variants.is_cann_9():
+    if over_reads.occur():
         launch = over_reads.padded(launch, [name for name, layout in layouts.items() if layout == FORMAT_NZ])
     elif SCRATCH in launch.kernel.tensors.values():  # only loops that pass rows to one another need a table
         kernel = reservations.with_room(kernel, launch, tuple(layouts.values()))

@@ -4,22 +4,20 @@ PyPTO 0.2.0 loads such an operand in whole tiles, whatever their valid shape, an
 unused, but the memory may not be mapped. A tensor whose storage lacks that room is copied. Later versions need none.
 """
 
-import functools
 from collections.abc import Collection
 
 import torch
-from packaging.version import Version
 from torch import Tensor
 
-from pypto_moe.interfaces.runtime.cpu import toolchain
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.kernels import releases
 from pypto_moe.kernels.catalog import GATE, GROUPED_MATMUL, MOE_FUSION, SCRATCH, SHARED_EXPERT
+from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.sizes import ALIGNMENT, ceil_div, round_up
 
 
-@functools.cache
 def occur() -> bool:
-    return Version(toolchain.pypto_version()).release == (0, 2, 0)
+    return releases.installed() is Release.WHEEL
 
 
 def _unit(tensor: Tensor) -> int:

@@ -4,17 +4,12 @@ import functools
 from typing import Any
 
 from pypto_moe.interfaces.runtime.launch import load_kernel
+from pypto_moe.kernels import releases
 from pypto_moe.kernels.catalog import Kernel
+from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.tiling.table import Scheduling
 
 SCHEDULE_ROOM = 7_700_000  # bytes, as for PyPTO's own moe_fusion. Only the used part reaches the device
-
-
-def is_cann_9() -> bool:
-    """This imports PyPTO."""
-    from pypto_moe.kernels import jit
-
-    return jit.IS_CANN_9
 
 
 def copy_of(kernel: Any, **runtime_options: int) -> Any:
@@ -34,7 +29,7 @@ def copy_of(kernel: Any, **runtime_options: int) -> Any:
 def scheduled(description: Kernel, scheduling: Scheduling, keeps_schedule: bool) -> Any:
     """The jit function with these options."""
     kernel, options = load_kernel(description), scheduling.options()
-    if keeps_schedule and not is_cann_9():  # 0.2.0 keeps none unless it is given room, and later versions always have
+    if keeps_schedule and releases.installed() is Release.WHEEL:  # it keeps none unless it is given room
         options["stitch_cfgcache_size"] = SCHEDULE_ROOM
     return copy_of(kernel, **options) if options else kernel
 

@@ -18,7 +18,9 @@ from pypto_moe.interfaces.runtime import files
 from pypto_moe.interfaces.runtime.cpu.emulator import requirements
 from pypto_moe.interfaces.runtime.environment import DRIVER_INFO, cann, driver, installed, release
 from pypto_moe.interfaces.runtime.files import user_table_path
+from pypto_moe.kernels import releases
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
+from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.tiling.problem import Problem
 
 SET_UP_CANN = "Install CANN and run `source /usr/local/Ascend/ascend-toolkit/set_env.sh`."
@@ -27,14 +29,9 @@ USE_CANNS_PYPTO = "Run `pip uninstall pypto`, and install CANN's PyPTO package i
 USE_PIPS_PYPTO = "Run `pip install pypto==0.2.0`, or install the CANN that this PyPTO came with."
 
 CANN_WITH_PYPTO = Version("9.1")  # the first that brings its own
-CANN_WITH_NEW_FRONT_END = Version("9.2")
+FIRST_CANN = {Release.CANN_9_1: CANN_WITH_PYPTO, Release.CANN_9_2: Version("9.2")}
 OLDEST_DRIVER = Version("25.5")  # for those, on a 910
 AARCH64_COMPILER = "toolkit/toolchain/hcc/bin/aarch64-target-linux-gnu-g++"
-# Every PyPTO inside CANN calls itself 0.2.1, so they are told apart by feature.
-PYPTOS_CANN = f"""
-from pypto_moe.kernels import jit
-print("{CANN_WITH_NEW_FRONT_END}" if jit.front_end_options() else "{CANN_WITH_PYPTO}" if jit.IS_CANN_9 else "earlier")
-"""
 
 
 class Finding(NamedTuple):
@@ -112,21 +109,23 @@ def _npu() -> Iterator[Finding]:
 
 def _pypto(version: str) -> Finding:
     """A PyPTO generates code for the headers and the runtime of its own CANN."""
-    if (ours := release(cann())) is None:
-        return Finding("pypto", version)
-    theirs = release(_probe(PYPTOS_CANN)[1])
-    if theirs is None and _has_own_pypto():
-        return Finding("pypto", f"{version} hides the PyPTO of CANN {cann()}", USE_CANNS_PYPTO)
-    if theirs is not None and theirs != min(ours, CANN_WITH_NEW_FRONT_END):
-        remedy = USE_CANNS_PYPTO if _has_own_pypto() else USE_PIPS_PYPTO
-        return Finding("pypto", f"{version} is from CANN {theirs}, and does not match CANN {cann()}", remedy)
-    return Finding("pypto", version)
+    found, number = releases.installed(), release(cann())
+    state = version if found is Release.WHEEL else f"{version} ({found})"
+    if found is Release.UNTRIED:
+        state += ": untried. NPU launches go ahead; check them with `pypto-moe run`"
+    if number is None:
+        return Finding("pypto", state)
+    wanted = max((kind for kind, first in FIRST_CANN.items() if number >= first), default=Release.WHEEL)
+    if min(found, Release.CANN_9_2) is wanted:
+        return Finding("pypto", state)
+    remedy = USE_CANNS_PYPTO if _has_own_pypto() else USE_PIPS_PYPTO
+    return Finding("pypto", f"{version} ({found}) is not the PyPTO of CANN {cann()}", remedy)
 
 
 def _libraries() -> Iterator[Finding]:
     remedies = {
         "torch": "pip install 'torch>=2.7'",
-        "pypto": BUILD_CANNS_PYPTO if _has_own_pypto() else "pip install 'pypto>=0.2,<0.3'",
+        "pypto": BUILD_CANNS_PYPTO if _has_own_pypto() else "pip install pypto==0.2.0, with Python 3.10 to 3.12",
     }
     for name, remedy in remedies.items():
         loads, message = _probe(f"import {name}")
@@ -139,8 +138,6 @@ def _libraries() -> Iterator[Finding]:
 
 def _cpu_tools() -> Iterator[Finding]:
     prelude = "from pypto_moe.interfaces.runtime.cpu import toolchain; "
-    supported, message = _probe(prelude + "toolchain.require_supported_pypto()")
-    yield Finding("CPU tools", "supported" if supported else message.partition(": ")[2])
     found, message = _probe(prelude + "print(*toolchain.compiler())")
     if not found:
         yield Finding("compiler", "none", message.partition(": ")[2])

@@ -12,12 +12,12 @@ from typing import Any
 
 import pypto
 
-from pypto_moe.interfaces.runtime.cpu import toolchain
+from pypto_moe.interfaces.runtime.cpu import dialects
 from pypto_moe.interfaces.runtime.cpu.emulator import program
 from pypto_moe.interfaces.runtime.cpu.results import Access, Op, Operand, Profile, Task, Trace
 
 TENSOR_GRAPH, BLOCK_GRAPH = 0, 3  # a function's "graphtype" in program.json
-RELEASE = toolchain.require_supported_pypto()
+DIALECT = dialects.installed()
 TILE_MARK = " in tiles of "  # between an op's file and its vector tile, in a trace
 DTYPES = {int(dtype): name.removeprefix("DT_") for name, dtype in pypto.DataType.__members__.items()}
 
@@ -56,12 +56,12 @@ def generated_code(folder: Path) -> Path:
 
 def _rows(path: Path) -> list[dict[str, str]]:
     with path.open(newline="") as file:
-        return [{RELEASE.columns.get(name, name): cell for name, cell in row.items()} for row in csv.DictReader(file)]
+        return [{DIALECT.columns.get(name, name): cell for name, cell in row.items()} for row in csv.DictReader(file)]
 
 
 def checkpoint_failures(folder: Path, checkpoints: list[str]) -> list[str]:
     """The verifier never raises, and writes no row at all for a checkpoint that threw."""
-    brief = _find(folder, f"verify*/{RELEASE.comparisons}")
+    brief = _find(folder, f"verify*/{DIALECT.comparisons}")
     rows = _rows(brief)
     failures = [
         f"{row['passName']} {row['ioflag']}: {row['errorCount'].partition('/')[0]} values differ, "
@@ -73,8 +73,8 @@ def checkpoint_failures(folder: Path, checkpoints: list[str]) -> list[str]:
     failures += [
         f"{name}: {count} results compared" for name, count in counts.items() if count < max(1, *counts.values())
     ]
-    exceptions = brief.with_name(RELEASE.exceptions).read_text(errors="replace").splitlines()
-    return failures + [line for line in exceptions if line.startswith(RELEASE.exception_mark)]
+    exceptions = brief.with_name(DIALECT.exceptions).read_text(errors="replace").splitlines()
+    return failures + [line for line in exceptions if line.startswith(DIALECT.exception_mark)]
 
 
 def _functions(folder: Path, graph_type: int) -> list[dict[str, Any]]:
@@ -115,7 +115,7 @@ def trace(folder: Path, arguments: list[str]) -> Trace:
     names = {
         f"tensor_Incast_{raw['rawmagic']}.data": raw.get("symbol", "") for f in functions for raw in f["rawtensors"]
     }
-    rows = _rows(_find(folder, f"verify*/{RELEASE.executed_ops}"))
+    rows = _rows(_find(folder, f"verify*/{DIALECT.executed_ops}"))
     return Trace(traced_ops(folder), list(_accesses(rows, names)), arguments)
 
 

@@ -1,6 +1,5 @@
 """Runs a launch through PyPTO's CPU tools: interpreter, compiler and cost model, or through the emulator."""
 
-import functools
 import shutil
 from collections.abc import Iterable
 
@@ -144,11 +143,4 @@ def emulate(launch: Launch, nz: bool = True) -> Emulated:
 
 def model(launch: Launch, chip: Chip = ASCEND_910, nz: bool = True) -> Profile:
     _require_full_compile()
-    run = functools.partial(pool.call, "model", chip, launch=_without_values(launch), nz=nz_weights(launch, nz))
-    try:
-        return run()
-    except KernelError as error:
-        # On rare runs, PyPTO's threaded host scheduler fails a check of a sound program. A real fault repeats.
-        if "ErrCode: F7" not in str(error):
-            raise
-        return run()
+    return pool.call("model", chip, launch=_without_values(launch), nz=nz_weights(launch, nz))

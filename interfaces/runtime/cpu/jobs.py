@@ -12,6 +12,7 @@ from typing import Any
 import pypto
 import torch
 from pypto import pypto_impl
+from pypto.frontend.parser import entry
 
 from pypto_moe import kernels
 from pypto_moe.interfaces.runtime import cache
@@ -24,6 +25,7 @@ from pypto_moe.interfaces.runtime.launch import Launch, load_kernel
 from pypto_moe.interfaces.runtime.layout import nz_strips
 from pypto_moe.kernels.catalog import OUTPUT
 from pypto_moe.kernels.chips import Chip
+from pypto_moe.kernels.jit import front_end_options
 
 
 def _data(tensor: pypto.Tensor) -> Any:
@@ -40,9 +42,8 @@ def _compile(
     """Compile the launch's kernel as the device would get it. Returns its workspace in bytes, if fully compiled."""
     shipped = load_kernel(launch.kernel)
     runtime = {**shipped._runtime_options, "run_mode": pypto.RunMode.SIM}
-    kernel = pypto.frontend.jit(
-        shipped._original_func, runtime_options=runtime, pass_options=shipped._pass_options, **options
-    )
+    options |= {"runtime_options": runtime, "pass_options": shipped._pass_options, **front_end_options()}
+    kernel = pypto.frontend.jit(shipped._original_func, **options)
     definitions, parameters = kernel._cached_signature
     kernel.kwargs = {name: launch.keywords[name] for name in parameters}
 
@@ -67,7 +68,7 @@ def _compile(
                 expected[launch.place(name)] = _data(pypto.from_torch(golden))
             pypto_impl.SetVerifyData([_data(tensor) for tensor in tensors], [], expected)
 
-    kernel._setup_verify_data = hand_over_data
+    kernel._setup_verify_data = entry.setup_verify_data = hand_over_data  # the second is its place from 9.2
     with pypto.options("jit_scope"):
         kernel._set_config_option()
         pypto_impl.DeviceInit()
@@ -89,12 +90,12 @@ def _load_interpreter(library: Path) -> None:
 
 def _record_tiles() -> None:
     """The traced graph does not list an op's tile, so carry it in the name of the op's file."""
-    locate = getattr(pypto_impl, artifacts.RELEASE.set_location)
+    locate = getattr(pypto_impl, artifacts.DIALECT.set_location)
 
     def locate_with_tile(file: str, *rest: Any) -> None:
         locate(f"{file}{artifacts.TILE_MARK}{pypto.get_vec_tile_shapes()}", *rest)
 
-    setattr(pypto_impl, artifacts.RELEASE.set_location, locate_with_tile)
+    setattr(pypto_impl, artifacts.DIALECT.set_location, locate_with_tile)
 
 
 def interpret(

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import pickle
+import select
 import shutil
 import signal
 import subprocess
@@ -20,16 +21,26 @@ from pypto_moe.interfaces.runtime import cache
 from pypto_moe.interfaces.runtime.cpu import toolchain
 from pypto_moe.interfaces.runtime.files import cache_dir
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
+from pypto_moe.kernels import releases
 from pypto_moe.kernels.chips import ASCEND_950, Chip
+from pypto_moe.kernels.releases import Release
 
 MAX_WORKERS = min(len(os.sched_getaffinity(0)), 8)
+DEFAULT_TIMEOUT = 900  # seconds. The longest sound jobs take a few minutes on a busy machine
+
+
+def _timeout() -> int:
+    text = os.environ.get("PYPTO_MOE_TIMEOUT") or str(DEFAULT_TIMEOUT)
+    if not text.isdecimal() or not int(text):
+        raise ValueError(f"PYPTO_MOE_TIMEOUT must be a positive whole number of seconds, got {text!r}")
+    return int(text)
 
 
 class Worker:
     """A `worker.py` process and its private folder. It runs one job at a time."""
 
     def __init__(self, chip: Chip) -> None:
-        toolchain.require_supported_pypto()
+        first = toolchain.libraries_before_pypto()
         search_path = [str(toolchain.pypto_for_950())] if chip == ASCEND_950 else []
         search_path += [os.path.abspath(entry) for entry in sys.path]
         self.chip = chip
@@ -46,7 +57,7 @@ class Worker:
         environment.pop("ASCEND_HOME_PATH", None)
         with (self.folder / "terminal.log").open("ab") as terminal:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "pypto_moe.interfaces.runtime.cpu.worker"],
+                [sys.executable, "-m", "pypto_moe.interfaces.runtime.cpu.worker", *first],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=terminal,
@@ -59,9 +70,15 @@ class Worker:
     @cache.writing()  # before `close` leaves room
     def call(self, job: str, arguments: dict[str, Any]) -> Any:
         assert self.process.stdin and self.process.stdout
+        seconds = _timeout()
         torch.save((job, arguments), self.folder / "job.pt")
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.write(b"\n")
+        answer = select.poll()
+        answer.register(self.process.stdout, select.POLLIN)
+        if not answer.poll(seconds * 1000):
+            cause = f"the job `{job}` was stopped after {seconds} s. PYPTO_MOE_TIMEOUT sets that limit."
+            raise self._failure(arguments["launch"], cause)
         status, _, write_fault = self.process.stdout.readline().strip().partition(b" ")
         if write_fault:
             raise OSError(int(write_fault), os.strerror(int(write_fault)))
@@ -80,6 +97,8 @@ class Worker:
         return value
 
     def _failure(self, launch: Launch, cause: str) -> KernelError:
+        if releases.installed() is Release.UNTRIED:
+            cause += f"\nThe CPU tools are untried on this PyPTO, which is {Release.UNTRIED}."
         return KernelError(f"{launch.kernel}: {cause}{tilings.suspected_entry(self.chip, launch.problem)}")
 
     def close(self) -> None:

@@ -46,7 +46,7 @@ class Compiled(NamedTuple):
 
 class Emulated(NamedTuple):
     tasks: int
-    # Instructions that do nothing in the emulator. What a chip does with them is not known.
+    # Instructions that do nothing, and that the chip's guide allows.
     empty_copies: int
     empty_vector_instructions: int
 

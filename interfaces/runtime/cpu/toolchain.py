@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib.metadata
-import importlib.util
 import json
 import os
 import shlex
@@ -15,22 +14,18 @@ from pathlib import Path
 import torch
 
 from pypto_moe.interfaces.runtime.cache import cached
-from pypto_moe.interfaces.runtime.cpu import releases
+from pypto_moe.interfaces.runtime.cpu import dialects
 from pypto_moe.interfaces.runtime.files import cache_dir
 from pypto_moe.interfaces.runtime.launch import KernelError
+from pypto_moe.kernels import releases
+from pypto_moe.kernels.releases import Release
 
 LIBRARY = "libtile_fwk_calculator.so"
+GUARD = Path(__file__).with_name("one_control_thread.cpp")
 
 
 def pypto_version() -> str:
     return importlib.metadata.version("pypto")
-
-
-def pypto_dir() -> Path:
-    spec = importlib.util.find_spec("pypto")
-    if spec is None or spec.origin is None:
-        raise KernelError("PyPTO is not installed: pip install 'pypto>=0.2,<0.3'")
-    return Path(spec.origin).parent
 
 
 def digest(*parts: object) -> str:
@@ -40,22 +35,8 @@ def digest(*parts: object) -> str:
 
 def pypto_build() -> str:
     """Tells installations apart, which a version cannot: every PyPTO inside CANN has the same."""
-    libraries = [(path.name, path.stat()) for path in sorted(pypto_dir().glob("lib/*.so"))]
+    libraries = [(path.name, path.stat()) for path in sorted(releases.folder().glob("lib/*.so"))]
     return digest(pypto_version(), [(name, status.st_size, status.st_mtime_ns) for name, status in libraries])
-
-
-def release() -> releases.Release | None:
-    return releases.identify(pypto_dir())
-
-
-def require_supported_pypto() -> releases.Release:
-    if not (found := release()):
-        raise KernelError(
-            "The CPU tools (interpreter, verifier, cost model and emulator) support PyPTO 0.2.0 and the PyPTO inside "
-            f"CANN 9.1, and {pypto_dir()} ({pypto_version()}) is neither. NPU launches do not need them. Run them in "
-            "an environment with pypto==0.2.0."
-        )
-    return found
 
 
 def compiler() -> list[str]:
@@ -75,19 +56,19 @@ def run_compiler(command: list[str], folder: Path | None = None, source: str = "
     )
 
 
-def _compile(command: list[str], folder: Path) -> None:
+def _compile(command: list[str], folder: Path, what: str = "PyPTO's interpreter library") -> None:
     done = run_compiler(command, folder)
     if done.returncode:
-        raise KernelError(f"{command[0]} could not build PyPTO's interpreter library:\n{done.stderr[-2000:]}")
+        raise KernelError(f"{command[0]} could not build {what}:\n{done.stderr[-2000:]}")
 
 
 def _interpreter_sources() -> list[Path]:
-    return sorted((pypto_dir() / "lib" / require_supported_pypto().calculator).glob("*.cpp"))
+    return sorted((releases.folder() / "lib" / dialects.installed().calculator).glob("*.cpp"))
 
 
 def _build_library(folder: Path) -> None:
-    cxx, torch_dir, lib = compiler(), Path(torch.__file__).parent, pypto_dir() / "lib"
-    layout = require_supported_pypto()
+    cxx, torch_dir, lib = compiler(), Path(torch.__file__).parent, releases.folder() / "lib"
+    layout = dialects.installed()
     print("pypto-moe: building PyPTO's interpreter library (once, about a minute)", file=sys.stderr, flush=True)
     # PyPTO's own build needs CMake and forces C++17, which torch 2.14 rejects.
     flags = ["-std=c++20", "-O1", "-fPIC", "-w", "-D__DEVICE__"]
@@ -114,10 +95,21 @@ def interpreter_library() -> Path:
     return cached(f"interpreter-pypto{pypto_version()}-torch{torch.__version__}-{tag}", _build_library) / LIBRARY
 
 
+def _build_guard(folder: Path) -> None:
+    _compile([*compiler(), "-shared", "-fPIC", str(GUARD), "-o", "guard.so", "-ldl"], folder, GUARD.name)
+
+
+def libraries_before_pypto() -> list[Path]:
+    """What a worker loads first, so that its functions replace PyPTO's."""
+    if releases.installed() is not Release.WHEEL:
+        return []
+    return [cached(f"guard-{digest(GUARD.read_bytes(), os.uname().machine)}", _build_guard) / "guard.so"]
+
+
 def _copy_as_950(folder: Path) -> None:
-    configs = shutil.copytree(pypto_dir(), folder / "pypto") / "lib/configs"
+    configs = shutil.copytree(releases.folder(), folder / "pypto") / "lib/configs"
     settings = json.loads((configs / "tile_fwk_config.json").read_text())
-    require_supported_pypto().describe_950(configs, settings["global"])
+    dialects.installed().describe_950(configs, settings["global"])
     simulation = settings["global"]["simulation"]
     simulation["args"] = [arg.replace("deviceArch=A2A3", "deviceArch=A5") for arg in simulation["args"]]
     (configs / "tile_fwk_config.json").write_text(json.dumps(settings))

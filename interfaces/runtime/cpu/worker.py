@@ -18,7 +18,11 @@ from pathlib import Path
 import torch
 
 from pypto_moe.interfaces.runtime import files
-from pypto_moe.interfaces.runtime.cpu import artifacts, jobs
+
+for library in sys.argv[1:]:  # before PyPTO is imported, since they replace functions of its own
+    ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL)
+
+from pypto_moe.interfaces.runtime.cpu import artifacts, jobs  # noqa: E402
 
 
 def _run_job(folder: Path) -> None:

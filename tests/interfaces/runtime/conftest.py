@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from pypto_moe.interfaces.runtime import npu, reservations, schedules, variants
+from pypto_moe.kernels import releases
+from pypto_moe.kernels.releases import Release
 from support.launcher import STREAM, Launcher
 
 
@@ -14,6 +16,8 @@ def launches(torch_npu, monkeypatch):
     npu._redirect_output()
     import pypto
     from pypto.frontend.parser.entry import JitCallableWrapper
+
+    import pypto_moe.kernels.jit  # noqa: F401  it must see the true release, before a test poses as another
 
     launcher = Launcher(torch_npu)
     monkeypatch.setattr(pypto.pypto_impl, "LaunchKernelTorch", launcher)
@@ -33,11 +37,11 @@ def launches(torch_npu, monkeypatch):
 
 
 @pytest.fixture
-def cann_9(monkeypatch):
+def cann_9(launches, monkeypatch):
     """The launch path and the launcher's books as from CANN 9.1, whichever PyPTO is installed."""
-    monkeypatch.setattr(variants, "is_cann_9", lambda: True)
+    monkeypatch.setattr(releases, "installed", lambda: Release.CANN_9_1)
 
 
-@pytest.fixture(params=["0.2.0", "CANN 9"])
-def each_version(request, monkeypatch):
-    monkeypatch.setattr(variants, "is_cann_9", lambda: request.param == "CANN 9")
+@pytest.fixture(params=[Release.WHEEL, Release.CANN_9_1, Release.UNTRIED], ids=lambda release: release.name)
+def each_version(launches, request, monkeypatch):
+    monkeypatch.setattr(releases, "installed", lambda: request.param)

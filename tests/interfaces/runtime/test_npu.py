@@ -4,15 +4,18 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto_moe
 from pypto_moe.interfaces import memory
-from pypto_moe.interfaces.runtime import npu, over_reads, variants
+from pypto_moe.interfaces.runtime import npu, over_reads
+from pypto_moe.kernels import releases
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
+from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, GroupedMatmul, MoeFusion, SharedExpert
-from support import stand_in
+from support import hf_blocks, stand_in
 from support.cases import SMALL, poisoned_outputs
 from support.hf_models import small_model
 from support.launcher import STREAM
@@ -53,14 +56,13 @@ def test_the_host_only_allocates_and_makes_views(launches, kind, tokens):
     workload.call(arguments)  # makes the constants
     with Record():
         workload.call(arguments)
-    is_padded = kind is GroupedMatmul and not variants.is_cann_9() and over_reads.occur()
+    is_padded = kind is GroupedMatmul and over_reads.occur()
     assert launches and seen - {"empty", "new_empty", "empty_like"} == ({"copy_"} if is_padded else set())
 
 
 @pytest.mark.parametrize(("tokens", "rows"), [(3, 16), (16, 16), (17, 32)])
 def test_what_pypto_loads_in_whole_tiles_has_room(launches, monkeypatch, tokens, rows):
-    monkeypatch.setattr(variants, "is_cann_9", lambda: False)
-    monkeypatch.setattr(over_reads, "occur", lambda: True)
+    monkeypatch.setattr(releases, "installed", lambda: Release.WHEEL)
     workload = MoeFusion(replace(SMALL, intermediate=88), tokens, gate_dtype=torch.bfloat16)
     arguments = workload.to_device(workload.arguments(), "cpu")
     workload.call(arguments)
@@ -82,6 +84,29 @@ def test_nothing_compiles_or_grows_after_warmup(launches, max_tokens):
         if tokens <= max_tokens:
             layer(torch.empty(tokens, 192, dtype=torch.bfloat16))
     assert set(launches.compiled) == warm and launches.freed_in_use == []
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: layer, lambda layer: torch.compile(layer, backend="eager")])
+def test_warmup_of_a_layer_that_routes_by_token_id(launches, wrap):
+    layer = pypto_moe.MoELayer.from_transformers(hf_blocks.build(hf_blocks.named("deepseek_v4"), layer_idx=0))
+    x = torch.empty(20, 64, dtype=torch.bfloat16)
+    pypto_moe.warmup(wrap(layer), x, max_tokens=20)
+    warm = set(launches.compiled)
+    for dtype in (torch.int32, torch.int64):
+        layer(x, torch.zeros(20, dtype=dtype))
+    assert warm and set(launches.compiled) == warm
+
+
+def test_warmup_of_a_function_that_is_compiled_for_each_size(launches):
+    torch.compiler.reset()
+    weight, backend = torch.ones(8, 64), CompileCounterWithBackend("eager")
+    gate = torch.compile(lambda x: pypto_moe.gate(x, weight), backend=backend, dynamic=False, fullgraph=True)
+    pypto_moe.warmup(gate, weight, tokens=range(1, 13))
+    warm = set(launches.compiled)
+    with torch.no_grad():
+        gate(torch.ones(12, 64))
+    pypto_moe.gate(torch.ones(700, 64), weight)
+    assert backend.frame_count == 12 and set(launches.compiled) == warm
 
 
 VIEWS = {

@@ -6,6 +6,8 @@ import pytest
 
 from pypto_moe.interfaces.runtime import environment
 from pypto_moe.interfaces.runtime.cpu import toolchain
+from pypto_moe.kernels import releases
+from pypto_moe.kernels.releases import Release
 from pypto_moe.tools.doctor import command as doctor
 
 
@@ -55,27 +57,25 @@ def install_cann(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("cann", "pyptos_cann", "remedy"),
+    ("cann", "found", "remedy"),
     [
-        ("8.5.0", "earlier", ""),
-        ("9.1.0", "9.1", ""),
-        ("9.2.0-beta.2", "9.2", ""),
-        ("9.10.0", "9.2", ""),
-        ("9.1.0", "earlier", doctor.USE_CANNS_PYPTO),
-        ("9.2.1", "9.1", doctor.USE_CANNS_PYPTO),
-        ("9.1.0", "9.2", doctor.USE_CANNS_PYPTO),
-        ("8.3.RC1.alpha002", "9.1", doctor.USE_PIPS_PYPTO),
+        ("8.5.0", Release.WHEEL, ""),
+        ("9.1.0", Release.CANN_9_1, ""),
+        ("9.2.0-beta.2", Release.CANN_9_2, ""),
+        ("9.2.0", Release.UNTRIED, ""),
+        ("9.10.0", Release.UNTRIED, ""),
+        ("9.1.0", Release.WHEEL, doctor.USE_CANNS_PYPTO),
+        ("9.2.1", Release.CANN_9_1, doctor.USE_CANNS_PYPTO),
+        ("9.1.0", Release.CANN_9_2, doctor.USE_CANNS_PYPTO),
+        ("9.1.0", Release.UNTRIED, doctor.USE_CANNS_PYPTO),
+        ("8.3.RC1.alpha002", Release.CANN_9_1, doctor.USE_PIPS_PYPTO),
     ],
 )
-def test_a_pypto_that_does_not_match_its_cann(install_cann, monkeypatch, cann, pyptos_cann, remedy):
+def test_a_pypto_that_does_not_match_its_cann(install_cann, monkeypatch, cann, found, remedy):
     install_cann(cann)
-    monkeypatch.setattr(doctor, "_probe", lambda code: (True, pyptos_cann))
-    assert [finding.remedy for finding in doctor._libraries()] == ["", remedy]
-
-
-def test_the_installed_pypto_is_recognised():
-    expected = ["earlier"] if environment.installed("pypto") == "0.2.0" else ["9.1", "9.2"]
-    assert doctor._probe(doctor.PYPTOS_CANN)[1] in expected
+    monkeypatch.setattr(releases, "installed", lambda: found)
+    finding = doctor._pypto("0.2.1")
+    assert finding.remedy == remedy and ("untried" in finding.state) == (found is Release.UNTRIED and not remedy)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +11,10 @@ import pytest
 import torch
 
 import pypto_moe
-from pypto_moe.interfaces.runtime.cpu import host, pool, releases, toolchain
+from pypto_moe.interfaces.runtime.cpu import host, pool, toolchain
 from pypto_moe.interfaces.runtime.files import cache_dir
+from pypto_moe.kernels import releases
+from pypto_moe.kernels.releases import Release
 from pypto_moe.tools.workloads import WORKLOADS
 from support.cases import SMALL, faulty_launch
 
@@ -82,12 +85,13 @@ def run_call(tmp_path, **environment):
 
 
 def test_no_litter_and_no_chatter(tmp_path):
-    library = toolchain.interpreter_library().parent
+    builds = [library.parent for library in (toolchain.interpreter_library(), *toolchain.libraries_before_pypto())]
     (tmp_path / "cache").mkdir()
-    (tmp_path / "cache" / library.name).symlink_to(library)
+    for build in builds:
+        (tmp_path / "cache" / build.name).symlink_to(build)
     done = run_call(tmp_path, PYPTO_MOE_CACHE=str(tmp_path / "cache"))
     assert (done.stdout, done.stderr) == ("8.0\n", "")
-    assert os.listdir(tmp_path / "home") == [] and os.listdir(tmp_path / "cache") == [library.name]
+    assert os.listdir(tmp_path / "home") == [] and set(os.listdir(tmp_path / "cache")) == {b.name for b in builds}
 
 
 def test_chatter_on_request(monkeypatch, capfd):
@@ -106,33 +110,26 @@ def test_no_compiler(tmp_path, monkeypatch):
     assert [path for path in cache_dir().iterdir() if path.is_dir()] == []
 
 
-def test_a_later_pypto_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(toolchain, "pypto_dir", lambda: tmp_path)
-    for folder in ("lib/framework/src/calculator", "frontend/parser"):
-        (tmp_path / folder).mkdir(parents=True)
-    (tmp_path / "frontend/parser/entry.py").write_text("def jit(): ...")
-    assert toolchain.release() is releases.CANN_9_1
-    (tmp_path / "frontend/parser/entry.py").write_text("def jit(new_ir=True): ...")
-    with pytest.raises(pypto_moe.KernelError, match=r"support PyPTO 0\.2\.0 and the PyPTO inside CANN 9\.1"):
-        dot(1)
+def test_a_job_that_never_ends_is_stopped(monkeypatch):
+    assert dot(1) == 8
+    with monkeypatch.context() as patch:
+        patch.setenv("PYPTO_MOE_TIMEOUT", "1")
+        with pytest.raises(pypto_moe.KernelError, match=r"stopped after 1 s\. PYPTO_MOE_TIMEOUT"):
+            host.interpret(faulty_launch("hangs"))
+        patch.setenv("PYPTO_MOE_TIMEOUT", "soon")
+        with pytest.raises(ValueError, match="PYPTO_MOE_TIMEOUT must be"):
+            dot(1)
+    assert dot(2) == 16
 
 
-@pytest.mark.parametrize(
-    ("codes", "survives"),
-    [(["F76003"], True), (["F7A001"], True), (["F7A004"], True), (["F76003", "F76003"], False), (["F21004"], False)],
-)
-def test_the_cost_model_runs_again_only_after_one_stitch_error(monkeypatch, codes, survives):
-    errors, call = [pypto_moe.KernelError(f"ErrCode: {code}!") for code in codes], pool.call
-
-    def fail_first(*arguments, **options):
-        if errors:
-            raise errors.pop()
-        return call(*arguments, **options)
-
-    monkeypatch.setattr(pool, "call", fail_first)
+def test_the_cost_models_control_thread_starts_through_our_guard(tmp_path, monkeypatch):
+    pool.close_all()
+    monkeypatch.setenv("LD_DEBUG", "bindings")
+    monkeypatch.setenv("LD_DEBUG_OUTPUT", str(tmp_path / "bindings"))
     (launch,) = WORKLOADS["gate"](SMALL, 1).launches()
-    if survives:
-        assert host.model(launch).cycles > 0
-    else:
-        with pytest.raises(pypto_moe.KernelError, match=codes[0]):
-            host.model(launch)
+    assert host.model(launch).cycles > 0
+    pool.close_all()
+    log = "".join(path.read_text() for path in tmp_path.glob("bindings.*"))
+    guarded = re.findall(r"runtime_stub\.so \S+ to \S+/guard\.so .* `(\w+)'", log)
+    needed = {"PyptoKernelCtrlServer", "PyptoKernelCtrlServerInit"}
+    assert set(guarded) == (needed if releases.installed() is Release.WHEEL else set())

@@ -1,12 +1,12 @@
-"""How the PyPTO releases that the CPU tools support differ. Imports neither torch nor PyPTO.
-
-Every PyPTO inside CANN calls itself 0.2.1, so a release is recognised by its files.
-"""
+"""How the files and private names that the CPU tools use differ between PyPTO releases."""
 
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from pypto_moe.kernels import releases
+from pypto_moe.kernels.releases import Release
 
 ASCEND_950 = {
     "NpuArch": 3510,
@@ -18,7 +18,7 @@ ASCEND_950 = {
 }
 
 
-class Release(NamedTuple):
+class Dialect(NamedTuple):
     calculator: str  # the sources of the interpreter's library, under `lib`
     calculator_includes: tuple[str, ...]
     describe_950: Callable[[Path, dict[str, Any]], None]  # edits a copy of `lib/configs`, or its global settings
@@ -43,7 +43,7 @@ def _choose_the_950(configs: Path, settings: dict[str, Any]) -> None:
     settings["platform"]["device_platform"] = "ASCEND_950PR_9579"  # the one with 28 cores
 
 
-WHEEL = Release(
+OF_THE_WHEEL = Dialect(
     calculator="calculator/src",
     calculator_includes=("calculator/include",),
     describe_950=_edit_the_910,
@@ -54,7 +54,7 @@ WHEEL = Release(
     exception_mark="[VERIFY]",
     columns={},
 )
-CANN_9_1 = Release(
+OF_CANN = Dialect(
     calculator="framework/src/calculator",
     calculator_includes=("framework/include", "framework/3rd/include"),
     describe_950=_choose_the_950,
@@ -80,9 +80,5 @@ CANN_9_1 = Release(
 )
 
 
-def identify(package: Path) -> Release | None:
-    """The release in this `pypto` folder, or None if the CPU tools do not know it."""
-    entry = package / "frontend/parser/entry.py"
-    if not entry.is_file() or "new_ir" in entry.read_text(errors="replace"):  # the front end of CANN 9.2
-        return None
-    return next((release for release in (WHEEL, CANN_9_1) if (package / "lib" / release.calculator).is_dir()), None)
+def installed() -> Dialect:
+    return OF_THE_WHEEL if releases.installed() is Release.WHEEL else OF_CANN
