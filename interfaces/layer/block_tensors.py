@@ -5,6 +5,7 @@ import re
 import torch
 from torch import Tensor
 
+from pypto_moe.interfaces.layer.log import some
 from pypto_moe.interfaces.layer.source import PROJECTIONS, Gates
 
 STACKS = ("experts.gate_up_proj", "experts.down_proj")
@@ -24,7 +25,7 @@ class BlockTensors:
         self.in_experts = self._claim("|".join(STACKS) if self.is_stacked else rf"experts\.\d+{PROJECTION}")
         if not self.is_stacked and "experts.0.gate_proj.weight" not in self.all:
             held = [name for name in self.all if name.startswith("experts.")]
-            raise self.refusal(f"experts that are not a gate, an up and a down projection ({_some(held)})")
+            raise self.refusal(f"experts that are not a gate, an up and a down projection ({some(held)})")
         self.experts = len(self.all[STACKS[1]]) if self.is_stacked else len(self.in_experts) // len(PROJECTIONS)
         self.hidden, self.intermediate = self.matrix(0, "down_proj").shape
 
@@ -44,7 +45,7 @@ class BlockTensors:
         if self.gate_names[0] is None:
             raise self.refusal(f"a router that is not one linear map from {self.hidden} to its {self.experts} experts")
         if self._unclaimed:
-            raise self.refusal(_some(list(self._unclaimed)))
+            raise self.refusal(some(list(self._unclaimed)))
         self.router = self.gate_names[0].partition(".")[0]
 
     def refusal(self, what: str) -> ValueError:
@@ -103,7 +104,3 @@ class BlockTensors:
         is_last = ("down_proj" in name) != (bool(stack) and self.is_transposed)
         width *= 2 if "gate_up_proj" in name else 1
         return [*stack, outputs, width] if is_last else [*stack, width, inputs]
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,5 +1,6 @@
 """One layer of a Hugging Face folder as a source of weights."""
 
+import functools
 from pathlib import Path
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from pypto_moe.interfaces import checks
 from pypto_moe.interfaces.layer.config import family_of, read_config, read_json, text_fields
 from pypto_moe.interfaces.layer.families import BIAS
-from pypto_moe.interfaces.layer.log import warn_once
+from pypto_moe.interfaces.layer.log import some, warn_once
 from pypto_moe.interfaces.layer.named_tensors import NamedTensors
 from pypto_moe.interfaces.layer.quantization import Module, Quantization, Scheme
 from pypto_moe.interfaces.layer.source import ALL, PROJECTIONS, Gates, Projection, Source
@@ -15,10 +16,6 @@ from pypto_moe.interfaces.layer.stored_matrix import COMPANIONS, StoredMatrix, s
 
 SHARED_GATE = "shared_expert_gate.weight"
 STACKS = ("experts.gate_up_proj", "experts.down_proj")
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 class Checkpoint(Source):
@@ -30,8 +27,10 @@ class Checkpoint(Source):
             raise FileNotFoundError(f"a checkpoint must be a local folder, and {folder} is none")
         self.folder, self.config = folder, read_config(folder, layer)
         document = read_json(folder / "config.json")
-        self.tensors = NamedTensors(folder, layer, family_of(document).names, document.get("transformers_weights"))
-        self.where, self.quantization = self.tensors.where, Quantization(folder, text_fields(document))
+        fields, chosen_file = text_fields(document), document.get("transformers_weights")
+        names, depth = family_of(document).names, fields.get("num_hidden_layers")
+        self.tensors = NamedTensors(folder, layer, names, chosen_file, depth)
+        self.where, self.quantization = self.tensors.where, Quantization(folder, fields)
 
         experts = [*range(self.config.experts), *([None] if self.config.shared_experts else [])]
         owners = {self._weight_name(expert, name): expert for expert in experts for name in PROJECTIONS}
@@ -58,6 +57,7 @@ class Checkpoint(Source):
             in_memory=f"{self.tensors.block}.{name.removesuffix('.weight')}",
             has_scale=scale_of(self.tensors, name) is not None,
             is_shared=name.startswith("shared"),
+            has_integer_bytes=functools.partial(self.tensors.has_integer_bytes, stored),
         )
         return self.quantization.scheme(module)
 
@@ -75,14 +75,16 @@ class Checkpoint(Source):
         gates = {"gate.weight": True, BIAS: config.has_bias, "gate.tid2eid": config.hash_vocabulary}
         needed = [name for name, is_used in (gates | {SHARED_GATE: config.gated_shared}).items() if is_used]
         known = {*needed, *self.matrices}
+        if config.hash_vocabulary:  # the table chooses the experts, so a bias has nothing to shift
+            known.add(BIAS)
         for name in (name for name, matrix in self.matrices.items() if matrix.scale_name):
             known |= {name + suffix for suffix in COMPANIONS}
             known.add(name.removesuffix("weight") + "scale_bias")  # sums of the weights, for CANN's int4 matmul
         known |= {name + suffix for name in self.matrices for suffix in ("_packed", "_offset", "_zero_point")}
         if unused := sorted(self.tensors.homes.keys() - known):
-            raise ValueError(f"{self.where} has {_some(unused)}, which pypto-moe does not compute for this config")
+            raise ValueError(f"{self.where} has {some(unused)}, which pypto-moe does not compute for this config")
         if missing := [name for name in (*needed, *self.matrices) if not self._stored(name)]:
-            raise ValueError(f"{self.where} lacks {_some(missing)}")
+            raise ValueError(f"{self.where} lacks {some(missing)}")
 
     def gates(self) -> Gates:
         config, read = self.config, self.tensors.read

@@ -1,13 +1,14 @@
 """Reads a model's `config.json`."""
 
+import contextlib
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from pypto_moe.interfaces import checks
-from pypto_moe.interfaces.layer.families import FAMILIES, PLAIN, Family, Fields
-from pypto_moe.interfaces.layer.log import warn_once
+from pypto_moe.interfaces.layer.families import FAMILIES, PLAIN, SHARED_WIDTH, Family, Fields
 from pypto_moe.interfaces.model_config import MoEConfig
 
 OTHER_NAMES = {
@@ -15,12 +16,19 @@ OTHER_NAMES = {
     "num_experts_per_tok": ("num_experts_per_token", "moe_topk", "moe_top_k", "moe_k"),
     "n_shared_experts": ("num_shared_experts", "moe_num_shared_experts"),
     "n_group": ("num_expert_group", "num_group"),
-    "norm_topk_prob": ("moe_renormalize",),
+    "norm_topk_prob": ("moe_renormalize", "route_norm"),
     "scoring_func": ("score_function", "moe_router_activation_func"),
     "routed_scaling_factor": ("router_scaling_factor",),
     "shared_expert_intermediate_size": ("shared_intermediate_size",),
     "hidden_act": ("hidden_activation",),
 }
+# Flags that stand for a field: that field, and its value for false and for true.
+FLAGS = {
+    "use_routing_bias": ("topk_method", "greedy", "noaux_tc"),
+    "moe_router_enable_expert_bias": ("topk_method", "greedy", "noaux_tc"),
+    "moe_router_use_sigmoid": ("scoring_func", "softmax", "sigmoid"),
+}
+GROUPS = ("n_group", "topk_group")
 NOT_COMPUTED = {
     "swiglu_limits": "a SwiGLU limit for each layer",
     "swiglu_limits_shared": "a SwiGLU limit for each layer",
@@ -59,6 +67,9 @@ def _under_one_name(fields: Fields) -> Fields:
             unified[name], *rest = given.values()
             if any(value != unified[name] for value in rest):
                 raise ValueError(f"these fields mean the same and must agree, got {given}")
+    for flag, (name, *values) in FLAGS.items():
+        if fields.get(flag) is not None and unified.get(name) is None:
+            unified[name] = values[checks.flag(flag, fields[flag])]
     return unified
 
 
@@ -67,7 +78,7 @@ def family_of(document: Fields) -> Family:
     fields = text_fields(document)
     if not fields.get("model_type"):  # written by hand: it must give every size, and all that it says counts
         like = FAMILIES["glm4_moe" if "n_routed_experts" in fields else "qwen3_moe"]
-        like = FAMILIES["qwen2_moe"] if fields.get("shared_expert_intermediate_size") else like
+        like = FAMILIES["qwen2_moe"] if fields.get(SHARED_WIDTH) else replace(like, gated_shared=False)
         defaults = PLAIN | like.fixed | like.defaults | {"vocab_size": None}
         return replace(like, sizes=(None,) * 4, defaults=defaults, fixed={})
     outer, inner = (str(part.get("model_type")).removesuffix("_text") for part in (document, fields))
@@ -86,13 +97,24 @@ def _as_the_model_reads(stated: Fields, family: Family) -> Fields:
     # "swigluoai" is MiniMax's name for a SwiGLU with a limit, an alpha and a beta.
     activations = ("silu", "swish", *(["swigluoai"] if fields["swiglu_beta"] else []))
     checks.one_of("hidden_act", stated.get("hidden_act", "silu"), activations)
-    for name in [name for name in PLAIN if name != "hidden_act" and stated.get(name) is not None]:
-        if (stated[name] or None) != (fields[name] or None):
-            warn_once(
-                f"config.json has {name} = {stated[name]!r}, which transformers' {stated['model_type']} model ignores. "
-                f"pypto-moe follows the model, with {fields[name]!r}."
-            )
-    return fields
+    return fields | {name: stated[name] for name in family.vllm_reads if stated.get(name) is not None}
+
+
+def _ignored(stated: Fields, fields: Fields) -> Iterator[tuple[list[str], Fields]]:
+    """The names of each setting that is stated and not read, and the fields that would obey it."""
+    names = [name for name in PLAIN if name != "hidden_act" and stated.get(name) not in (None, fields[name])]
+    for name in names:
+        if name not in GROUPS:
+            yield [name], fields | {name: stated[name]}
+    if groups := {name: stated[name] for name in names if name in GROUPS}:
+        method = "group_limited_greedy" if fields["topk_method"] == "greedy" else fields["topk_method"]
+        yield list(groups), fields | groups | {"topk_method": method}
+
+
+def _as_spelled(given: Fields, names: list[str]) -> str:
+    spellings = [spelling for name in names for spelling in (name, *OTHER_NAMES.get(name, ()))]
+    spellings += [flag for flag, (name, *_) in FLAGS.items() if name in names]
+    return " and ".join(f"{key} = {given[key]!r}" for key in spellings if given.get(key) is not None)
 
 
 def _count(fields: Fields, name: str, most: int, if_null: int | None = None, least: int = 1) -> int:
@@ -113,14 +135,7 @@ def _routes_by_token_id(fields: Fields, kinds: object, layer: int) -> bool:
     return layer < _count(fields, "num_hash_layers", 1 << 16, if_null=0, least=0)
 
 
-def moe_config(document: Fields, layer: int | None = None) -> MoEConfig:
-    """With no `layer`, it describes those layers that route by score."""
-    given, family = text_fields(document), family_of(document)
-    for name, what in NOT_COMPUTED.items():
-        values = given[name] if isinstance(given.get(name), list) else [given.get(name)]
-        if any(value and value != math.inf for value in values):
-            raise ValueError(f"{name} = {given[name]} asks for {what}, which pypto-moe does not compute")
-    fields = _as_the_model_reads(_under_one_name(given), family)
+def _config(fields: Fields, given: Fields, family: Family, layer: int | None) -> MoEConfig:
     checks.one_of("scoring_func", fields["scoring_func"], ("sigmoid", "softmax", "sqrtsoftplus"))
     checks.one_of("topk_method", fields["topk_method"], ("noaux_tc", "group_limited_greedy", "greedy"))
 
@@ -134,9 +149,9 @@ def moe_config(document: Fields, layer: int | None = None) -> MoEConfig:
 
     width = _count(fields, family.width, checks.MAX_WIDTH)
     shared = _count(fields, "n_shared_experts", experts, if_null=0, least=0)
-    shared_width = _count(fields, "shared_expert_intermediate_size", checks.MAX_WIDTH, if_null=width * shared, least=0)
-    if not shared_width and family.defaults.get("shared_expert_intermediate_size"):
-        shared = 0
+    shared_width = _count(fields, SHARED_WIDTH, checks.MAX_WIDTH, if_null=width * shared, least=0)
+    if SHARED_WIDTH in family.vllm_reads or family.defaults.get(SHARED_WIDTH):  # the width alone says if there is one
+        shared = int(shared_width > 0)
     limit, renormalize = fields["swiglu_limit"], fields["norm_topk_prob"]
     return MoEConfig(
         hidden=_count(fields, "hidden_size", checks.MAX_WIDTH),
@@ -158,6 +173,32 @@ def moe_config(document: Fields, layer: int | None = None) -> MoEConfig:
         hash_vocabulary=_count(fields, "vocab_size", MAX_VOCABULARY) if hashed else 0,
         limits_shared=family.limits_shared,
     )
+
+
+def _effect(config: MoEConfig) -> MoEConfig:
+    """Groups that are all kept change nothing."""
+    return replace(config, groups=1, kept_groups=1) if config.groups == config.kept_groups else config
+
+
+def moe_config(document: Fields, layer: int | None = None) -> MoEConfig:
+    """With no `layer`, it describes those layers that route by score."""
+    given, family = text_fields(document), family_of(document)
+    for name, what in NOT_COMPUTED.items():
+        values = given[name] if isinstance(given.get(name), list) else [given.get(name)]
+        if any(value and value != math.inf for value in values):
+            raise ValueError(f"{name} = {given[name]} asks for {what}, which pypto-moe does not compute")
+    stated = _under_one_name(given)
+    fields = _as_the_model_reads(stated, family)
+    config = _config(fields, given, family, layer)
+    for names, obeying in _ignored(stated, fields):
+        with contextlib.suppress(TypeError, ValueError):  # what cannot be obeyed is refused too
+            if _effect(_config(obeying, given, family, layer)) == _effect(config):
+                continue
+        raise ValueError(
+            f"{_as_spelled(given, names)} would change the result, but neither transformers nor vLLM reads that for a "
+            f"{given['model_type']} model. Remove it to get what they compute, or remove model_type to have it count."
+        )
+    return config
 
 
 def read_config(path: Path, layer: int | None = None) -> MoEConfig:

@@ -25,7 +25,7 @@ from pypto_moe.interfaces.weights import to_nz
 
 
 def _shard(group: "dist.ProcessGroup | None", parallel: str) -> Shard:
-    checks.one_of("parallel", parallel, ("tensor", "expert"))
+    checks.one_of("parallel", parallel, state.PARALLELS)
     if group is None:
         return Shard(parallel=parallel)
     if not isinstance(group, dist.ProcessGroup):
@@ -76,7 +76,7 @@ class MoELayer(torch.nn.Module):
         if str(device).partition(":")[0] == "npu" and not npu.available():  # this also teaches torch the name
             raise RuntimeError(
                 f"device={device!r} needs an NPU and torch_npu, and one of them is missing or cannot load. Install "
-                "'pypto-moe[npu]' and CANN, or pass device='cpu'. `pypto-moe doctor` says what is wrong."
+                "torch_npu and CANN, or pass device='cpu'. `pypto-moe doctor` says what is wrong."
             )
         device = torch.device(gate_weight.device if device is None else device)
 
@@ -208,11 +208,10 @@ class MoELayer(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        state.to_stored(destination, prefix)
+        destination[prefix + state.SHARE] = state.share_of(self.shard)
 
     def _load_from_state_dict(self, stored: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
-        state.require_known(metadata.get("version", state.VERSION), prefix)
-        state.from_stored(stored, prefix, self.shared_w2)
+        state.to_buffers(stored, prefix, metadata.get("version"), self.shard, self.shared_w2)
         super()._load_from_state_dict(stored, prefix, metadata, *rest)
 
     @property

@@ -32,6 +32,7 @@ class Module(NamedTuple):
     in_memory: str  # and in transformers, which is what llmcompressor writes in its targets
     has_scale: bool
     is_shared: bool
+    has_integer_bytes: Callable[[], bool]  # this opens its file
 
 
 class Unsupported(Exception):
@@ -44,6 +45,8 @@ MODELSLIM = {
     "W4A8_DYNAMIC": Scheme("int4"),
     "WFP8AFP8_DYNAMIC": Scheme("fp8"),
 }
+# Where a transform is already part of the weights, or belongs to the attention.
+NEED_NO_WORK = {"weight_input", "weight_output", "q_attn", "k_cache"}
 COMPRESSED_NUMBERS: dict[tuple[str, int], Any] = {("int", 8): "int8", ("int", 4): "int4", ("float", 8): "fp8"}
 
 
@@ -64,7 +67,10 @@ def _modelslim(description: Fields, module: Module) -> Scheme:
 def _fp8(config: Fields, module: Module) -> Scheme:
     if module.has_scale and config.get("activation_scheme") == "static":
         raise Unsupported("activation_scheme is static")
-    if config["expert_dtype"] == "fp4" and not module.is_shared:
+    stated = config["expert_dtype"]
+    if not module.is_shared and (stated == "fp4" or (config["may_be_fp4"] and module.has_integer_bytes())):
+        if stated not in (None, "fp4"):
+            raise Unsupported(f"expert_dtype is {stated}, but {module.stored} is stored as fp4 is, in integer bytes")
         return Scheme("fp4", (1, 32))
     return Scheme("fp8", _block(sizes) if (sizes := config.get("weight_block_size")) else None)
 
@@ -78,8 +84,9 @@ def group_of(groups: Fields, *names: str) -> str | None:
 
 
 def _compressed_tensors(config: Fields, module: Module) -> Scheme:
-    if config.get("transform_config"):
-        raise Unsupported("it has a transform_config")
+    for name, transform in ((config.get("transform_config") or {}).get("config_groups") or {}).items():
+        if online := {step["location"] for step in transform["apply"]} - NEED_NO_WORK:
+            raise Unsupported(f"{name} of its transform_config transforms the {min(online)} of a layer at every call")
     if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise Unsupported(f"its sparsity_config has the format {sparsity}")
     groups = config.get("config_groups") or {}
@@ -111,7 +118,8 @@ def _reader(fields: Fields, config: Any) -> Callable[[Module], Scheme]:
     if (method := config.get("quant_method")) == "compressed-tensors":
         return partial(_compressed_tensors, config)
     if method in ("fp8", "mxfp8"):
-        return partial(_fp8, {"expert_dtype": fields.get("expert_dtype")} | config)
+        experts = {"expert_dtype": fields.get("expert_dtype"), "may_be_fp4": fields.get("model_type") == "deepseek_v4"}
+        return partial(_fp8, experts | config)
     if "model_quant_type" in config:  # older ModelSlim releases put the description here
         return partial(_modelslim, config)
     raise Unsupported(f"quant_method is {method}")

@@ -98,7 +98,7 @@ class StoredMatrix:
         try:
             from compressed_tensors.compressors import unpack_from_int32
         except ImportError as error:
-            needs = "is packed, which needs: pip install 'pypto-moe[compressed-tensors]'"
+            needs = "is packed, which needs: pip install 'compressed-tensors>=0.17'"
             raise ImportError(f"{self.tensors.stored_name(name)} of {self.tensors.where} {needs}") from error
         bits = 4 if self.scheme.number == "int4" else 8
 

@@ -93,6 +93,16 @@ def locate_tensors(folder: Path, chosen: object = None) -> Homes:
     return _from_files(paths)
 
 
+def left_over(folder: Path, homes: Homes) -> Homes:
+    """The tensors in those of the folder's files that do not count."""
+    counted = {path.resolve() for path in set(homes.values())}
+    found: Homes = {}
+    for path in _visible(folder, "*.safetensors"):
+        with contextlib.suppress(ValueError, OSError):
+            found |= {} if path.resolve() in counted else _contents(path)
+    return found
+
+
 def as_held(listed: Homes) -> Homes:
     """Corrects part of an index by what its files hold, which is what transformers and vLLM go by.
 

@@ -20,6 +20,11 @@ def folder(tmp_path):
     return tmp_path / "我的 模型 [v1]"
 
 
+def with_transforms(*locations):
+    steps = [{"targets": ["Linear"], "location": location} for location in locations]
+    return compressed_tensors(a=W8A8) | {"transform_config": {"config_groups": {"R": {"apply": steps}}}}
+
+
 def assert_same_layer(folder, block, quant="w8a8"):
     loaded, expected = MoELayer.from_checkpoint(str(folder), 1, quant), MoELayer.from_transformers(block, quant)
     assert loaded.config == expected.config
@@ -203,7 +208,7 @@ def test_no_tensor_is_ignored_or_misread(folder, name, tensor, message):
         (compressed_tensors(a=W8A8 | {"weights": {"strategy": "group", "group_size": 0}}), "malformed"),
         (compressed_tensors(a=W8A8 | {"weights": {"symmetric": False}}), "has no zero point"),
         (compressed_tensors(a=W8A8 | {"input_activations": {"dynamic": False}}), "dynamic = False"),
-        (compressed_tensors(a=W8A8) | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (with_transforms("weight_input", "input"), "R of its transform_config transforms the input"),
         (compressed_tensors(a=[]), "malformed"),
     ],
 )
@@ -226,3 +231,48 @@ def test_the_attentions_quantisation_does_not_matter(folder):
     attention = {"targets": ["re:.*self_attn.*"], "weights": {"num_bits": 4}}
     edit_json(folder / "config.json", quantization_config=compressed_tensors(a=W8A8, b=attention))
     assert_same_layer(folder, block)
+
+
+def test_transforms_that_are_already_in_the_weights(folder):
+    block = checkpoints.save(folder, form="compressed-tensors")
+    edit_json(folder / "config.json", quantization_config=with_transforms("weight_input", "weight_output"))
+    assert_same_layer(folder, block)
+
+
+@pytest.mark.parametrize("shard_size", ["300KB", "1GB"])
+@pytest.mark.parametrize("target", ["mlp.experts.3.down_proj", "mlp.experts", "mlp.gate"])
+def test_an_adapter_for_the_block_is_refused(folder, shard_size, target):
+    block, adapter = checkpoints.save(folder, max_shard_size=shard_size), folder / "adapter_model.safetensors"
+    elsewhere = ("layers.1.self_attn.q_proj", "layers.0.mlp.up_proj", "layers.11.mlp.gate")
+    save_file({f"base_model.model.model.{name}.lora_A.weight": torch.ones(2) for name in elsewhere}, adapter)
+    assert_same_layer(folder, block)
+    save_file({f"base_model.model.model.layers.1.{target}.lora_A.weight": torch.ones(2)}, adapter)
+    with pytest.raises(ValueError, match=rf"LoRA adapter.*adapter_model\.safetensors holds .*{target}"):
+        MoELayer.from_checkpoint(folder, 1)
+
+
+def _move_the_block(folder, prefix):
+    def move(tensors):
+        for name in [name for name in tensors if name.startswith(MLP)]:
+            tensors[name.replace("model.layers.1", prefix)] = tensors.pop(name)
+
+    edit_tensors(folder, move)
+
+
+@pytest.mark.parametrize("prefix", ["mtp.layers.0", "model.mtp.layers.0", "mtp.0"])
+def test_draft_layers_are_numbered_after_the_models_own(folder, prefix):
+    block = checkpoints.save(folder)
+    _move_the_block(folder, prefix)
+    edit_json(folder / "config.json", num_hidden_layers=1)
+    assert_same_layer(folder, block)
+
+
+def test_a_layer_that_cannot_be_loaded_is_located(folder):
+    checkpoints.save(folder)
+    _move_the_block(folder, "eagle.decoder")
+    with pytest.raises(ValueError, match=r"cannot be loaded: eagle\.decoder\.mlp in model\.safetensors"):
+        MoELayer.from_checkpoint(folder, 1)
+    checkpoints.save(folder / "sharded", max_shard_size="300KB")
+    save_file({"model.layers.2.mlp.gate.weight": torch.ones(1)}, folder / "sharded/mtp.safetensors")
+    with pytest.raises(ValueError, match=r"layer 2 .* lies in mtp\.safetensors, which its index does not list"):
+        MoELayer.from_checkpoint(folder / "sharded", 2)

@@ -90,6 +90,8 @@ def test_which_layers_route_by_token_id(stated):
         ({"hidden_act": "swigluoai"}, "hidden_act"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"model_type": "deepseek_v4", "scoring_func": "relu"}, "scoring_func"),
+        ({"swiglu_limit": 7.0}, "swiglu_limit = 7.0 would change the result"),
+        ({"score_function": "softmax"}, "score_function = 'softmax' would change the result"),
         ({"num_experts": 128}, "must agree"),
         ({"n_routed_experts": None}, "n_routed_experts or num_experts .* is missing"),
         ({"hidden_size": "5120"}, "hidden_size must be an int"),
@@ -109,3 +111,19 @@ def test_broken_files(tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(ValueError, match=rf"config\.json .*{message}"):
         read_config(tmp_path)
+
+
+def test_fields_that_only_vllm_reads_count():
+    stated = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True, "num_experts_per_tok": 6}
+    config = moe_config({"model_type": "deepseek_v2"} | stated)
+    assert (config.scoring, config.has_bias, config.renormalize) == ("sigmoid", True, True)
+    config = moe_config({"model_type": "qwen3_moe", "shared_expert_intermediate_size": 96})
+    assert config.gated_shared and config.shared_width == 96
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [{"swiglu_limit": 0}, {"n_group": 4, "topk_group": 4}, {"shared_expert_intermediate_size": 0}, {"n_group": 1}],
+)
+def test_an_unread_field_that_changes_nothing_is_accepted(stated):
+    assert moe_config({"model_type": "mixtral"} | stated) == moe_config({"model_type": "mixtral"})

@@ -12,5 +12,5 @@ from support import checkpoints
 @pytest.mark.parametrize("name", ["npu", "npu:1"])
 def test_the_error_names_the_cause_and_the_mend(tmp_path, name):
     checkpoints.save(tmp_path)
-    with pytest.raises(RuntimeError, match=rf"device='{name}' needs an NPU and torch_npu.*pypto-moe\[npu\]"):
+    with pytest.raises(RuntimeError, match=rf"device='{name}' needs an NPU and torch_npu.*Install torch_npu and CANN"):
         MoELayer.from_checkpoint(tmp_path, 1, device=name)

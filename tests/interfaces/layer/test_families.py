@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from pypto_moe import MoELayer
-from pypto_moe.interfaces.layer.config import OTHER_NAMES, moe_config
+from pypto_moe.interfaces.layer.config import OTHER_NAMES, family_of, moe_config
 from pypto_moe.interfaces.layer.families import FAMILIES, PLAIN
 from pypto_moe.tools.common.presets import find_model
 from pypto_moe.tools.workloads.accuracy import row_error
@@ -47,7 +47,9 @@ def test_a_field_counts_if_the_model_reads_it(tmp_path, family):
     unusual = UNUSUAL | {"norm_topk_prob": not usual.renormalize}
     unusual |= {"scoring_func": "softmax"} if usual.scoring == "sigmoid" else {}
     for name, value in unusual.items():
-        fields[next((other for other in OTHER_NAMES.get(name, ()) if other in fields), name)] = value
+        spelling = next((other for other in OTHER_NAMES.get(name, ()) if other in fields), name)
+        if name in family_of(document).defaults:
+            fields[spelling] = value
     (tmp_path / "config.json").write_text(json.dumps(document))
     edited = type(model)(transformers.AutoConfig.from_pretrained(tmp_path)).eval().requires_grad_(False)
     edited.set_experts_implementation("eager")
@@ -55,10 +57,28 @@ def test_a_field_counts_if_the_model_reads_it(tmp_path, family):
     assert error_of_source(tmp_path, families.moe_block(edited)) < 1e-5
 
 
-def test_an_ignored_field_is_logged_once(caplog):
-    for _ in range(2):
-        assert moe_config({"model_type": "deepseek_v32", "scoring_func": "sqrtsoftplus"}).scoring == "sigmoid"
-    assert ["scoring_func = 'sqrtsoftplus'" in record.message for record in caplog.records] == [True]
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_field_is_dropped(family):
+    """Each either reaches the config, or is refused by name."""
+    bare = {"model_type": family, "num_experts_per_tok": 2}
+    usual = moe_config(bare)
+    for stated, meant in [
+        ({"scoring_func": "sqrtsoftplus"}, {"scoring": "sqrtsoftplus"}),
+        ({"norm_topk_prob": not usual.renormalize}, {"renormalize": not usual.renormalize}),
+        ({"route_norm": not usual.renormalize}, {"renormalize": not usual.renormalize}),
+        ({"use_routing_bias": not usual.has_bias}, {"has_bias": not usual.has_bias}),
+        ({"topk_method": "noaux_tc", "n_group": 2, "topk_group": 1}, {"groups": 2, "has_bias": True}),
+        ({"routed_scaling_factor": 3.25}, {"factor": 3.25}),
+        ({"swiglu_limit": 2.5}, {"swiglu_limit": 2.5}),
+        ({"swiglu_alpha": 1.25}, {"swiglu_alpha": 1.25}),
+        ({"shared_expert_intermediate_size": 96}, {"shared_width": 96}),
+    ]:
+        try:
+            config = moe_config(bare | stated)
+        except ValueError as error:
+            assert any(f"{name} = " in str(error) for name in stated)
+        else:
+            assert {name: getattr(config, name) for name in meant} == meant
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -76,7 +96,7 @@ def test_every_default_is_that_of_the_config_class(family):
 
 
 def test_deepseek_v4_as_published(tmp_path):
-    """It has no `model.` prefix, an int32 table, and a count of hash layers."""
+    """It has no `model.` prefix, an int32 table with an unread bias beside it, and a count of hash layers."""
     model = families.small_model("deepseek_v4")
     model.save_pretrained(tmp_path)
 
@@ -84,6 +104,7 @@ def test_deepseek_v4_as_published(tmp_path):
         for name in list(tensors):
             tensor = tensors.pop(name)
             tensors[name.removeprefix("model.")] = tensor.int() if name.endswith("tid2eid") else tensor
+        tensors["layers.0.ffn.gate.bias"] = torch.ones(families.EXPERTS)
 
     edit_tensors(tmp_path, publish)
     edit_json(tmp_path / "config.json", mlp_layer_types=None, num_hash_layers=1, topk_method="noaux_tc")

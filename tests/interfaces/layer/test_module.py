@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import pytest
+import safetensors.torch as safetensors
 import torch
 
 from pypto_moe import MoELayer, quantize_per_channel
@@ -137,38 +138,52 @@ def test_casting_the_model_narrows_nothing():
     assert {tensor.device.type for tensor in layer.to("meta").buffers()} == {"meta"}
 
 
-def test_the_state_dict_keeps_format_1():
+def test_the_state_dict_keeps_format_2():
     state = MoELayer.from_transformers(last_block()).state_dict()
     shapes = {"w13": [192, 256], "w13_scale": [256], "w2": [128, 192], "w2_scale": [192]}
     expected = {f"shared_{name}": shape for name, shape in shapes.items()} | {"gate_weight": [16, 192], "bias": [16]}
-    expected |= {name: [16, *shape] for name, shape in shapes.items()}
+    expected |= {name: [16, *shape] for name, shape in shapes.items()} | {"share": [3]}
     assert {name: list(tensor.shape) for name, tensor in state.items()} == expected
-    assert state._metadata[""]["version"] == 1
+    assert state._metadata[""]["version"] == 2 and state["share"].tolist() == [0, 1, 0]
 
 
-def test_a_16_bit_shared_expert_is_stored_as_a_stack_of_one():
-    saved, loaded = (MoELayer.from_transformers(last_block(), None) for _ in range(2))
-    loaded.shared_w2.zero_()
-    state = saved.state_dict()
-    loaded.load_state_dict(state)
-    assert state["shared_w2"].shape == (1, 128, 192)
-    assert_identical(loaded.shared_w2, saved.shared_w2)
+@pytest.mark.parametrize("keep", [dict, copy.copy, lambda state: safetensors.load(safetensors.save(state))])
+@pytest.mark.parametrize("other", [Shard(1, 2), Shard(0, 2, "expert"), Shard()], ids=str)
+def test_the_state_of_another_share_is_refused(keep, other):
+    source = TransformersBlock(last_block())
+    saved, same, loading = (MoELayer(source, None, shard) for shard in (Shard(0, 2), Shard(0, 2), other))
+    state, before = keep(saved.state_dict()), loading.w2.clone()
+    with pytest.raises(
+        ValueError, match=r"holds rank 0 of 2 under tensor .* this layer is (rank 1|.*expert|the whole)"
+    ):
+        loading.load_state_dict(state, strict=False)
+    assert_identical(loading.w2, before)
+    same.shared_w2.zero_()
+    same.load_state_dict(state)
+    assert_identical(same.shared_w2, saved.shared_w2)
+
+
+def test_one_rank_holds_the_whole_layer_under_either_parallelism():
+    saved, loading = (MoELayer.from_transformers(last_block(), parallel=kind) for kind in ("tensor", "expert"))
+    assert loading.load_state_dict(saved.state_dict()) == ([], [])
 
 
 def test_a_stored_int8_shared_expert_loads_into_a_16_bit_one():
     block = last_block()
     layer = MoELayer(WithSharedExpertKept(block), "w8a8", Shard())
     layer.shared_w2.zero_()
-    layer.load_state_dict(MoELayer.from_transformers(block).state_dict())
+    state = MoELayer.from_transformers(block).state_dict()
+    del state["share"]  # as in version 1
+    layer.load_state_dict(state)
     assert row_error(layer.shared_w2, block.shared_experts.down_proj.weight.T) < 0.02
 
 
 def test_a_later_format_is_refused_before_anything_is_loaded():
     model = torch.nn.ModuleDict({"mlp": MoELayer.from_transformers(last_block())})
     state = copy.deepcopy(model.state_dict())
-    state._metadata["mlp"]["version"] = 2
+    state._metadata["mlp"]["version"] = 3
     state["mlp.w2"].zero_()
-    with pytest.raises(ValueError, match="state dict of mlp has format version 2"):
+    with pytest.raises(ValueError, match="state dict of mlp has format version 3"):
         model.load_state_dict(state, strict=False)
     assert model["mlp"].w2.any()
 

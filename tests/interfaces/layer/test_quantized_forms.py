@@ -110,3 +110,12 @@ def test_only_packed_weights_need_the_extra(tmp_path, monkeypatch):
     assert MoELayer.from_checkpoint(tmp_path / "int8", 1).w2.dtype == torch.int8
     with pytest.raises(ImportError, match=r"pypto-moe\[compressed-tensors\]"):
         MoELayer.from_checkpoint(tmp_path / "int4 in groups", 1)
+
+
+def test_fp4_experts_whose_config_does_not_say_so(tmp_path):
+    block = quantized.save(tmp_path, FORMS["fp4 of DeepSeek-V4"])
+    edit_json(tmp_path / "config.json", quantization_config=quantized.BLOCKS)
+    assert error_of_source(tmp_path, block) < 1e-5
+    edit_json(tmp_path / "config.json", expert_dtype="fp8")
+    with pytest.raises(ValueError, match="expert_dtype is fp8"):
+        MoELayer.from_checkpoint(tmp_path, 1)
