@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from pypto_moe.interfaces import overlap
+from pypto_moe.interfaces import gradients, overlap
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -27,13 +27,14 @@ def unflatten(kind: Callable[..., Any], text: str) -> Any:
     return kind(**json.loads(text))
 
 
-def operator(*outputs: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def operator(*outputs: str) -> Callable[[Callable[..., None]], Callable[..., list[Any]]]:
     """Register `_name` as `torch.ops.pypto_moe.name`, which writes the named arguments and returns nothing.
 
     The operator takes one more argument, last: whether an output is the caller's, and so could overlap another tensor.
+    The function that takes the place of `_name` calls it, and returns those outputs.
     """
 
-    def register(function: Callable[..., None]) -> Callable[..., None]:
+    def register(function: Callable[..., None]) -> Callable[..., list[Any]]:
         name, parameters = function.__name__.removeprefix("_"), tuple(inspect.signature(function).parameters)
 
         def run(*arguments: Any) -> None:
@@ -50,9 +51,19 @@ def operator(*outputs: str) -> Callable[[Callable[..., None]], Callable[..., Non
             name + schema.replace(") -> ()", ", bool has_given_output) -> ()"), tags=(torch.Tag.pt2_compliant_tag,)
         )
         _library.impl(name, run, "CompositeExplicitAutograd")
-        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # inference only
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"pypto_moe::{name}", trace, lib=_library)
-        return getattr(torch.ops.pypto_moe, name).default
+        registered, places = getattr(torch.ops.pypto_moe, name).default, list(map(parameters.index, outputs))
+
+        def call(*arguments: Any) -> list[Any]:
+            registered(*arguments)
+            results = [arguments[place] for place in places]
+            if not torch.is_grad_enabled():
+                return results
+            tracked = [x for at, x in enumerate(arguments) if getattr(x, "requires_grad", False) and at not in places]
+            return [gradients.tied(result, name, tracked) for result in results] if tracked else results
+
+        return call
 
     return register
 

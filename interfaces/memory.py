@@ -68,9 +68,20 @@ def stored_weight(name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, bool]:
     return weight(name, tensor.mT if is_transposed else tensor), is_transposed
 
 
+def reinterpreted(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A contiguous tensor's bytes as another type.
+
+    `view` alone refuses one whose axis of size 1 has an odd stride, which torch counts as contiguous.
+    """
+    if tensor.dtype == dtype:
+        return tensor
+    width = tensor.shape[-1] * tensor.itemsize // dtype.itemsize
+    return tensor.as_strided((tensor.numel(),), (1,)).view(dtype).view(*tensor.shape[:-1], width)
+
+
 def words(tensor: torch.Tensor) -> torch.Tensor:
     """A contiguous integer matrix as int32, an int64 as two words with the low one first. PyPTO indexes with int32."""
-    return tensor.view(torch.int32)
+    return reinterpreted(tensor, torch.int32)
 
 
 def window(name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, int]:

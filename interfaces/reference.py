@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypto_moe.interfaces.ops.moe_fusion import layer_weights
 from pypto_moe.kernels.specs import GROUP_SCORES, Activation, require_member
 
 
@@ -187,10 +186,20 @@ def moe_fusion_pto(
     num_expert_group: int | None = None,
     e_score_correction_bias: Tensor | None = None,
     **keywords: Any,
-) -> tuple[Tensor, Tensor, Tensor]:
-    gate_weight, ffn = layer_weights(gate_layer, share_layer)
+) -> tuple[Tensor, Tensor, Any]:
+    ffn: list[Any] = [None] * 4
+    if share_layer is not None:
+        up, down = share_layer.gate_up_proj, share_layer.down_proj
+        if up.weight.dtype == torch.int8:
+            ffn = [up.weight, up.weight_scale.flatten(), down.weight, down.weight_scale.flatten()]
+        elif up.weight.shape[1] == down.weight.shape[0] == hidden_states.shape[1]:  # as torch.nn.Linear has them
+            ffn = [up.weight.T, None, down.weight.T, None]
+        else:
+            ffn = [up.weight, None, down.weight, None]
+        if getattr(share_layer, "expert_gate", None) is not None:
+            keywords.setdefault("shared_gate_weight", share_layer.expert_gate.weight)
     routing = top_k, renormalize, topk_group, num_expert_group, e_score_correction_bias
-    return moe_fusion(gate_weight, hidden_states, *routing, *ffn, **keywords)
+    return moe_fusion(gate_layer.weight, hidden_states, *routing, *ffn, **keywords)
 
 
 def fused_experts_with(quantize_fp8: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Callable[..., Tensor]:

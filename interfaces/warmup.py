@@ -1,5 +1,6 @@
 """Compiling ahead of graph capture."""
 
+import inspect
 from collections.abc import Callable, Iterable
 
 import torch
@@ -9,8 +10,13 @@ from pypto_moe.interfaces.runtime import reservations, schedules
 from pypto_moe.kernels.tiling.problem import BUCKETS, EXPERT_BUCKETS, MAX_TOKENS
 
 
+def _takes_input_ids(layer: Callable[..., object]) -> bool:
+    original = getattr(layer, "_orig_mod", layer)  # of a compiled module
+    return "input_ids" in inspect.signature(getattr(original, "forward", original)).parameters
+
+
 def warmup(
-    layer: Callable[[torch.Tensor], object],
+    layer: Callable[..., object],
     example: torch.Tensor,
     *,
     max_tokens: int = MAX_TOKENS,
@@ -19,6 +25,7 @@ def warmup(
     """Compile every kernel variant that `layer` uses for up to `max_tokens` tokens.
 
     `layer` is called with zeros of the width, dtype and device of `example`, once for each range of token counts.
+    If it has a parameter `input_ids`, that gets zeros too.
     Name the sizes that you will capture in `tokens`: they get a schedule that is built once and kept on the device.
     """
     checks.token_matrix("example", example, checks.FLOAT, "H", checks.MAX_WIDTH)
@@ -28,14 +35,17 @@ def warmup(
     tops = sorted({min(top, max_tokens) for top in (*BUCKETS[:-1], *EXPERT_BUCKETS)}, reverse=True)
 
     def call(count: int) -> None:
-        layer(example.new_zeros(count, example.shape[1]))
+        ids = {"input_ids": example.new_zeros(count, dtype=torch.int64)} if _takes_input_ids(layer) else {}
+        layer(example.new_zeros(count, example.shape[1]), **ids)
 
     with torch.no_grad():
-        with schedules.keeping(False):
+        # These sizes only stand for their ranges. torch.compile might make a graph for each, and soon reach its limit.
+        with schedules.keeping(False), torch.compiler.set_stance("force_eager"):
             with reservations.expecting(max([max_tokens, *captured]) / tops[0]):
                 call(tops[0])
             for count in tops[1:]:
                 call(count)
-        with schedules.keeping():
+        graphs = torch._dynamo.config.recompile_limit + len(captured)
+        with schedules.keeping(), torch._dynamo.config.patch(recompile_limit=graphs):
             for count in sorted(captured):  # the smallest gain most, should there be too many to keep
                 call(count)

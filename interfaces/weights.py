@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from pypto_moe.interfaces import checks
+from pypto_moe.interfaces.memory import reinterpreted
 from pypto_moe.interfaces.runtime import npu, over_reads
 from pypto_moe.interfaces.runtime.layout import fits_nz
 
@@ -63,7 +64,7 @@ def pack_int4(weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         )
     if weight.min() < -8 or weight.max() > 7:
         raise ValueError(f"weight must hold values from -8 to 7, got {weight.min().item()} to {weight.max().item()}")
-    packed = ((weight[..., 0::2] & 15) | (weight[..., 1::2] << 4)).contiguous().view(torch.int32)
+    packed = reinterpreted(((weight[..., 0::2] & 15) | (weight[..., 1::2] << 4)).contiguous(), torch.int32)
     column_sums = weight.unflatten(1, (scale.shape[1], -1)).sum(2, dtype=torch.int32)
     return packed, scale.contiguous().view(torch.int32).long() & 0xFFFFFFFF, 8 * (column_sums * scale).sum(1)
 
@@ -87,7 +88,7 @@ def repack_int4(w: Tensor, scale: Tensor, bias: Tensor | None = None) -> tuple[T
     repacked = over_reads.roomy_weight(w.new_empty(experts, depth, width // 2, dtype=torch.int8), groups)
     column_sums = w.new_empty(scales.shape)
     for index, matrix in enumerate(w):  # one unpacked copy at a time
-        pairs = matrix.contiguous().view(torch.int8)
+        pairs = reinterpreted(matrix.contiguous(), torch.int8)
         values = torch.stack([((pairs & 15) ^ 8) - 8, pairs >> 4], -1).flatten(1)
         low, high = values.chunk(2, 1)
         repacked[index] = 16 * high + (low + 8)

@@ -63,5 +63,4 @@ def ffn_shared_expert_quant(
     weights = w13, w13_scale, w2, w2_scale, shared_gate_weight
     shape, activation = _check_inputs(hidden_states, swiglu_limit, swiglu_alpha, swiglu_beta, *weights)
     result = checks.output("ffn_res", ffn_res, hidden_states.dtype, shape, hidden_states.device)
-    _ffn_shared_expert_quant(hidden_states, *weights, result, activation, ffn_res is not None)
-    return result
+    return _ffn_shared_expert_quant(hidden_states, *weights, result, activation, ffn_res is not None)[0]

@@ -264,9 +264,8 @@ def fused_experts(
         swiglu_beta,
     )
     out = hidden_states.new_empty(*hidden_states.shape)
-    _fused_experts(
+    return _fused_experts(
         hidden_states,
         *(w13, w13_scale, w13_smooth_scale, w2, w2_scale, w2_smooth_scale),
         *(topk_weights, topk_ids, expert_map, expert_mask, out, *options, False),
-    )
-    return out
+    )[0]

@@ -31,5 +31,4 @@ def gate(hidden_states: Tensor, gate_weight: Tensor, router_logits_out: Tensor |
     device = hidden_states.device
     num_experts = router.check_gate_weight(gate_weight, hidden, device)
     logits = checks.output("router_logits_out", router_logits_out, torch.float32, (num_tokens, num_experts), device)
-    _gate(hidden_states, gate_weight, logits, router_logits_out is not None)
-    return logits
+    return _gate(hidden_states, gate_weight, logits, router_logits_out is not None)[0]

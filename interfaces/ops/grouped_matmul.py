@@ -93,7 +93,7 @@ def _grouped_matmul_finalize_routing(
     channel_scale = memory.optional("scale", scale)
     tensors = {
         "x": memory.activation("x", x),
-        "w": memory.dense("w", w).view(torch.int8) if int4 else memory.weight("w", w),
+        "w": memory.reinterpreted(memory.dense("w", w), torch.int8) if int4 else memory.weight("w", w),
         "scale": channel_scale.flatten(0, 1).view(torch.float32) if int4 and channel_scale is not None else scale,
         "bias": memory.optional("bias", bias),
         "offset": None if offset is None else memory.dense("offset", offset).flatten(0, 1),
@@ -172,7 +172,8 @@ def _check_inputs(
         if vector is not None:
             checks.tensor(name, vector, dtypes, (num_rows,), device)
 
-    out_rows = checks.count("output_bs", output_bs, MAX_TOKENS) or num_rows
+    out_rows = checks.count("output_bs", output_bs, MAX_TOKENS)
+    out_rows = out_rows if checks.holds((out_rows > 0) | (num_rows == 0)) else num_rows
     shared_offset = checks.count("shared_input_offset", shared_input_offset, out_rows)
     shared_weight = checks.real("shared_input_weight", shared_input_weight)
     if shared_input is not None:
@@ -206,5 +207,4 @@ def grouped_matmul_finalize_routing(
     tensors = x, w, group_list, scale, bias, offset, pertoken_scale, shared_input, logit, row_index
     out_shape, options = _check_inputs(*tensors, shared_input_weight, shared_input_offset, output_bs, group_list_type)
     out = x.new_empty(*out_shape, dtype=torch.float32)
-    _grouped_matmul_finalize_routing(*tensors, out, *options, False)
-    return out
+    return _grouped_matmul_finalize_routing(*tensors, out, *options, False)[0]

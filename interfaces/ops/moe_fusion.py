@@ -138,7 +138,7 @@ def moe_fusion(
     if router_logits_out is not None:
         checks.output("router_logits_out", router_logits_out, torch.float32, (num_tokens, gate_weight.shape[0]), device)
     has_given_output = not (topk_weights is topk_ids is ffn_res is router_logits_out is None)
-    _moe_fusion(*inputs, weights, ids, result, router_logits_out, *specs, has_given_output)
+    weights, ids, result, _ = _moe_fusion(*inputs, weights, ids, result, router_logits_out, *specs, has_given_output)
     return weights, ids, result
 
 
@@ -161,34 +161,5 @@ def logits_and_shared(
     num_tokens, hidden, _, specs = _check_inputs(*inputs, swiglu_limit, swiglu_alpha, swiglu_beta, *NO_ROUTING)
     logits = hidden_states.new_empty(num_tokens, gate_weight.shape[0], dtype=torch.float32)
     result = None if w2 is None else hidden_states.new_empty(num_tokens, hidden)
-    _moe_fusion(*inputs, None, None, result, logits, *specs, False)
+    _, _, result, logits = _moe_fusion(*inputs, None, None, result, logits, *specs, False)
     return logits, result
-
-
-def moe_fusion_pto(
-    gate_layer: Any,
-    hidden_states: Tensor,
-    share_layer: Any,
-    top_k: int,
-    renormalize: bool,
-    topk_group: int | None = None,
-    num_expert_group: int | None = None,
-    e_score_correction_bias: Tensor | None = None,
-    **keywords: Any,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`moe_fusion` with the weights of vLLM's gate and shared-expert modules."""
-    gate_weight, shared = layer_weights(gate_layer, share_layer)
-    routing = top_k, renormalize, topk_group, num_expert_group, e_score_correction_bias
-    return moe_fusion(gate_weight, hidden_states, *routing, *shared, **keywords)
-
-
-def layer_weights(gate_layer: Any, share_layer: Any) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor, Tensor]]:
-    """The gate weight, and w13, its scale, w2 and its scale."""
-    if not hasattr(gate_layer, "weight"):
-        raise TypeError(f"gate_layer must have a weight, got a {type(gate_layer).__name__} without one")
-    for name in ("gate_up_proj", "down_proj"):
-        for part in ("weight", "weight_scale"):
-            if not hasattr(getattr(share_layer, name, None), part):
-                raise TypeError(f"share_layer must have {name}.{part}, got a {type(share_layer).__name__} without it")
-    up, down = share_layer.gate_up_proj, share_layer.down_proj
-    return gate_layer.weight, (up.weight, up.weight_scale.flatten(), down.weight, down.weight_scale.flatten())

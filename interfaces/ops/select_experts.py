@@ -74,5 +74,5 @@ def select_experts(
     inputs = router_logits, e_score_correction_bias, tid2eid, input_ids
     shape, routing = _check_inputs(*inputs, *options)
     weights, ids = router.outputs(topk_weights, topk_ids, shape, router_logits.device)
-    _select_experts(*inputs, weights, ids, routing, not (topk_weights is topk_ids is None))
+    weights, ids = _select_experts(*inputs, weights, ids, routing, not (topk_weights is topk_ids is None))
     return weights, ids

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
         grouped_matmul_finalize_routing as grouped_matmul_finalize_routing,
     )
     from pypto_moe.interfaces.ops.moe_fusion import moe_fusion as moe_fusion
-    from pypto_moe.interfaces.ops.moe_fusion import moe_fusion_pto as moe_fusion_pto
+    from pypto_moe.interfaces.ops.moe_fusion_pto import moe_fusion_pto as moe_fusion_pto
     from pypto_moe.interfaces.ops.select_experts import select_experts as select_experts
     from pypto_moe.interfaces.runtime.launch import KernelError as KernelError
     from pypto_moe.interfaces.warmup import warmup as warmup
@@ -33,7 +33,7 @@ _HOMES = {
     "gate": "ops.gate",
     "grouped_matmul_finalize_routing": "ops.grouped_matmul",
     "moe_fusion": "ops.moe_fusion",
-    "moe_fusion_pto": "ops.moe_fusion",
+    "moe_fusion_pto": "ops.moe_fusion_pto",
     "pack_int4": "weights",
     "repack_int4": "weights",
     "quantize_per_channel": "weights",

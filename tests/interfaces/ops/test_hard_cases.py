@@ -1,5 +1,6 @@
 """Inputs that have broken other MoE kernels, with the right values."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -156,3 +157,38 @@ def test_moe_fusion_pto_reads_the_layers(device):
     assert torch.equal(result[1], pypto_moe.reference.moe_fusion_pto(*call)[1])
     with pytest.raises(TypeError, match=r"share_layer must have gate_up_proj\.weight"):
         pypto_moe.moe_fusion_pto(gate_layer, a["hidden_states"], gate_layer, 4, True)
+
+
+@pytest.mark.parametrize("form", ["out by in", "in by out", "no shared expert"])
+def test_moe_fusion_pto_takes_what_moe_fusion_takes(device, form):
+    workload = MoeFusion(replace(SMALL, gated_shared=True), 5, quant="none", transposed=form == "out by in")
+    a = workload.to_device(workload.arguments(), device, nz=False)
+    up, down = (SimpleNamespace(weight=a[name].T if workload.transposed else a[name]) for name in ("w13", "w2"))
+    layer = SimpleNamespace(
+        gate_up_proj=up, down_proj=down, expert_gate=SimpleNamespace(weight=a["shared_gate_weight"])
+    )
+    if form == "no shared expert":
+        layer, a = None, a | dict.fromkeys(("w13", "w2", "shared_gate_weight"))
+    call = SimpleNamespace(weight=a["gate_weight"]), a["hidden_states"], layer, 4, True, 2, 4, a["e_score_bias"]
+    assert_identical(pypto_moe.moe_fusion_pto(*call, routed_scaling_factor=2.5), workload.call(a))
+    assert_identical(pypto_moe.reference.moe_fusion_pto(*call)[2], pypto_moe.reference.moe_fusion(**a)[2])
+
+
+@pytest.mark.parametrize("biased", ["gate_layer", "gate_up_proj", "down_proj", "expert_gate"])
+def test_moe_fusion_pto_refuses_a_bias(biased):
+    sizes = {"gate_layer": (8, 4), "gate_up_proj": (8, 6), "down_proj": (3, 8), "expert_gate": (8, 1)}
+    layers = SimpleNamespace(**{name: torch.nn.Linear(*size, bias=name == biased) for name, size in sizes.items()})
+    with pytest.raises(ValueError, match=rf"{biased}\.bias must be None"):
+        pypto_moe.moe_fusion_pto(layers.gate_layer, torch.ones(1, 8).half(), layers, 2, True)
+
+
+def test_an_axis_of_size_1_may_have_any_stride(device):
+    table = torch.arange(7, device=device)[None].T
+    ids = torch.tensor([[5, 0, 0]], device=device)[:, 0]
+    assert (
+        pypto_moe.select_experts(torch.ones(1, 8, device=device), 1, True, tid2eid=table, input_ids=ids)[1].item() == 5
+    )
+    x, w = (torch.ones(shape, dtype=torch.int8, device=device) for shape in ((1, 32), (1, 32, 32)))
+    one = torch.ones(1, 3, dtype=torch.int64, device=device)[:, 0]
+    out = pypto_moe.grouped_matmul_finalize_routing(x, w, one, row_index=one, output_bs=2)
+    assert out.tolist() == [[0] * 32, [32] * 32]

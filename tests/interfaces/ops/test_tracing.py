@@ -14,6 +14,8 @@ from pypto_moe.tools.workloads import WORKLOADS, MoeFusion
 from support.cases import DECODE, SMALL, assert_identical, poisoned_outputs
 
 EVERY_OP = pytest.mark.parametrize("kind", WORKLOADS.values())
+PER_TOKEN = {"hidden_states", "router_logits", "topk_weights", "topk_ids"}
+PER_TOKEN |= {"x", "pertoken_scale", "logit", "row_index", "shared_input"}
 
 
 @pytest.fixture(autouse=True)
@@ -102,10 +104,14 @@ def test_opcheck(device, kind):
     assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}
 
 
-def test_parameters_that_require_grad_and_inference_mode(device):
-    workload, arguments = prepared(MoeFusion, 5, device)
-    expected = workload.call(arguments)
-    arguments["gate_weight"].requires_grad_()
-    assert not any(tensor.requires_grad for tensor in workload.call(arguments))
-    with torch.inference_mode():
-        assert_identical(workload.call(arguments), expected)
+@EVERY_OP
+def test_a_size_that_is_not_known_while_tracing(device, kind):
+    op, backend = getattr(pypto_moe, kind.op), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda arguments: op(**arguments), backend=backend, fullgraph=True)
+    for tokens in (7, 1):
+        workload, arguments = prepared(kind, tokens, device)
+        arguments |= {"output_bs": 9} if "output_bs" in arguments else {}
+        for name in PER_TOKEN & arguments.keys():
+            torch._dynamo.decorators.mark_unbacked(arguments[name], 0)
+        assert_identical(compiled(arguments), workload.call(arguments))
+    assert backend.frame_count == 1
