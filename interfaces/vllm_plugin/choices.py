@@ -3,8 +3,7 @@
 import bisect
 from collections.abc import Collection
 
-from pypto_moe.interfaces.vllm_plugin.takeover import STOCK
-
+STOCK = "stock"
 EAGER, REPLAY = "eager", "replay"
 MARGIN = 0.01  # of the stock layer's time. A smaller gain may be noise
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,6 +28,7 @@ def stamp(config: Any, kind: str, sizes: dict[str, list[int]]) -> dict[str, Any]
     """Of this rank."""
     return {
         "versions": environment.versions() | {name: environment.installed(name) for name in ("vllm", "vllm-ascend")},
+        "sources": environment.sources(),
         "soc": npu.backend().npu.get_soc_version(),
         "tilings": digest([list(table.values()) for _, table in tilings.tables()]),
         "variables": {name: value for name, value in os.environ.items() if name.startswith(VARIABLES)},
@@ -43,6 +45,12 @@ def path_for(digests: Sequence[str]) -> Path:
     return files.cache_path() / "vllm-timings" / f"{digest(digests)}.json"
 
 
+def _time(stored: Any) -> float:
+    if isinstance(stored, bool) or not 0 < stored < math.inf:
+        raise ValueError(f"{stored} is no time")
+    return float(stored)
+
+
 def load(path: Path, sizes: dict[str, list[int]], ways: Sequence[str]) -> Timings | None:
     """None unless the file holds all of these timings, in our format."""
     try:
@@ -50,7 +58,7 @@ def load(path: Path, sizes: dict[str, list[int]], ways: Sequence[str]) -> Timing
         if record["format"] != FORMAT:
             return None
         stored = record["timings"]
-        return {how: {n: {way: float(stored[how][str(n)][way]) for way in ways} for n in sizes[how]} for how in sizes}
+        return {how: {n: {way: _time(stored[how][str(n)][way]) for way in ways} for n in sizes[how]} for how in sizes}
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

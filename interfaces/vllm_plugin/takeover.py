@@ -14,12 +14,12 @@ from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
 
 import pypto_moe
+from pypto_moe.interfaces.vllm_plugin.choices import STOCK
 from pypto_moe.interfaces.vllm_plugin.layer import Layer, Steps, swapped
 from pypto_moe.interfaces.vllm_plugin.layout import Layout
 from pypto_moe.interfaces.vllm_plugin.plan import Plan
 from pypto_moe.interfaces.vllm_plugin.probing import random_tokens
 
-STOCK = "stock"
 UNROUNDED = "unrounded"  # the stock ops on fp32 logits, for the self-check alone
 
 

@@ -1,12 +1,12 @@
 """The steps that the plugin adds to a worker: after its load, before it sizes the KV cache, and before it captures."""
 
-from importlib import metadata
 from types import ModuleType
 from typing import Any
 
 from vllm import envs
 from vllm.distributed import get_ep_group, get_tp_group
 
+from pypto_moe.interfaces.runtime import environment
 from pypto_moe.interfaces.vllm_plugin import peers, switches
 from pypto_moe.interfaces.vllm_plugin.deployment import Deployment
 from pypto_moe.interfaces.vllm_plugin.log import logger
@@ -52,7 +52,7 @@ def _add_checks(worker: Any, startup: Startup) -> None:
 
 def attach(worker: Any, release: ModuleType, wanted: tuple[str, ...], measures: bool) -> None:
     stock_load = worker.load_model
-    key = " ".join([metadata.version("pypto-moe"), *wanted])
+    key = " ".join([environment.sources(), *wanted])
 
     def load_model(*args: Any, **kwargs: Any) -> None:
         # Before the load, when the ranks have just formed their groups and none is far behind.

@@ -64,21 +64,22 @@ def run_fusion(model: str | None, tp: int | None, tokens: int, gate_dtype: str, 
     npu, chip = options.target(None, device)
     on_host = subject.arguments(seed)
     arguments = subject.to_device(on_host, npu or "cpu")
-    sizes = f"H={shape.hidden}, E={shape.experts}, K={shape.top_k}, I={len(on_host['w2'])}"
+    shared = "no shared expert" if on_host["w2"] is None else f"I={len(on_host['w2'])}"
+    sizes = f"H={shape.hidden}, E={shape.experts}, K={shape.top_k}, {shared}"
     out.print(f"moe_fusion  {model} {subject.parallelism} ({sizes}), {tokens} tokens")
 
     started = time.perf_counter()
-    weights, ids, _ = result = [tensor.cpu() for tensor in subject.call(arguments)]
+    result = subject.call(arguments)
+    weights, ids = (tensor.cpu() for tensor in result[:2])
     out.print(f"ran on      {_place(npu, chip)}; the first call took {time.perf_counter() - started:.1f} s")
     for token in range(min(tokens, SHOWN_TOKENS)):
         chosen = "  ".join(f"{i:3d}:{w:.2f}" for i, w in zip(ids[token].tolist(), weights[token].tolist(), strict=True))
         out.print(f"{'' if token else 'experts':12}token {token}  {chosen}", soft_wrap=True)
 
     errors = subject.check(on_host, result)
-    out.print(
-        f"error       {errors['ids'].value:.0f} rows with wrong ids; worst row: "
-        f"weights {errors['weights'].value:.1e}, FFN {errors['ffn'].value:.1e}"
-    )
+    parts = {"weights": "weights", "ffn": "FFN"}
+    worst = ", ".join(f"{label} {errors[name].value:.1e}" for name, label in parts.items() if name in errors)
+    out.print(f"error       {errors['ids'].value:.0f} rows with wrong ids; worst row: {worst}")
     _require_match(errors)
     if npu:
         out.print(f"time        {replay_us(lambda: subject.call(arguments)):.1f} us, measured under graph replay")

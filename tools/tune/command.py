@@ -67,4 +67,4 @@ def tune(
     require_writable(path)
     if not tune_all(jobs, npu, chip, trials, budget, path):
         raise typer.Exit(1)
-    out.print(f"Wrote {path}", soft_wrap=True)
+    out.print(f"The tilings are in {path}", soft_wrap=True)

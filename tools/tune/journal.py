@@ -22,13 +22,14 @@ class Journal:
 
     def __init__(self, chip: Chip, problem: Problem, source: str, case: str) -> None:
         code = [path.read_bytes() for path in sorted(Path(kernels.__path__[0]).rglob("*.py"))]
-        name = toolchain.digest(FORMAT, chip, problem, source, case, toolchain.pypto_version(), code)
+        name = toolchain.digest(FORMAT, chip, problem, source, case, toolchain.pypto_build(), code)
         self.path = cache_path() / "tuning" / f"{name}.json"
         self.steps: list[Steps] = []  # of each tiling that the search has tried
         self.cycles: dict[str, int | None] = {}  # of each candidate, or None if it failed
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             stored = json.loads(self.path.read_bytes())
-            self.steps, self.cycles = stored["steps"], stored["cycles"]
+            if all(cycles is None or (type(cycles) is int and cycles > 0) for cycles in stored["cycles"].values()):
+                self.steps, self.cycles = stored["steps"], stored["cycles"]
 
     def time(self, candidate: object, measure: Callable[[], int], steps: Steps | None = None) -> int | None:
         """The candidate's cycles, which are measured only once."""

@@ -14,17 +14,28 @@ from pypto_moe.interfaces.runtime.cpu import pool, toolchain
 from pypto_moe.interfaces.runtime.files import cache_dir, probe, write_atomically
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.tiling.problem import Problem
-from pypto_moe.kernels.tiling.table import Entry, read_table, table_text
+from pypto_moe.kernels.tiling.table import Entry, Table, read_table, table_text
 from pypto_moe.tools.common import options
 from pypto_moe.tools.common.options import out
 from pypto_moe.tools.tune import search
 from pypto_moe.tools.workloads.base import Workload
 
 
+def _read(path: Path) -> Table:
+    return read_table(path) if path.exists() else {}
+
+
+def _is_measured(table: Table, chip: Chip, problem: Problem) -> bool:
+    """Whether the entry that serves this problem was timed on a chip. A modelled one must not replace or hide it."""
+    entry = next(filter(None, (table.get((chip, key)) for key in problem.served_by())), None)
+    return entry is not None and entry.source == search.DeviceJudge.source
+
+
 def _store(path: Path, chip: Chip, problem: Problem, entry: Entry) -> None:
     with FileLock(cache_dir() / "table.lock"):
-        table = read_table(path) if path.exists() else {}
-        write_atomically(path, table_text(table | {(chip, problem): entry}).encode())
+        table = _read(path)
+        if entry.source == search.DeviceJudge.source or not _is_measured(table, chip, problem):
+            write_atomically(path, table_text(table | {(chip, problem): entry}).encode())
     tilings.reload()
 
 
@@ -32,8 +43,12 @@ def tune_all(
     jobs: dict[Problem, Workload], npu: torch.device | None, chip: Chip, trials: int, budget: float, path: Path
 ) -> bool:
     """Whether every problem got a tiling."""
-    if path.exists():
-        read_table(path)
+    table = _read(path)
+    for problem in [problem for problem in jobs if not npu and _is_measured(table, chip, problem)]:
+        out.print(f"{problem}: keeps the tiling that was measured on a chip")
+        jobs = {other: subject for other, subject in jobs.items() if other != problem}
+    if not jobs:
+        return True
     with cache.writing():
         probe(cache_dir())
     if not npu:

@@ -73,10 +73,10 @@ def check_eager(workload: Workload, device: torch.device, nz: bool = True) -> Ac
     return against_golden(workload, on_host, on_device, workload.call(on_device))
 
 
-def check_replay(workload: Workload, device: torch.device) -> Accuracy:
+def check_replay(workload: Workload, device: torch.device, nz: bool = True) -> Accuracy:
     """Capture with one set of inputs, overwrite them in place, and replay."""
     first, second = workload.arguments(seed=0), workload.arguments(seed=1)
-    on_device = workload.to_device(first, device)
+    on_device = workload.to_device(first, device, nz)
     graph, result = capture(lambda: workload.call(on_device))
     changed = {
         name: second[name]

@@ -3,7 +3,8 @@
 import pytest
 
 from pypto_moe.tools.common import options
-from pypto_moe.tools.common.presets import find_model
+from pypto_moe.tools.common.presets import PRESETS, find_model
+from pypto_moe.tools.workloads import WORKLOADS
 
 pytestmark = pytest.mark.any_pypto
 
@@ -35,3 +36,13 @@ def test_sizes_in_any_order(text, weight, rows):
 def test_bad_sizes(text, message):
     with pytest.raises(ValueError, match=message):
         find_model(text)
+
+
+@pytest.mark.any_pypto
+@pytest.mark.parametrize("op", WORKLOADS)
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_op_takes_every_preset(command, preset, op):
+    """`tune --show` builds the workload as `bench` and `verify` do."""
+    ranks = ["--ep", 32] if op == "grouped_matmul_finalize_routing" else []
+    done = command("tune", "--show", "--op", op, "--model", preset, "--tokens", 16, *ranks)
+    assert done.status == 0 and done.out.startswith(op)

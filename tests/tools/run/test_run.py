@@ -1,6 +1,7 @@
 import pytest
 
 from pypto_moe import reference
+from pypto_moe.tools.common.presets import PRESETS
 from support import checkpoints, families, granite, quantized
 
 
@@ -16,6 +17,16 @@ def test_it_says_when_the_emulator_ran(command, small, monkeypatch):
     monkeypatch.setenv("PYPTO_MOE_CPU", "emulator")
     done = command("run", *small)
     assert done.status == 0 and "in the emulator" in done.out and "interpreter" not in done.out
+
+
+@pytest.mark.parametrize("cpu", ["interpreter", pytest.param("emulator", marks=pytest.mark.emulator)])
+@pytest.mark.parametrize(
+    "preset", [name if name == "qwen3-30b-a3b" else pytest.param(name, marks=pytest.mark.sweep) for name in PRESETS]
+)
+def test_every_preset(command, monkeypatch, preset, cpu):
+    monkeypatch.setenv("PYPTO_MOE_CPU", cpu)
+    done = command("run", "--model", preset)
+    assert done.status == 0 and "OK" in done.out and cpu in done.out
 
 
 def test_a_mismatch_fails(command, small, monkeypatch):

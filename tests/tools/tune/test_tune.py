@@ -1,4 +1,12 @@
 import json
+from dataclasses import replace
+
+import pytest
+
+from pypto_moe.kernels.chips import ASCEND_910
+from pypto_moe.kernels.tiling.table import Entry, Scheduling, table_text
+from pypto_moe.tools.common import options
+from pypto_moe.tools.tune import session
 
 
 def test_a_tuned_tiling_is_stamped_and_used(command, small, user_table):
@@ -16,3 +24,15 @@ def test_a_corrupt_table_is_named_and_kept(command, small, user_table):
     done = command("tune", *small)
     assert done.status == 2 and f"Cannot use the tuning table {user_table}" in done.err
     assert user_table.read_text() == '{"format": 1, "entries": ['
+
+
+@pytest.mark.parametrize(("op", "measured_for"), [("select_experts", 16), ("fused_experts", 256)])
+def test_a_tiling_that_was_measured_on_a_chip_stays(command, small, user_table, op, measured_for):
+    """The second entry also serves 16 tokens, so a modelled one for that range would hide it."""
+    launch = options.workload(op, str(small[1]), measured_for, None).launches()[-1]
+    entry = Entry(launch.tiling, 10**9, 0.0, "device", "0.2.1", Scheduling(3, 24))
+    user_table.write_text(before := table_text({(ASCEND_910, launch.problem): entry}))
+    done = command("tune", *small, "--op", op, "--tokens", 16, "--trials", 1)
+    assert done.status == 0 and "measured on a chip" in done.out
+    session._store(user_table, ASCEND_910, launch.problem, replace(entry, source="cost_model"))
+    assert user_table.read_text() == before

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from pypto_moe.interfaces.runtime import npu
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.tools.common.presets import GROUPED_MATMUL, PRESETS, find_model
 from pypto_moe.tools.verify import verification
@@ -52,6 +53,15 @@ def test_replay_sees_changed_inputs(npu_device, kind, dtype):
 def test_routed_experts_on_the_chip(request, workload, tokens):
     chip = device.find(request.config.getoption("--device"))
     assert verification.on_device(replace(workload, tokens=tokens), chip).failures == []
+
+
+@pytest.mark.parametrize("nz", [False, True])
+def test_both_device_checks_use_the_variants_layout(torch_npu, monkeypatch, nz):
+    layouts = []
+    monkeypatch.setattr(npu, "holds", lambda tensor: True)
+    monkeypatch.setattr(npu, "run", lambda launch: layouts.append(npu.storage_format(launch.tensors["w2"])))
+    verification.on_device(MoeFusion(SMALL, 3), torch.device("cpu"), nz)
+    assert layouts == [stand_in.NZ if nz else stand_in.ND] * 2
 
 
 def test_replay_of_the_decode_path_follows_new_routing(npu_device):
