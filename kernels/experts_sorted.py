@@ -138,9 +138,10 @@ def experts_sorted(
     in_blocks = num_tokens - num_tokens % COMBINE_BLOCK
     for start in pypto.loop(0, in_blocks, COMBINE_BLOCK, submit_before_loop=True):
         pypto.set_pass_options(sg_set_scope=1)  # PyPTO would make a task of each gather
+        source = _at_most(most_rows, results)  # once, since the interpreter allocates each such view in full
         for first in range(0, COMBINE_BLOCK, COMBINE_TASK_ROWS):
             tokens = Rows(start + first, COMBINE_TASK_ROWS, COMBINE_TASK_ROWS)
-            _combine(tokens, _at_most(most_rows, results), slot_rows, slot_weights, out)
+            _combine(tokens, source, slot_rows, slot_weights, out)
     for start in pypto.loop(in_blocks, num_tokens):
         pypto.set_pass_options(sg_set_scope=1)
         _combine(Rows(start, 1, 1), _at_most(most_rows, results), slot_rows, slot_weights, out)

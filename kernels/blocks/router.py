@@ -106,6 +106,7 @@ class Router:
             tile_rows(task_rows, terms[0].shape[1])
             logits = total(terms if part is rows else [Rows(first, step, part.valid).load(term) for term in terms])
             if logits_out is not None:
-                part.store(logits, logits_out)
+                # PyPTO loses the row offset when a part of a matmul's result is stored as it is. Adding 0 copies it.
+                part.store(logits if part is rows or len(terms) > 1 else pypto.add(logits, 0.0), logits_out)
             if given(self.topk_ids) is not None:
                 self._route(part, logits, task_rows)

@@ -25,6 +25,9 @@ CASES = {
     "groups of one": SelectExperts(replace(PLAIN, groups=16, kept_groups=4), 7),
     "128 groups of one": SelectExperts(replace(PLAIN, experts=128, groups=128, kept_groups=4), 300),
     "128 groups of two": SelectExperts(replace(PLAIN, experts=256, groups=128, kept_groups=4), 300),
+    "logits in parts, over several blocks": MoeFusion(
+        replace(PLAIN, experts=1024, groups=64, kept_groups=32), 130, gate_dtype=torch.bfloat16, gives_logits=True
+    ),
     "one expert": SelectExperts(replace(PLAIN, experts=1, top_k=1, scoring="softmax"), 7),
     "a table of one column": SelectExperts(replace(PLAIN, top_k=1, hash_vocabulary=37), 7, index_dtype=torch.int32),
     "an FFN of one column": SharedExpert(replace(PLAIN, hidden=1, intermediate=1), 19),

@@ -30,9 +30,13 @@ def _overflow(x):
     return pypto.exp(x)
 
 
-def _square(x, dtype):
+def _product(x, dtype):
     pypto.set_cube_tile_shapes([32, 32], [32, 32], [32, 32])
-    return pypto.cast(pypto.matmul(x, x, dtype, b_trans=True), FP32)
+    return pypto.matmul(x, x, dtype, b_trans=True)
+
+
+def _square(x, dtype):
+    return pypto.cast(_product(x, dtype), FP32)
 
 
 def _through(x, *dtypes):
@@ -58,6 +62,7 @@ BODIES = {
     "tile_alignment": _unaligned,
     "own_cumsum_input": lambda x: pypto.mul(pypto.cumsum(x, 0), x),
     "whole_cumsum": lambda x: pypto.cumsum(pypto.sum(x, -1, True), 0),
+    "stored_offset": lambda x: pypto.view(_product(x, FP32), [8, 32], [0, 0]),
     "in_range": lambda x: pypto.add(pypto.view(x, [8, 64], [0, 8], valid_shape=[8, 64]), 1.0),
 }
 

@@ -191,3 +191,13 @@ def _whole_cumsum(program: Program) -> Iterator[str]:
         *_, rows, columns = 1, *op.inputs[0].shape
         if columns == 1 and op.tile and rows > op.tile[0]:
             yield f"{_at(op)} cuts a single column into tiles"
+
+
+@rule("api/operation/pypto-assemble.md")
+def _stored_offset(program: Program) -> Iterator[str]:
+    """The page does not say so, but the first rows of a matmul's result, stored on their own, lose their offset."""
+    products = {operand.number for op in _named(program.trace.ops, "A_MUL") for operand in op.outputs}
+    parts = {op.outputs[0].number for op in _named(program.trace.ops, "VIEW") if op.inputs[0].number in products}
+    for op in _named(program.trace.ops, "ASSEMBLE"):
+        if op.inputs[0].number in parts:
+            yield f"{_at(op)} stores a part of a matmul's result as it is"

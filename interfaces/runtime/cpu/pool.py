@@ -40,7 +40,7 @@ class Worker:
     """A `worker.py` process and its private folder. It runs one job at a time."""
 
     def __init__(self, chip: Chip) -> None:
-        first = toolchain.libraries_before_pypto()
+        overrides = toolchain.overrides()
         search_path = [str(toolchain.pypto_for_950())] if chip == ASCEND_950 else []
         search_path += [os.path.abspath(entry) for entry in sys.path]
         self.chip = chip
@@ -57,7 +57,7 @@ class Worker:
         environment.pop("ASCEND_HOME_PATH", None)
         with (self.folder / "terminal.log").open("ab") as terminal:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "pypto_moe.interfaces.runtime.cpu.worker", *first],
+                [sys.executable, "-m", "pypto_moe.interfaces.runtime.cpu.worker", overrides],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=terminal,

@@ -21,7 +21,6 @@ from pypto_moe.kernels import releases
 from pypto_moe.kernels.releases import Release
 
 LIBRARY = "libtile_fwk_calculator.so"
-GUARD = Path(__file__).with_name("one_control_thread.cpp")
 
 
 def pypto_version() -> str:
@@ -95,15 +94,17 @@ def interpreter_library() -> Path:
     return cached(f"interpreter-pypto{pypto_version()}-torch{torch.__version__}-{tag}", _build_library) / LIBRARY
 
 
-def _build_guard(folder: Path) -> None:
-    _compile([*compiler(), "-shared", "-fPIC", str(GUARD), "-o", "guard.so", "-ldl"], folder, GUARD.name)
+def overrides() -> Path:
+    """A library that a worker loads before PyPTO, so that its functions replace PyPTO's."""
+    names = ["only_result_dumps", *(["one_control_thread"] if releases.installed() is Release.WHEEL else [])]
+    sources = [Path(__file__).with_name("overrides") / f"{name}.cpp" for name in names]
 
+    def build(folder: Path) -> None:
+        command = [*compiler(), "-shared", "-fPIC", *map(str, sources), "-o", "overrides.so", "-ldl"]
+        _compile(command, folder, "our overrides of PyPTO's functions")
 
-def libraries_before_pypto() -> list[Path]:
-    """What a worker loads first, so that its functions replace PyPTO's."""
-    if releases.installed() is not Release.WHEEL:
-        return []
-    return [cached(f"guard-{digest(GUARD.read_bytes(), os.uname().machine)}", _build_guard) / "guard.so"]
+    tag = digest([path.read_bytes() for path in sources], os.uname().machine)
+    return cached(f"overrides-{tag}", build) / "overrides.so"
 
 
 def _copy_as_950(folder: Path) -> None:

@@ -19,8 +19,7 @@ import torch
 
 from pypto_moe.interfaces.runtime import files
 
-for library in sys.argv[1:]:  # before PyPTO is imported, since they replace functions of its own
-    ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL)
+ctypes.CDLL(sys.argv[1], mode=ctypes.RTLD_GLOBAL)  # `toolchain.overrides`, which must be loaded before PyPTO
 
 from pypto_moe.interfaces.runtime.cpu import artifacts, jobs  # noqa: E402
 

@@ -15,8 +15,7 @@ from pypto_moe.interfaces.runtime.cpu import host, pool, toolchain
 from pypto_moe.interfaces.runtime.files import cache_dir
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.releases import Release
-from pypto_moe.tools.workloads import WORKLOADS
-from support.cases import SMALL, faulty_launch
+from support.cases import faulty_launch
 
 CALL = "import torch, pypto_moe; print(pypto_moe.gate(torch.ones(1, 8), torch.ones(1, 8)).item())"
 
@@ -85,7 +84,7 @@ def run_call(tmp_path, **environment):
 
 
 def test_no_litter_and_no_chatter(tmp_path):
-    builds = [library.parent for library in (toolchain.interpreter_library(), *toolchain.libraries_before_pypto())]
+    builds = [library.parent for library in (toolchain.interpreter_library(), toolchain.overrides())]
     (tmp_path / "cache").mkdir()
     for build in builds:
         (tmp_path / "cache" / build.name).symlink_to(build)
@@ -122,14 +121,13 @@ def test_a_job_that_never_ends_is_stopped(monkeypatch):
     assert dot(2) == 16
 
 
-def test_the_cost_models_control_thread_starts_through_our_guard(tmp_path, monkeypatch):
+def test_pypto_calls_our_overrides(tmp_path, monkeypatch):
     pool.close_all()
     monkeypatch.setenv("LD_DEBUG", "bindings")
     monkeypatch.setenv("LD_DEBUG_OUTPUT", str(tmp_path / "bindings"))
-    (launch,) = WORKLOADS["gate"](SMALL, 1).launches()
-    assert host.model(launch).cycles > 0
+    assert dot(1) == 8
     pool.close_all()
     log = "".join(path.read_text() for path in tmp_path.glob("bindings.*"))
-    guarded = re.findall(r"runtime_stub\.so \S+ to \S+/guard\.so .* `(\w+)'", log)
-    needed = {"PyptoKernelCtrlServer", "PyptoKernelCtrlServerInit"}
-    assert set(guarded) == (needed if releases.installed() is Release.WHEEL else set())
+    bound = re.findall(r"libtile_fwk_\w+\.so \S+ to \S+/overrides\.so .*(CtrlServer\w*|DumpTensorBinary)", log)
+    for_the_wheel = {"CtrlServer", "CtrlServerInit"} if releases.installed() is Release.WHEEL else set()
+    assert set(bound) == {"DumpTensorBinary"} | for_the_wheel
