@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypto_moe.kernels.specs import GROUP_SCORES, Activation, require_member
+from pypto_moe.kernels.specs import GROUP_SCORES, Activation, require_member, takes_activation
 
 
 def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
@@ -40,9 +40,9 @@ def _shared_linear(x: Tensor, w: Tensor, w_scale: Tensor | None) -> Tensor:
 
 def _swiglu(x: Tensor, activation: Activation) -> Tensor:
     gate, up = x.chunk(2, dim=-1)
-    if activation.limit is not None:
-        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
-    return gate / (torch.exp(-activation.alpha * gate) + 1) * (up + activation.beta)
+    if activation.swiglu_limit is not None:
+        gate, up = gate.clamp(max=activation.swiglu_limit), up.clamp(-activation.swiglu_limit, activation.swiglu_limit)
+    return gate / (torch.exp(-activation.swiglu_alpha * gate) + 1) * (up + activation.swiglu_beta)
 
 
 ACTIVATIONS: dict[str, Callable[[Tensor, Activation], Tensor]] = {
@@ -54,6 +54,10 @@ SCORING_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.softmax(dim=-1),
     "sqrtsoftplus": lambda logits: torch.nn.functional.softplus(logits).sqrt(),
 }
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    return ACTIVATIONS[activation.name](x, activation)
 
 
 def gate(hidden_states: Tensor, gate_weight: Tensor, router_logits_out: Tensor | None = None) -> Tensor:
@@ -108,6 +112,7 @@ def select_experts(
     return _deliver(weights * routed_scaling_factor, topk_weights), _deliver(ids.int(), topk_ids)
 
 
+@takes_activation
 def ffn_shared_expert_quant(
     hidden_states: Tensor,
     w13: Tensor,
@@ -116,18 +121,17 @@ def ffn_shared_expert_quant(
     w2_scale: Tensor | None,
     ffn_res: Tensor | None = None,
     *,
-    swiglu_limit: float | None = None,
-    swiglu_alpha: float = 1.0,
-    swiglu_beta: float = 0.0,
     shared_gate_weight: Tensor | None = None,
+    **activation: Any,
 ) -> Tensor:
-    activation = Activation(limit=swiglu_limit, alpha=swiglu_alpha, beta=swiglu_beta)
-    result = _shared_linear(_swiglu(_shared_linear(hidden_states.float(), w13, w13_scale), activation), w2, w2_scale)
+    inner = activate(_shared_linear(hidden_states.float(), w13, w13_scale), Activation.from_keywords(**activation))
+    result = _shared_linear(inner, w2, w2_scale)
     if shared_gate_weight is not None:
         result = result * _exact_matmul(hidden_states, shared_gate_weight.reshape(-1, 1)).sigmoid()
     return _deliver(result.to(hidden_states.dtype), ffn_res)
 
 
+@takes_activation
 def moe_fusion(
     gate_weight: Tensor,
     hidden_states: Tensor,
@@ -149,11 +153,9 @@ def moe_fusion(
     routed_scaling_factor: float = 1.0,
     tid2eid: Tensor | None = None,
     input_ids: Tensor | None = None,
-    swiglu_limit: float | None = None,
-    swiglu_alpha: float = 1.0,
-    swiglu_beta: float = 0.0,
     shared_gate_weight: Tensor | None = None,
     router_logits_out: Tensor | None = None,
+    **activation: Any,
 ) -> tuple[Tensor, Tensor, Any]:
     weights, ids = select_experts(
         gate(hidden_states, gate_weight, router_logits_out),
@@ -168,10 +170,8 @@ def moe_fusion(
         return weights, ids, None
     result = ffn_shared_expert_quant(
         *(hidden_states, w13, w13_scale, w2, w2_scale, ffn_res),
-        swiglu_limit=swiglu_limit,
-        swiglu_alpha=swiglu_alpha,
-        swiglu_beta=swiglu_beta,
         shared_gate_weight=shared_gate_weight,
+        **activation,
     )
     return weights, ids, result
 
@@ -205,6 +205,7 @@ def moe_fusion_pto(
 def fused_experts_with(quantize_fp8: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Callable[..., Tensor]:
     """The reference of `fused_experts`, given how rows become fp8 values and their scales."""
 
+    @takes_activation
     def fused_experts(
         hidden_states: Tensor,
         w13: Tensor,
@@ -218,14 +219,11 @@ def fused_experts_with(quantize_fp8: Callable[[Tensor], tuple[Tensor, Tensor]]) 
         w2_smooth_scale: Tensor | None = None,
         expert_map: Tensor | None = None,
         expert_mask: Tensor | None = None,
-        activation: str = "swiglu",
         quantize_activations: bool = True,
-        swiglu_limit: float | None = None,
-        swiglu_alpha: float = 1.0,
-        swiglu_beta: float = 0.0,
+        **activation: Any,
     ) -> Tensor:
         dtype = hidden_states.dtype
-        spec = Activation(name=activation, limit=swiglu_limit, alpha=swiglu_alpha, beta=swiglu_beta)
+        spec = Activation.from_keywords(**activation)
 
         def linear(x: Tensor, w: Tensor, scale: Tensor | None, smooth: Tensor | None, expert: int) -> Tensor:
             if scale is None or not quantize_activations:
@@ -243,7 +241,7 @@ def fused_experts_with(quantize_fp8: Callable[[Tensor], tuple[Tensor, Tensor]]) 
         for expert in local[local >= 0].unique().tolist():
             token, slot = (local == expert).nonzero(as_tuple=True)
             inner = linear(hidden_states[token].float(), w13, w13_scale, w13_smooth_scale, expert)
-            inner = ACTIVATIONS[spec.name](inner, spec)
+            inner = activate(inner, spec)
             result = linear(inner, w2, w2_scale, w2_smooth_scale, expert)
             stored = result.to(dtype).float() if dtype == torch.bfloat16 else result  # fp16 could overflow here
             slots[token, slot] = stored * topk_weights[token, slot, None].float()

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from pypto_moe.interfaces import checks
-from pypto_moe.interfaces.runtime import reservations, schedules
+from pypto_moe.interfaces.ops import checks
+from pypto_moe.interfaces.runtime.npu import reservations, schedules
 from pypto_moe.kernels.tiling.problem import BUCKETS, EXPERT_BUCKETS, MAX_TOKENS
 
 

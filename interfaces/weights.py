@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from pypto_moe.interfaces import checks
-from pypto_moe.interfaces.memory import reinterpreted
-from pypto_moe.interfaces.runtime import npu, over_reads
-from pypto_moe.interfaces.runtime.layout import fits_nz
+from pypto_moe.interfaces.ops import checks
+from pypto_moe.interfaces.ops.strides import reinterpreted
+from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.runtime.npu import padding
+from pypto_moe.interfaces.runtime.nz import fits_nz
 
 
 def _check_matrices(weight: Tensor) -> None:
@@ -43,7 +44,7 @@ def to_nz(weight: Tensor) -> Tensor:
     if not npu.holds(weight):
         return weight.contiguous()
     weight = npu.as_nd(weight)
-    return npu.nz_copy(weight) if fits_nz(weight) else over_reads.roomy_weight(weight.contiguous())
+    return npu.nz_copy(weight) if fits_nz(weight) else padding.roomy_weight(weight.contiguous())
 
 
 def pack_int4(weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -85,7 +86,7 @@ def repack_int4(w: Tensor, scale: Tensor, bias: Tensor | None = None) -> tuple[T
             f"w must not be empty, and must have k in multiples of the {groups} groups, got {list(w.shape)}"
         )
     scales = scale.contiguous().view(torch.float32)[..., ::2].contiguous()
-    repacked = over_reads.roomy_weight(w.new_empty(experts, depth, width // 2, dtype=torch.int8), groups)
+    repacked = padding.roomy_weight(w.new_empty(experts, depth, width // 2, dtype=torch.int8), groups)
     column_sums = w.new_empty(scales.shape)
     for index, matrix in enumerate(w):  # one unpacked copy at a time
         pairs = reinterpreted(matrix.contiguous(), torch.int8)

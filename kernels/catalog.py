@@ -20,7 +20,7 @@ class Kernel:
     tensors: dict[str, Role] = field(hash=False)
     per_token: tuple[str, ...] = ()  # the tensors along whose rows a launch may be cut
     per_expert: tuple[str, ...] = ()
-    plans: bool = False  # its outputs steer the loops of the next launch
+    plans: bool = False  # the next launch's loop bounds are among its outputs
 
     def __str__(self) -> str:
         return self.name
@@ -34,23 +34,23 @@ _ROUTES = {"topk_weights": OUTPUT, "topk_ids": OUTPUT}
 
 GATE = Kernel(
     "gate",
-    {"hidden_states": INPUT, "gate_weight": INPUT, "router_logits": OUTPUT, "steering": INPUT},
+    {"hidden_states": INPUT, "gate_weight": INPUT, "router_logits": OUTPUT, "any_int32": INPUT},
     per_token=("hidden_states", "router_logits"),
 )
 SELECT_EXPERTS = Kernel(
     "select_experts",
-    {"router_logits": INPUT, **_ROUTER, **_ROUTES, "steering": INPUT},
+    {"router_logits": INPUT, **_ROUTER, **_ROUTES, "any_int32": INPUT},
     per_token=("router_logits", "input_ids", *_ROUTES),
 )
 SHARED_EXPERT = Kernel(
     "ffn_shared_expert_quant",
-    {"hidden_states": INPUT, **_SHARED, "ffn_res": OUTPUT, "steering": INPUT},
+    {"hidden_states": INPUT, **_SHARED, "ffn_res": OUTPUT, "any_int32": INPUT},
     per_token=("hidden_states", "ffn_res"),
 )
 MOE_FUSION = Kernel(
     "moe_fusion",
     {"hidden_states": INPUT, "gate_weight": INPUT, **_ROUTER, **_SHARED}
-    | {**_ROUTES, "ffn_res": OUTPUT, "router_logits": OUTPUT, "steering": INPUT},
+    | {**_ROUTES, "ffn_res": OUTPUT, "router_logits": OUTPUT, "any_int32": INPUT},
     per_token=("hidden_states", "input_ids", *_ROUTES, "ffn_res", "router_logits"),
 )
 _WIDE = {"w13_wide": SCRATCH, "w2_wide": SCRATCH}

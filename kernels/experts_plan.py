@@ -17,7 +17,7 @@ import pypto
 
 from pypto_moe.kernels.blocks.quant import quantize
 from pypto_moe.kernels.blocks.rows import Rows, running_sum, tile_rows, to_fp32
-from pypto_moe.kernels.jit import across_inputs, fixed, given, jit_options, loop_end, per_token
+from pypto_moe.kernels.jit import across_inputs, fixed, given, jit_options, known_at_launch, per_token
 from pypto_moe.kernels.sizes import MAX_REDUCTION_ROWS, VECTOR_ELEMENTS, round_up, tile_columns
 
 
@@ -76,7 +76,7 @@ def experts_plan(
 
     # Each trip of these two loops is one tile, so that no task gets an empty one.
     widest = max(expert_map.shape[1], top_k, experts + 1)
-    for start in pypto.loop(0, loop_end(num_tokens, topk_ids), _tile_rows(widest)):
+    for start in pypto.loop(0, known_at_launch(num_tokens, topk_ids), _tile_rows(widest)):
         rows = Rows.at(start, _tile_rows(widest), num_tokens)
         _tile(widest)
         column = _expert_columns(rows, rows.load(topk_ids), expert_map, experts)

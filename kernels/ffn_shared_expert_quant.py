@@ -5,7 +5,7 @@ import pypto
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
 from pypto_moe.kernels.blocks.shared_expert import SharedExpert
 from pypto_moe.kernels.jit import can_combine, fixed, jit_options, loop_end, per_token, weight
-from pypto_moe.kernels.specs import Activation
+from pypto_moe.kernels.specs import Activation, Format
 from pypto_moe.kernels.tiling.classes import FfnTiling
 
 
@@ -18,15 +18,17 @@ def ffn_shared_expert_quant(
     w2_scale: fixed(),
     shared_gate_weight: fixed(),
     ffn_res: per_token(),
-    steering: fixed(),
+    any_int32: fixed(),
+    keeps_schedule: bool,
+    format: Format,
     activation: Activation,
     transposed: tuple[bool, bool],
     tiling: FfnTiling,
 ):
     pypto.experimental.set_operation_options(combine_axis=can_combine(w2))
     num_tokens = hidden_states.shape[0]
-    shared = SharedExpert(w13, w13_scale, w2, w2_scale, shared_gate_weight, activation, transposed)
-    for start in pypto.loop(0, loop_end(num_tokens, steering), tiling.block):
+    shared = SharedExpert(w13, w13_scale, w2, w2_scale, shared_gate_weight, format, activation, transposed)
+    for start in pypto.loop(0, loop_end(num_tokens, any_int32, keeps_schedule), tiling.block):
         rows = Rows.at(start, tiling.block, num_tokens)
         tile_rows(tiling.quant_rows, hidden_states.shape[1])
         x = rows.load(hidden_states)

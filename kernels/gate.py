@@ -10,11 +10,16 @@ from pypto_moe.kernels.tiling.classes import GateTiling
 
 @pypto.frontend.jit(**jit_options(blocks_in_flight=16))
 def gate(
-    hidden_states: per_token(), gate_weight: fixed(), router_logits: per_token(), steering: fixed(), tiling: GateTiling
+    hidden_states: per_token(),
+    gate_weight: fixed(),
+    router_logits: per_token(),
+    any_int32: fixed(),
+    keeps_schedule: bool,
+    tiling: GateTiling,
 ):
     pypto.experimental.set_operation_options(combine_axis=can_combine(gate_weight))
     num_tokens = hidden_states.shape[0]
-    for start in pypto.loop(0, loop_end(num_tokens, steering), tiling.block):
+    for start in pypto.loop(0, loop_end(num_tokens, any_int32, keeps_schedule), tiling.block):
         rows = Rows.at(start, tiling.block, num_tokens)
         tile_rows(tiling.cast_rows, hidden_states.shape[1])
         x = rows.load(hidden_states)

@@ -15,7 +15,7 @@ import pypto
 
 from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, Rows, cast, row_of, running_sum, to_fp32
 from pypto_moe.kernels.blocks.unpack import floor
-from pypto_moe.kernels.jit import fixed, jit_options, loop_end, table
+from pypto_moe.kernels.jit import fixed, jit_options, known_at_launch, table
 from pypto_moe.kernels.sizes import MAX_REDUCTION_ROWS, SEARCHED_TOKENS, SORTED_ROWS
 
 RADIX = 512
@@ -99,7 +99,7 @@ def grouped_plan(
     words: int,  # of each index
 ):
     pypto.experimental.set_operation_options(combine_axis=False)
-    num_chunks = loop_end(slot_ends.shape[0], group_list)
+    num_chunks = known_at_launch(slot_ends.shape[0], group_list)
     for _ in pypto.loop(1):
         pypto.set_vec_tile_shapes(512, 8)
         totals = running_sum(_clamped(group_list), 0) if are_counts else _clamped(group_list)

@@ -37,15 +37,17 @@ def front_end_options() -> dict[str, Any]:
     return {"new_ir": False} if "new_ir" in inspect.signature(pypto.frontend.jit).parameters else {}
 
 
-def loop_end(num_tokens: pypto.SymbolicScalar, steering: pypto.Tensor) -> pypto.SymbolicScalar:
-    """Always `num_tokens`. If `steering` is int32, PyPTO keeps no schedule for the kernel.
+def known_at_launch(count: pypto.SymbolicScalar, any_int32: pypto.Tensor) -> pypto.SymbolicScalar:
+    """Always `count`, as a loop bound for which PyPTO keeps no schedule.
 
     From CANN 9.1, PyPTO builds a schedule for each new shape and never frees it, unless the kernel's loops depend on a
     tensor's value. So the bound reads a value, in a way that no value can change it.
     """
-    if steering.dtype != pypto.DT_INT32:
-        return num_tokens
-    return pypto.min(num_tokens, pypto.max(steering[0, 0], MAX_TOKENS))
+    return pypto.min(count, pypto.max(any_int32[0, 0], MAX_TOKENS))
+
+
+def loop_end(num_tokens: pypto.SymbolicScalar, any_int32: pypto.Tensor, keeps_schedule: bool) -> pypto.SymbolicScalar:
+    return num_tokens if keeps_schedule else known_at_launch(num_tokens, any_int32)
 
 
 def given(tensor: pypto.Tensor) -> pypto.Tensor | None:

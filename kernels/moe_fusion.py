@@ -10,7 +10,7 @@ from pypto_moe.kernels.blocks.router import Router
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
 from pypto_moe.kernels.blocks.shared_expert import SharedExpert
 from pypto_moe.kernels.jit import can_combine, fixed, given, jit_options, loop_end, per_token, table, weight
-from pypto_moe.kernels.specs import Activation, Routing
+from pypto_moe.kernels.specs import Activation, Format, Routing
 from pypto_moe.kernels.tiling.classes import FusionTiling, GateTiling
 
 
@@ -30,18 +30,20 @@ def moe_fusion(
     topk_ids: per_token(),
     ffn_res: per_token(),
     router_logits: per_token(),
-    steering: fixed(),
+    any_int32: fixed(),
+    keeps_schedule: bool,
     routing: Routing,
     columns: tuple[int, int],
+    format: Format,
     activation: Activation,
     transposed: tuple[bool, bool],
     tiling: FusionTiling | GateTiling,  # the second without a shared expert
 ):
     pypto.experimental.set_operation_options(combine_axis=can_combine(gate_weight, w2))
     num_tokens = hidden_states.shape[0]
-    shared = SharedExpert(w13, w13_scale, w2, w2_scale, shared_gate_weight, activation, transposed)
+    shared = SharedExpert(w13, w13_scale, w2, w2_scale, shared_gate_weight, format, activation, transposed)
     router = Router(bias, tid2eid, input_ids, topk_weights, topk_ids, routing, columns)
-    for start in pypto.loop(0, loop_end(num_tokens, steering), tiling.block):
+    for start in pypto.loop(0, loop_end(num_tokens, any_int32, keeps_schedule), tiling.block):
         rows = Rows.at(start, tiling.block, num_tokens)
         tile_rows(tiling.cast_rows, hidden_states.shape[1])
         x = rows.load(hidden_states)

@@ -3,13 +3,23 @@
 Scoring functions, activations and formats are closed sets. The kernels and the reference look their members up by name.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, fields
 from enum import Enum
+from typing import Any, NamedTuple, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class ActivationKind(NamedTuple):
+    is_gated: bool  # `w13` then has two columns for each of the intermediate axis, the gate's first
+    in_configs: tuple[str, ...] = ()  # the values of `hidden_act` that mean it
+
 
 SCORING_FUNCTIONS = ("sigmoid", "softmax", "sqrtsoftplus")
 GROUP_SCORES = ("top2_sum", "max")
-ACTIVATIONS = {"swiglu": 2, "gelu": 1}  # the columns of w13 for each of the intermediate axis
+ACTIVATIONS = {"swiglu": ActivationKind(True, ("silu", "swish")), "gelu": ActivationKind(False)}
 
 
 def require_member(what: str, name: object, members: Collection[object]) -> None:
@@ -33,25 +43,69 @@ class Routing:
         require_member("scoring_func", self.scoring, SCORING_FUNCTIONS)
         require_member("group_score", self.group_score, GROUP_SCORES)
 
+    def keywords(self) -> dict[str, Any]:
+        """As `select_experts` and `moe_fusion` take it."""
+        return {
+            "top_k": self.top_k,
+            "renormalize": self.renormalize,
+            "topk_group": self.kept_groups,
+            "num_expert_group": self.groups,
+            "scoring_func": self.scoring,
+            "group_score": self.group_score,
+            "routed_scaling_factor": self.factor,
+        }
+
+
+def usual_group_score(has_bias: bool) -> str:
+    return "top2_sum" if has_bias else "max"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Activation:
-    """What comes between an expert's two matmuls. The three numbers are SwiGLU's."""
+    """What comes between an expert's two matmuls.
+
+    Each number is a keyword of the ops and a field of `config.json`, and belongs to the activation in its name.
+    """
 
     name: str = "swiglu"
-    limit: float | None = None
-    alpha: float = 1.0
-    beta: float = 0.0
+    swiglu_limit: float | None = None
+    swiglu_alpha: float = 1.0
+    swiglu_beta: float = 0.0
 
     def __post_init__(self) -> None:
         require_member("activation", self.name, ACTIVATIONS)
-        if self.limit is not None and not self.limit > 0:
-            raise ValueError(f"swiglu_limit must be positive or None, got {self.limit}")
-        if self.name != "swiglu" and (self.limit, self.alpha, self.beta) != (None, 1.0, 0.0):
-            raise ValueError(f"activation must be 'swiglu' with swiglu_limit, alpha or beta, got {self.name!r}")
+        if self.swiglu_limit is not None and not self.swiglu_limit > 0:
+            raise ValueError(f"swiglu_limit must be positive or None, got {self.swiglu_limit}")
+        for number, default in ACTIVATION_NUMBERS.items():
+            if (owner := number.partition("_")[0]) != self.name and getattr(self, number) != default:
+                raise ValueError(f"activation must be {owner!r} with {number}, got {self.name!r}")
+
+    @classmethod
+    def from_keywords(cls, activation: str = "swiglu", **numbers: Any) -> "Activation":
+        if unknown := numbers.keys() - ACTIVATION_NUMBERS.keys():
+            raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+        return cls(name=activation, **numbers)
+
+    def keywords(self) -> dict[str, Any]:
+        """As the ops with an FFN take it."""
+        return {"activation": self.name} | {number: getattr(self, number) for number in ACTIVATION_NUMBERS}
 
     def up_width(self, intermediate: int) -> int:
-        return intermediate * ACTIVATIONS[self.name]
+        return intermediate * (2 if ACTIVATIONS[self.name].is_gated else 1)
+
+
+ACTIVATION_NUMBERS: dict[str, Any] = {field.name: field.default for field in fields(Activation)[1:]}
+
+
+def takes_activation(function: Function) -> Function:
+    """Spell out a function's `**activation` in its signature, for `help` and for editors."""
+    signature, keywords = inspect.signature(function), Activation().keywords()
+    *own, _ = signature.parameters.values()
+    spelled = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=value) for name, value in keywords.items()
+    ]
+    vars(function)["__signature__"] = signature.replace(parameters=[*own, *spelled])
+    return function
 
 
 class Number(Enum):
@@ -80,6 +134,10 @@ class Format:
     def allows_nz(self) -> bool:
         """Only the cube reads NZ. A weight that is narrower than the cube's operands goes through vector code first."""
         return self.cube_bytes == 1 or self.weight is Number.FLOAT16
+
+    def scale_shape(self, *weight_shape: int) -> tuple[int, ...] | None:
+        """For a weight [..., in, out]. None if it has no scales."""
+        return None if self.weight is Number.FLOAT16 else (*weight_shape[:-2], weight_shape[-1])
 
     @property
     def table_key(self) -> str:

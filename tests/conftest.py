@@ -9,9 +9,8 @@ os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 import pytest
 import torch
 
-from pypto_moe.interfaces import tilings
-from pypto_moe.interfaces.runtime import npu
-from pypto_moe.interfaces.runtime.cpu.emulator import requirements
+from pypto_moe.interfaces.cpu.emulator import requirements
+from pypto_moe.interfaces.runtime import npu, tilings
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.releases import Release
 from pypto_moe.tools import cli

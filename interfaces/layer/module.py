@@ -9,13 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pypto_moe.interfaces import checks
-from pypto_moe.interfaces.layer import convention, state
-from pypto_moe.interfaces.layer.checkpoint import Checkpoint
+from pypto_moe.interfaces.layer import state
+from pypto_moe.interfaces.layer.checkpoint.source import Checkpoint
 from pypto_moe.interfaces.layer.shard import Shard, pack
 from pypto_moe.interfaces.layer.source import Source
-from pypto_moe.interfaces.layer.transformers_block import TransformersBlock
+from pypto_moe.interfaces.layer.transformers import convention
+from pypto_moe.interfaces.layer.transformers.block import TransformersBlock
+from pypto_moe.interfaces.ops import checks
 from pypto_moe.interfaces.ops.ffn_shared_expert_quant import ffn_shared_expert_quant
+from pypto_moe.interfaces.ops.formats import has_scales
 from pypto_moe.interfaces.ops.fused_experts import fused_experts
 from pypto_moe.interfaces.ops.gate import gate
 from pypto_moe.interfaces.ops.moe_fusion import moe_fusion
@@ -143,20 +145,20 @@ class MoELayer(torch.nn.Module):
 
     def _in_16_bits(self, x: Tensor, weight: Tensor | None) -> Tensor:
         """int8 weights take either 16-bit type, and 16-bit weights only their own."""
-        takes_either = weight is None or weight.dtype == torch.int8
+        takes_either = weight is None or has_scales(weight)
         return x if takes_either and x.dtype in checks.FLOAT16 else x.to(self.dtype)
 
     def _route(
         self, x: Tensor, input_ids: Tensor | None, logits: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        routing, narrow = self.config.routing, self._in_16_bits(x, self.shared_w2)
+        routing, narrow = self.config.routing.keywords(), self._in_16_bits(x, self.shared_w2)
         if self.tid2eid is not None:
             if input_ids is None:
                 raise ValueError("input_ids must be given, since this layer routes by token id, got None")
             routing |= {"tid2eid": self.tid2eid, "input_ids": input_ids}
         ffn: dict[str, Any] = {name: getattr(self, f"shared_{name}") for name in ("w13", "w13_scale", "w2", "w2_scale")}
         if self.shared_w2 is not None:
-            ffn |= self.config.shared_activation | {"shared_gate_weight": self.shared_gate_weight}
+            ffn |= self.config.shared_activation.keywords() | {"shared_gate_weight": self.shared_gate_weight}
         if narrow.dtype == x.dtype:
             return moe_fusion(self.gate_weight, x, e_score_bias=self.bias, router_logits_out=logits, **routing, **ffn)
         # Rounding the tokens for `moe_fusion` could change their experts.
@@ -174,7 +176,7 @@ class MoELayer(torch.nn.Module):
             w13_scale=self.w13_scale,
             w2_scale=self.w2_scale,
             expert_map=self.expert_map,
-            **self.config.activation,
+            **self.config.activation.keywords(),
         )
 
     def forward(self, hidden_states: Tensor, input_ids: Tensor | None = None) -> Any:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pypto_moe.interfaces.model_config import MoEConfig
+from pypto_moe.interfaces.model.config import MoEConfig
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 ALL = slice(None)

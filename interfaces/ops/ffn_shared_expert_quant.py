@@ -4,11 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from pypto_moe.interfaces import checks, memory
-from pypto_moe.interfaces.library import allow_in_graph, flatten, operator, unflatten
-from pypto_moe.interfaces.ops import ffn, launches
+from pypto_moe.interfaces.ops import checks, ffn, launches, strides
+from pypto_moe.interfaces.ops.library import allow_in_graph, operator
 from pypto_moe.kernels.catalog import SHARED_EXPERT
-from pypto_moe.kernels.specs import Activation
+from pypto_moe.kernels.specs import takes_activation
 from pypto_moe.kernels.tiling.problem import Problem, bucket
 
 
@@ -26,26 +25,25 @@ def _ffn_shared_expert_quant(
     num_tokens, hidden = hidden_states.shape
     if num_tokens == 0:
         return
-    tensors, transposed = ffn.shared_launch(w13, w13_scale, w2, w2_scale, shared_gate_weight)
-    tensors["hidden_states"] = memory.activation("hidden_states", hidden_states)
-    tensors["ffn_res"] = memory.dense("ffn_res", ffn_res)
-    problem = Problem(SHARED_EXPERT.name, bucket(num_tokens), hidden, 0, w2.shape[0], ffn.shared_operands(w2))
-    launches.rowwise(
-        SHARED_EXPERT, problem, tensors, activation=unflatten(Activation, activation), transposed=transposed
-    )
+    tensors, options = ffn.shared_launch(w13, w13_scale, w2, w2_scale, shared_gate_weight, activation)
+    tensors["hidden_states"] = strides.activation("hidden_states", hidden_states)
+    tensors["ffn_res"] = strides.dense("ffn_res", ffn_res)
+    problem = Problem(SHARED_EXPERT.name, bucket(num_tokens), hidden, 0, w2.shape[0], ffn.shared_operands(options))
+    launches.rowwise(SHARED_EXPERT, problem, tensors, **options)
 
 
 @checks.remembered
 def _check_inputs(
-    hidden_states: Tensor, limit: Any, alpha: Any, beta: Any, *weights: Any
-) -> tuple[tuple[int, int], str]:
-    """Returns the output's shape, and the activation."""
+    hidden_states: Tensor, w13: Any, w13_scale: Any, w2: Any, w2_scale: Any, gate: Any, activation: str
+) -> tuple[int, int]:
+    """Returns the output's shape."""
     shape = checks.token_matrix("hidden_states", hidden_states, checks.FLOAT16, "H", checks.MAX_WIDTH)
-    ffn.check_shared(hidden_states, *weights)
-    return shape, flatten(ffn.check_activation(limit, alpha, beta))
+    ffn.check_shared(hidden_states, w13, w13_scale, w2, w2_scale, gate, activation)
+    return shape
 
 
 @allow_in_graph
+@takes_activation
 def ffn_shared_expert_quant(
     hidden_states: Tensor,
     w13: Tensor,
@@ -54,13 +52,11 @@ def ffn_shared_expert_quant(
     w2_scale: Tensor | None,
     ffn_res: Tensor | None = None,
     *,
-    swiglu_limit: float | None = None,
-    swiglu_alpha: float = 1.0,
-    swiglu_beta: float = 0.0,
     shared_gate_weight: Tensor | None = None,
+    **activation: Any,
 ) -> Tensor:
-    """The SwiGLU network with `w13` [H, 2I] and `w2` [I, H]: W8A8 if they are int8, and otherwise in 16 bits."""
-    weights = w13, w13_scale, w2, w2_scale, shared_gate_weight
-    shape, activation = _check_inputs(hidden_states, swiglu_limit, swiglu_alpha, swiglu_beta, *weights)
+    """The network with `w13` [H, 2I] and `w2` [I, H]: W8A8 if they are int8, and otherwise in 16 bits."""
+    weights, spec = (w13, w13_scale, w2, w2_scale, shared_gate_weight), ffn.check_activation(**activation)
+    shape = _check_inputs(hidden_states, *weights, spec)
     result = checks.output("ffn_res", ffn_res, hidden_states.dtype, shape, hidden_states.device)
-    return _ffn_shared_expert_quant(hidden_states, *weights, result, activation, ffn_res is not None)[0]
+    return _ffn_shared_expert_quant(hidden_states, *weights, result, spec, ffn_res is not None)[0]

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypto_moe.interfaces import checks, memory, tilings
-from pypto_moe.interfaces.library import allow_in_graph, flatten, operator, unflatten
-from pypto_moe.interfaces.ops import ffn
-from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.ops import checks, ffn, launches, strides
+from pypto_moe.interfaces.ops.formats import check_scale, format_of, has_scales
+from pypto_moe.interfaces.ops.library import allow_in_graph, operator, unflatten
+from pypto_moe.interfaces.runtime import dispatch, tilings
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels import specs
 from pypto_moe.kernels.catalog import EXPERTS_DECODE, EXPERTS_PLAN, EXPERTS_SORTED, MASK_TO_MAP
 from pypto_moe.kernels.chips import Chip
-from pypto_moe.kernels.specs import Activation, Format
+from pypto_moe.kernels.specs import Activation, Format, takes_activation
 from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Operands, Problem, bucket
 from pypto_moe.kernels.tiling.space import EXPERT_BLOCKS
 
@@ -23,20 +23,13 @@ MAX_GLOBAL_EXPERTS = 2048
 MAX_GATHERED = 2**31  # PyPTO's limit on the elements of a gather's source
 WIDE_BYTES = 128 << 20  # of scratch for weights in 16 bits, unless one expert needs more
 
-# For each type of weight, its format with quantised activations and without.
-FORMATS = {
-    torch.int8: (specs.W8A8, specs.W8A16),
-    torch.float8_e4m3fn: (specs.FP8, specs.FP8_A16),
-    **dict.fromkeys(checks.FLOAT16, (specs.UNQUANTIZED, specs.UNQUANTIZED)),
-}
-
 
 @functools.lru_cache(maxsize=256)
 def _variant(
     chip: Chip, dtype: torch.dtype, quantize: bool, activation: str, w2_shape: torch.Size, top_k: int, capacity: int
 ) -> tuple[Problem, dict[str, Any]]:
     """The problem and the kernel's options. The largest layers take their tokens in shorter pieces."""
-    format = FORMATS[dtype][not quantize]
+    format = format_of(dtype, quantize)
     format = specs.SOFT_FP8 if format is specs.FP8 and not chip.has_fp8 else format
     spec, (experts, intermediate, hidden) = unflatten(Activation, activation), w2_shape
     fitting = [
@@ -50,8 +43,8 @@ def _variant(
 def _weight(name: str, weight: Tensor, format: Format) -> tuple[Tensor, bool]:
     """The weight as the kernel takes it, and whether it is transposed."""
     if format.allows_nz:
-        return memory.stored_weight(name, weight)
-    return memory.dense(name, weight).view(torch.int8), False
+        return strides.stored_weight(name, weight)
+    return strides.dense(name, weight).view(torch.int8), False
 
 
 def _room_to_widen(up: Tensor, down: Tensor, dtype: torch.dtype, most_experts: int) -> dict[str, Tensor]:
@@ -88,7 +81,7 @@ def _run_sorted(launch: Launch, capacity: int, routes: dict[str, Any], out: Tens
         quantized, scale = torch.empty_like(x, dtype=torch.int8), weights.new_empty(num_tokens, 1)
         once = {"hidden_states": x, "quantized": quantized, "token_scale": scale}
         launch = launch.with_tensors(hidden_states=quantized, token_scale=scale)
-    dispatch.run(Launch(EXPERTS_PLAN, routes | plan | once, {"block": block}))
+    launches.run(Launch(EXPERTS_PLAN, routes | plan | once, {"block": block}))
 
     pairs = num_tokens * min(top_k, num_experts)
     rows = 1 + pairs + min(num_experts, pairs) * (block - 1)
@@ -106,7 +99,7 @@ def _run_sorted(launch: Launch, capacity: int, routes: dict[str, Any], out: Tens
         }
     )
     most_rows = 1 + capacity * min(top_k, num_experts) + num_experts * (block - 1)
-    dispatch.run(launch._replace(tensors=tensors, most_rows=most_rows))
+    launches.run(launch._replace(tensors=tensors, most_rows=most_rows))
 
 
 @operator("out")
@@ -131,38 +124,38 @@ def _fused_experts(
         return
     chip, capacity = dispatch.target_chip(hidden_states), bucket(num_tokens, EXPERT_BUCKETS)
     problem, options = _variant(chip, w2.dtype, quantize, activation, w2.shape, top_k, capacity)
-    tiling, capacity = tilings.choose(chip, problem).tiling, problem.max_tokens
-    x = memory.activation("hidden_states", hidden_states)
+    choice, capacity = tilings.choose(chip, problem), problem.max_tokens
+    x = strides.activation("hidden_states", hidden_states)
     up, is_up_transposed = _weight("w13", w13, options["format"])
     down, is_down_transposed = _weight("w2", w2, options["format"])
     options = {**options, "transposed": (is_up_transposed, is_down_transposed)}
     tensors = {
         "hidden_states": x,
         "w13": up,
-        "w13_scale": memory.optional("w13_scale", w13_scale),
-        "w13_smooth": memory.optional("w13_smooth_scale", w13_smooth_scale),
+        "w13_scale": strides.optional("w13_scale", w13_scale),
+        "w13_smooth": strides.optional("w13_smooth_scale", w13_smooth_scale),
         "w2": down,
-        "w2_scale": memory.optional("w2_scale", w2_scale),
-        "w2_smooth": memory.optional("w2_smooth_scale", w2_smooth_scale),
+        "w2_scale": strides.optional("w2_scale", w2_scale),
+        "w2_smooth": strides.optional("w2_smooth_scale", w2_smooth_scale),
     }
     if not options["format"].allows_nz:
         tensors |= _room_to_widen(up, down, x.dtype, capacity * top_k if capacity == EXPERT_BUCKETS[0] else len(up))
     if dispatch.sees_values(x):
         _check_values(topk_ids, expert_map, expert_mask, w2.shape[0])
     ids, weights = (
-        memory.activation("topk_ids", topk_ids).int(),
-        memory.activation("topk_weights", topk_weights).float(),
+        strides.activation("topk_ids", topk_ids).int(),
+        strides.activation("topk_weights", topk_weights).float(),
     )
-    table = memory.row("expert_map", expert_map)
-    if (mask := memory.row("expert_mask", expert_mask)) is not None:
+    table = strides.row("expert_map", expert_map)
+    if (mask := strides.row("expert_mask", expert_mask)) is not None:
         table = torch.empty_like(mask)
-        dispatch.run(Launch(MASK_TO_MAP, {"mask": mask.view(-1, 1), "expert_map": table.view(-1, 1)}, {}))
+        launches.run(Launch(MASK_TO_MAP, {"mask": mask.view(-1, 1), "expert_map": table.view(-1, 1)}, {}))
     routes = {"topk_ids": ids, "topk_weights": weights, "expert_map": table}
 
     if capacity == EXPERT_BUCKETS[0]:
         tensors |= routes | {"slot_results": weights.new_empty(num_tokens * top_k + 1, x.shape[1]), "out": out}
-        return dispatch.run(Launch(EXPERTS_DECODE, tensors, options, tiling, problem))
-    launch = Launch(EXPERTS_SORTED, tensors, options, tiling, problem)
+        return launches.run(Launch(EXPERTS_DECODE, tensors, options, choice))
+    launch = Launch(EXPERTS_SORTED, tensors, options, choice)
     if num_tokens <= capacity:
         return _run_sorted(launch, capacity, routes, out)
     for piece in (slice(start, start + capacity) for start in range(0, num_tokens, capacity)):
@@ -185,25 +178,21 @@ def _check_inputs(
     expert_mask: Tensor | None,
     activation: str,
     quantize_activations: bool,
-    limit: Any,
-    alpha: Any,
-    beta: Any,
-) -> tuple[str, bool]:
-    """Returns the activation, and whether activations are quantised."""
+) -> bool:
+    """Returns whether activations are quantised."""
     num_tokens, hidden = checks.token_matrix("hidden_states", hidden_states, checks.FLOAT16, "H", checks.MAX_WIDTH)
     device = hidden_states.device
-    spec = ffn.check_activation(limit, alpha, beta, activation)
     num_experts, intermediate, _ = checks.tensor(
         "w2", w2, (torch.int8, torch.float8_e4m3fn, hidden_states.dtype), ("local E", "I", hidden), device
     )
     checks.size("w2", "experts", num_experts, checks.MAX_EXPERTS)
     checks.size("w2", "rows", intermediate, checks.MAX_WIDTH)
-    up_width = spec.up_width(intermediate)
+    up_width = unflatten(Activation, activation).up_width(intermediate)
     checks.tensor("w13", w13, (w2.dtype,), (num_experts, hidden, up_width), device)
-    ffn.check_scale("w13_scale", w13_scale, (num_experts, up_width), w13)
-    ffn.check_scale("w2_scale", w2_scale, (num_experts, hidden), w2)
+    check_scale("w13_scale", w13_scale, w13)
+    check_scale("w2_scale", w2_scale, w2)
 
-    quantize = checks.flag("quantize_activations", quantize_activations) and w2.element_size() == 1
+    quantize = checks.flag("quantize_activations", quantize_activations) and has_scales(w2)
     for name, smooth, width in (
         ("w13_smooth_scale", w13_smooth_scale, hidden),
         ("w2_smooth_scale", w2_smooth_scale, intermediate),
@@ -224,10 +213,11 @@ def _check_inputs(
                 name, "entries", checks.tensor(name, table, checks.INT32, ("E",), device)[0], MAX_GLOBAL_EXPERTS
             )
 
-    return flatten(spec), quantize
+    return quantize
 
 
 @allow_in_graph
+@takes_activation
 def fused_experts(
     hidden_states: Tensor,
     w13: Tensor,
@@ -241,31 +231,16 @@ def fused_experts(
     w2_smooth_scale: Tensor | None = None,
     expert_map: Tensor | None = None,
     expert_mask: Tensor | None = None,
-    activation: str = "swiglu",
     quantize_activations: bool = True,
-    swiglu_limit: float | None = None,
-    swiglu_alpha: float = 1.0,
-    swiglu_beta: float = 0.0,
+    **activation: Any,
 ) -> Tensor:
     """For each token, the weighted sum of its local experts' results. An id of -1 or a remote one adds nothing."""
     scales, tables = (w13_scale, w2_scale, w13_smooth_scale, w2_smooth_scale), (expert_map, expert_mask)
-    options = _check_inputs(
-        hidden_states,
-        w13,
-        w2,
-        topk_weights,
-        topk_ids,
-        *scales,
-        *tables,
-        activation,
-        quantize_activations,
-        swiglu_limit,
-        swiglu_alpha,
-        swiglu_beta,
-    )
+    spec, routes = ffn.check_activation(**activation), (topk_weights, topk_ids)
+    quantize = _check_inputs(hidden_states, w13, w2, *routes, *scales, *tables, spec, quantize_activations)
     out = hidden_states.new_empty(*hidden_states.shape)
     return _fused_experts(
         hidden_states,
         *(w13, w13_scale, w13_smooth_scale, w2, w2_scale, w2_smooth_scale),
-        *(topk_weights, topk_ids, expert_map, expert_mask, out, *options, False),
+        *(topk_weights, topk_ids, expert_map, expert_mask, out, spec, quantize, False),
     )[0]

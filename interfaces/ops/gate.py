@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from pypto_moe.interfaces import checks, memory
-from pypto_moe.interfaces.library import allow_in_graph, operator
-from pypto_moe.interfaces.ops import launches, router
+from pypto_moe.interfaces.ops import checks, launches, router, strides
+from pypto_moe.interfaces.ops.library import allow_in_graph, operator
 from pypto_moe.kernels.catalog import GATE
 from pypto_moe.kernels.tiling.problem import Problem, bucket
 
@@ -16,9 +15,9 @@ def _gate(hidden_states: Tensor, gate_weight: Tensor, router_logits_out: Tensor)
     if num_tokens == 0:
         return
     tensors = {
-        "hidden_states": memory.activation("hidden_states", hidden_states),
-        "gate_weight": memory.dense("gate_weight", gate_weight),
-        "router_logits": memory.dense("router_logits_out", router_logits_out),
+        "hidden_states": strides.activation("hidden_states", hidden_states),
+        "gate_weight": strides.dense("gate_weight", gate_weight),
+        "router_logits": strides.dense("router_logits_out", router_logits_out),
     }
     operands = router.gate_operands(hidden_states, gate_weight)
     launches.rowwise(GATE, Problem("gate", bucket(num_tokens), hidden, gate_weight.shape[0], 0, operands), tensors)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from pypto_moe.interfaces import checks, memory, tilings
-from pypto_moe.interfaces.library import allow_in_graph, operator
-from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.ops import checks, launches, strides
+from pypto_moe.interfaces.ops.library import allow_in_graph, operator
+from pypto_moe.interfaces.runtime import dispatch, tilings
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.catalog import GROUPED_MATMUL, GROUPED_PLAN
 from pypto_moe.kernels.sizes import SEARCHED_TOKENS, SORTED_ROWS, SUMMED_SLOTS, ceil_div, round_up
@@ -26,7 +26,7 @@ def _check_values(group_list: Tensor, are_counts: bool, row_index: Tensor, out_r
 
 
 def _column(name: str, vector: Tensor | None) -> Tensor | None:
-    return None if vector is None else memory.activation(name, vector).unsqueeze(1)
+    return None if vector is None else strides.activation(name, vector).unsqueeze(1)
 
 
 def _at_least_one_row(tensor: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def _at_least_one_row(tensor: Tensor) -> Tensor:
 
 def _plan(group_list: Tensor, are_counts: bool, row_index: Tensor, num_tokens: int) -> dict[str, Tensor]:
     """Launches `grouped_plan`, and returns its tables as the grouped matmul takes them."""
-    groups = memory.words(memory.activation("group_list", group_list).unsqueeze(1))
+    groups = strides.words(strides.activation("group_list", group_list).unsqueeze(1))
     shape = ceil_div(len(row_index), SORTED_ROWS), round_up(num_tokens, SEARCHED_TOKENS)
     tables = {
         "ends": torch.empty_like(groups),
@@ -45,11 +45,11 @@ def _plan(group_list: Tensor, are_counts: bool, row_index: Tensor, num_tokens: i
     }
     inputs = {
         "group_list": groups,
-        "row_index": memory.words(memory.activation("row_index", row_index).unsqueeze(0)),
+        "row_index": strides.words(strides.activation("row_index", row_index).unsqueeze(0)),
         "counting": dispatch.counting(groups.device),
     }
     options = {"are_counts": are_counts, "words": row_index.element_size() // 4}
-    dispatch.run(Launch(GROUPED_PLAN, inputs | tables, options))
+    launches.run(Launch(GROUPED_PLAN, inputs | tables, options))
     return tables | {"order": tables["order"].view(1, -1)}
 
 
@@ -76,7 +76,8 @@ def _grouped_matmul_finalize_routing(
     if row_index is None:
         row_index = torch.arange(num_rows, dtype=torch.int32, device=x.device)
     problem = Problem(GROUPED_MATMUL.name, MAX_TOKENS, depth, 0, width, INT4_WEIGHTS if int4 else INT8_WEIGHTS)
-    tiling = tilings.choose(dispatch.target_chip(x), problem).tiling
+    choice = tilings.choose(dispatch.target_chip(x), problem)
+    tiling = choice.tiling
     if dispatch.sees_values(x):
         _check_values(group_list, are_counts, row_index, out_rows)
     if num_rows == 0:  # PyPTO takes no empty tensor, and the output must still be written
@@ -90,16 +91,16 @@ def _grouped_matmul_finalize_routing(
     if shared_input is None or shared_input.numel() == 0:
         shared_input, shared_offset = None, 0
 
-    channel_scale = memory.optional("scale", scale)
+    channel_scale = strides.optional("scale", scale)
     tensors = {
-        "x": memory.activation("x", x),
-        "w": memory.reinterpreted(memory.dense("w", w), torch.int8) if int4 else memory.weight("w", w),
+        "x": strides.activation("x", x),
+        "w": strides.reinterpreted(strides.dense("w", w), torch.int8) if int4 else strides.weight("w", w),
         "scale": channel_scale.flatten(0, 1).view(torch.float32) if int4 and channel_scale is not None else scale,
-        "bias": memory.optional("bias", bias),
-        "offset": None if offset is None else memory.dense("offset", offset).flatten(0, 1),
+        "bias": strides.optional("bias", bias),
+        "offset": None if offset is None else strides.dense("offset", offset).flatten(0, 1),
         "token_scale": _column("pertoken_scale", pertoken_scale),
         "logit": _column("logit", logit),
-        "shared_input": None if shared_input is None else memory.activation("shared_input", shared_input),
+        "shared_input": None if shared_input is None else strides.activation("shared_input", shared_input),
         "out_from_shared": out[shared_offset:] if shared_offset else out,
         "counting": dispatch.counting(x.device),
         "first_rows": x.new_empty(
@@ -111,7 +112,7 @@ def _grouped_matmul_finalize_routing(
     tensors |= _plan(group_list, are_counts, row_index, out_rows + tiling.tokens)  # a block can start at any token
     shared_weight = 0.0 if shared_input is None else shared_weight
     options = {"int4": int4, "repacked": w.dtype == torch.uint8, "shared_weight": shared_weight}
-    dispatch.run(Launch(GROUPED_MATMUL, tensors, options, tiling, problem))
+    launches.run(Launch(GROUPED_MATMUL, tensors, options, choice))
 
 
 def _check_weights(

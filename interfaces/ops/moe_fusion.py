@@ -5,14 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypto_moe.interfaces import checks, memory
-from pypto_moe.interfaces.library import allow_in_graph, flatten, operator, unflatten
-from pypto_moe.interfaces.ops import ffn, launches, router
+from pypto_moe.interfaces.ops import checks, ffn, launches, router, strides
+from pypto_moe.interfaces.ops.library import allow_in_graph, flatten, operator, unflatten
 from pypto_moe.kernels.catalog import MOE_FUSION
-from pypto_moe.kernels.specs import Activation, Routing
+from pypto_moe.kernels.specs import Routing, takes_activation
 from pypto_moe.kernels.tiling.problem import Problem, bucket
 
-NO_ROUTING = 1, False, None, None, "sigmoid", None, 1.0  # options that any gate allows
+NO_ROUTING = flatten(Routing(top_k=1, renormalize=False))  # for a launch with no top-k, which reads none of it
 
 
 @operator("topk_weights", "topk_ids", "ffn_res", "router_logits_out")
@@ -39,51 +38,49 @@ def _moe_fusion(
         return
     routes, columns = router.windows(topk_weights, topk_ids)
     shared: dict[str, Tensor | None] = {}
-    transposed, intermediate = (False, False), 0
+    options, intermediate = ffn.NO_SHARED_EXPERT, 0
     if w13 is not None and w2 is not None:
-        (shared, transposed), intermediate = (
-            ffn.shared_launch(w13, w13_scale, w2, w2_scale, shared_gate_weight),
-            w2.shape[0],
-        )
+        shared, options = ffn.shared_launch(w13, w13_scale, w2, w2_scale, shared_gate_weight, activation)
+        intermediate = w2.shape[0]
     tensors = {
-        "hidden_states": memory.activation("hidden_states", hidden_states),
-        "gate_weight": memory.dense("gate_weight", gate_weight),
-        "bias": memory.row("e_score_bias", e_score_bias),
+        "hidden_states": strides.activation("hidden_states", hidden_states),
+        "gate_weight": strides.dense("gate_weight", gate_weight),
+        "bias": strides.row("e_score_bias", e_score_bias),
         **router.table_tensors(tid2eid, input_ids, num_experts),
         **shared,
         **routes,
-        "ffn_res": memory.optional("ffn_res", ffn_res),
-        "router_logits": memory.optional("router_logits_out", router_logits_out),
+        "ffn_res": strides.optional("ffn_res", ffn_res),
+        "router_logits": strides.optional("router_logits_out", router_logits_out),
     }
-    operands = ffn.shared_operands(w2, router.gate_operands(hidden_states, gate_weight))
+    operands = ffn.shared_operands(options, router.gate_operands(hidden_states, gate_weight))
     problem = Problem(MOE_FUSION.name, bucket(num_tokens), hidden, num_experts, intermediate, operands)
-    specs = {"routing": unflatten(Routing, routing), "activation": unflatten(Activation, activation)}
-    launches.rowwise(MOE_FUSION, problem, tensors, **specs, columns=columns, transposed=transposed)
+    launches.rowwise(MOE_FUSION, problem, tensors, routing=unflatten(Routing, routing), columns=columns, **options)
 
 
 @checks.remembered
 def _check_inputs(
-    hidden_states: Tensor, gate_weight: Tensor, bias: Any, tid2eid: Any, input_ids: Any, *rest: Any
-) -> tuple[int, int, int, tuple[str, str]]:
-    """`rest` is the shared expert's five tensors, SwiGLU's three numbers, and the routing options."""
-    shared, swiglu, options = rest[:5], rest[5:8], rest[8:]
+    hidden_states: Tensor,
+    gate_weight: Tensor,
+    bias: Any,
+    w13: Any,
+    w13_scale: Any,
+    w2: Any,
+    w2_scale: Any,
+    shared_gate_weight: Any,
+    activation: str,
+) -> tuple[int, int, int]:
+    """Returns T, H and E."""
     num_tokens, hidden = checks.token_matrix("hidden_states", hidden_states, checks.FLOAT16, "H", checks.MAX_WIDTH)
-    device = hidden_states.device
-    num_experts = router.check_gate_weight(gate_weight, hidden, device)
+    num_experts = router.check_gate_weight(gate_weight, hidden, hidden_states.device)
     if bias is not None:
-        checks.tensor("e_score_bias", bias, checks.FP32_OR_BF16, (num_experts,), device)
-    routing = router.check_table(
-        tid2eid, input_ids, router.check_routing(num_experts, bias, *options), num_tokens, device
-    )
-    activation = ffn.check_activation(*swiglu)
-    if any(tensor is not None for tensor in shared):
-        ffn.check_shared(hidden_states, *shared)
-    else:
-        activation = Activation()  # unused, so it must not make another variant
-    return num_tokens, hidden, routing.top_k, (flatten(routing), flatten(activation))
+        checks.tensor("e_score_bias", bias, checks.FP32_OR_BF16, (num_experts,), hidden_states.device)
+    if any(tensor is not None for tensor in (w13, w13_scale, w2, w2_scale, shared_gate_weight)):
+        ffn.check_shared(hidden_states, w13, w13_scale, w2, w2_scale, shared_gate_weight, activation)
+    return num_tokens, hidden, num_experts
 
 
 @allow_in_graph
+@takes_activation
 def moe_fusion(
     gate_weight: Tensor,
     hidden_states: Tensor,
@@ -105,44 +102,46 @@ def moe_fusion(
     routed_scaling_factor: float = 1.0,
     tid2eid: Tensor | None = None,
     input_ids: Tensor | None = None,
-    swiglu_limit: float | None = None,
-    swiglu_alpha: float = 1.0,
-    swiglu_beta: float = 0.0,
     shared_gate_weight: Tensor | None = None,
     router_logits_out: Tensor | None = None,
+    **activation: Any,
 ) -> tuple[Tensor, Tensor, Any]:
     """`gate`, `select_experts` and `ffn_shared_expert_quant` as one kernel.
 
     Returns weights, ids and `ffn_res`, which is None if the shared expert's four tensors are.
     """
-    inputs = (
-        hidden_states,
-        gate_weight,
-        e_score_bias,
-        tid2eid,
-        input_ids,
-        w13,
-        w13_scale,
-        w2,
-        w2_scale,
-        shared_gate_weight,
+    shared, spec = (w13, w13_scale, w2, w2_scale, shared_gate_weight), ffn.check_activation(**activation)
+    num_tokens, hidden, num_experts = _check_inputs(hidden_states, gate_weight, e_score_bias, *shared, spec)
+    slots, routing = router.check_routing(
+        num_experts,
+        has_bias=e_score_bias is not None,
+        is_hashed=tid2eid is not None,
+        top_k=top_k,
+        renormalize=renormalize,
+        topk_group=topk_group,
+        num_expert_group=num_expert_group,
+        scoring_func=scoring_func,
+        group_score=group_score,
+        routed_scaling_factor=routed_scaling_factor,
     )
-    options = top_k, renormalize, topk_group, num_expert_group, scoring_func, group_score, routed_scaling_factor
-    num_tokens, hidden, slots, specs = _check_inputs(*inputs, swiglu_limit, swiglu_alpha, swiglu_beta, *options)
-    device, result = hidden_states.device, None
+    inputs, device, result = (hidden_states, gate_weight, e_score_bias, tid2eid, input_ids), hidden_states.device, None
+    router.check_table(tid2eid, input_ids, (num_tokens, slots), device)
     weights, ids = router.outputs(topk_weights, topk_ids, (num_tokens, slots), device)
     if w2 is not None:
         result = checks.output("ffn_res", ffn_res, hidden_states.dtype, (num_tokens, hidden), device)
     elif ffn_res is not None:
         raise ValueError(f"ffn_res must be None without a shared expert, got {type(ffn_res).__name__}")
     if router_logits_out is not None:
-        checks.output("router_logits_out", router_logits_out, torch.float32, (num_tokens, gate_weight.shape[0]), device)
+        checks.output("router_logits_out", router_logits_out, torch.float32, (num_tokens, num_experts), device)
     has_given_output = not (topk_weights is topk_ids is ffn_res is router_logits_out is None)
-    weights, ids, result, _ = _moe_fusion(*inputs, weights, ids, result, router_logits_out, *specs, has_given_output)
+    weights, ids, result, _ = _moe_fusion(
+        *inputs, *shared, weights, ids, result, router_logits_out, routing, spec, has_given_output
+    )
     return weights, ids, result
 
 
 @allow_in_graph
+@takes_activation
 def logits_and_shared(
     gate_weight: Tensor,
     hidden_states: Tensor,
@@ -151,15 +150,14 @@ def logits_and_shared(
     w2: Tensor | None,
     w2_scale: Tensor | None,
     *,
-    swiglu_limit: float | None = None,
-    swiglu_alpha: float = 1.0,
-    swiglu_beta: float = 0.0,
     shared_gate_weight: Tensor | None = None,
+    **activation: Any,
 ) -> tuple[Tensor, Any]:
     """The same launch without the top-k, for a caller that routes elsewhere. Returns fp32 logits and `ffn_res`."""
-    inputs = hidden_states, gate_weight, None, None, None, w13, w13_scale, w2, w2_scale, shared_gate_weight
-    num_tokens, hidden, _, specs = _check_inputs(*inputs, swiglu_limit, swiglu_alpha, swiglu_beta, *NO_ROUTING)
-    logits = hidden_states.new_empty(num_tokens, gate_weight.shape[0], dtype=torch.float32)
+    shared, spec = (w13, w13_scale, w2, w2_scale, shared_gate_weight), ffn.check_activation(**activation)
+    num_tokens, hidden, num_experts = _check_inputs(hidden_states, gate_weight, None, *shared, spec)
+    logits = hidden_states.new_empty(num_tokens, num_experts, dtype=torch.float32)
     result = None if w2 is None else hidden_states.new_empty(num_tokens, hidden)
-    _, _, result, logits = _moe_fusion(*inputs, None, None, result, logits, *specs, False)
+    inputs = hidden_states, gate_weight, None, None, None, *shared
+    _, _, result, logits = _moe_fusion(*inputs, None, None, result, logits, NO_ROUTING, spec, False)
     return logits, result

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from pypto_moe.interfaces.ops.formats import has_scales
 from pypto_moe.interfaces.ops.moe_fusion import moe_fusion
 
 
@@ -15,7 +16,7 @@ def _weight(name: str, linear: Any) -> Tensor:
     return linear.weight
 
 
-def _shared_expert(layer: Any) -> list[Any]:
+def shared_weights(layer: Any) -> list[Any]:
     """w13, its scale, w2 and its scale."""
     for name in ("gate_up_proj", "down_proj"):
         if not hasattr(layer, name):
@@ -24,7 +25,7 @@ def _shared_expert(layer: Any) -> list[Any]:
         _weight("share_layer.gate_up_proj", layer.gate_up_proj),
         _weight("share_layer.down_proj", layer.down_proj),
     )
-    if up.itemsize == 1:
+    if has_scales(up):
         scales = [getattr(linear, "weight_scale", None) for linear in (layer.gate_up_proj, layer.down_proj)]
         if scales[0] is None or scales[1] is None:
             raise TypeError(f"share_layer must have a weight_scale in gate_up_proj and down_proj, which are {up.dtype}")
@@ -47,7 +48,7 @@ def moe_fusion_pto(
 ) -> tuple[Tensor, Tensor, Any]:
     """`moe_fusion` with the weights of vLLM's gate and shared-expert modules. `share_layer` may be None."""
     gate_weight = _weight("gate_layer", gate_layer)
-    shared: list[Any] = [None] * 4 if share_layer is None else _shared_expert(share_layer)
+    shared: list[Any] = [None] * 4 if share_layer is None else shared_weights(share_layer)
     if (shared_gate := getattr(share_layer, "expert_gate", None)) is not None:
         keywords = {"shared_gate_weight": _weight("share_layer.expert_gate", shared_gate)} | keywords
     routing = top_k, renormalize, topk_group, num_expert_group, e_score_correction_bias

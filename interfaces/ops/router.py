@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypto_moe.interfaces import checks, memory
+from pypto_moe.interfaces.ops import checks, strides
+from pypto_moe.interfaces.ops.library import flatten
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.kernels.sizes import MAX_REDUCTION_ROWS
-from pypto_moe.kernels.specs import GROUP_SCORES, Routing
+from pypto_moe.kernels.specs import GROUP_SCORES, Routing, usual_group_score
 from pypto_moe.kernels.tiling.problem import BOTH_16_BIT, BOTH_FP32, MIXED
 
 MAX_VOCABULARY = 1 << 24  # the kernel clamps a token's id in fp32
@@ -29,9 +30,10 @@ def gate_operands(hidden_states: Tensor, gate_weight: Tensor) -> str:
     return BOTH_FP32 if gate_weight.dtype == torch.float32 else BOTH_16_BIT
 
 
-def check_routing(
+def _routing(
     num_experts: int,
-    bias: torch.Tensor | None,
+    has_bias: bool,
+    *,
     top_k: Any,
     renormalize: Any,
     topk_group: Any,
@@ -64,7 +66,7 @@ def check_routing(
     members = num_experts // groups
     if top_k > kept * members:
         raise ValueError(f"top_k must be at most the {kept * members} experts of the kept groups, got {top_k}")
-    group_score = group_score or ("max" if bias is None else "top2_sum")
+    group_score = group_score or usual_group_score(has_bias)
     if group_score == "top2_sum" and members < 2:
         raise ValueError("group_score must be 'max' when each group has one expert, got 'top2_sum'")
     if members == 1:  # the best experts are then the best groups
@@ -72,18 +74,27 @@ def check_routing(
     return replace(ungrouped, groups=groups, kept_groups=kept, group_score=group_score)
 
 
-def check_table(tid2eid: Any, input_ids: Any, routing: Routing, num_tokens: int, device: torch.device) -> Routing:
-    """Check the tensors of hash routing, if any. It has no use for groups."""
+@checks.remembered
+def check_routing(num_experts: int, has_bias: bool, is_hashed: bool, **options: Any) -> tuple[int, str]:
+    """K, and the routing as an operator takes it. Hash routing has no use for groups."""
+    routing = _routing(num_experts, has_bias, **options)
+    return routing.top_k, flatten(
+        replace(routing, groups=1, kept_groups=1, group_score="max") if is_hashed else routing
+    )
+
+
+def check_table(tid2eid: Any, input_ids: Any, shape: tuple[int, int], device: torch.device) -> None:
+    """The tensors of hash routing, if any, for outputs of this shape."""
     if tid2eid is None and input_ids is None:
-        return routing
+        return
+    num_tokens, top_k = shape
     if tid2eid is None or input_ids is None:
         absent = "tid2eid" if tid2eid is None else "input_ids"
         raise ValueError(f"{absent} must be given, since hash routing takes both tid2eid and input_ids, got None")
-    vocabulary, _ = checks.tensor("tid2eid", tid2eid, checks.INDEX, ("vocabulary", routing.top_k), device)
+    vocabulary, _ = checks.tensor("tid2eid", tid2eid, checks.INDEX, ("vocabulary", top_k), device)
     checks.size("tid2eid", "rows", vocabulary, MAX_VOCABULARY)
-    checks.size("tid2eid", "columns", routing.top_k, MAX_HASHED_SLOTS)
+    checks.size("tid2eid", "columns", top_k, MAX_HASHED_SLOTS)
     checks.tensor("input_ids", input_ids, checks.INDEX, (num_tokens,), device)
-    return replace(routing, groups=1, kept_groups=1, group_score="max")
 
 
 def table_tensors(tid2eid: Tensor | None, input_ids: Tensor | None, num_experts: int) -> dict[str, Tensor]:
@@ -93,8 +104,8 @@ def table_tensors(tid2eid: Tensor | None, input_ids: Tensor | None, num_experts:
         checks.values_within("input_ids", input_ids, 0, len(tid2eid) - 1)
         checks.values_within("tid2eid", tid2eid[input_ids], 0, num_experts - 1)
     return {
-        "tid2eid": memory.words(memory.dense("tid2eid", tid2eid)),
-        "input_ids": memory.words(memory.activation("input_ids", input_ids).unsqueeze(1)),
+        "tid2eid": strides.words(strides.dense("tid2eid", tid2eid)),
+        "input_ids": strides.words(strides.activation("input_ids", input_ids).unsqueeze(1)),
     }
 
 
@@ -111,6 +122,6 @@ def windows(topk_weights: Tensor | None, topk_ids: Tensor | None) -> tuple[dict[
     """The kernel's two outputs, and its option `columns`."""
     if topk_weights is None or topk_ids is None:
         return {}, (0, 0)
-    weights, weights_column = memory.window("topk_weights", topk_weights)
-    ids, ids_column = memory.window("topk_ids", topk_ids)
+    weights, weights_column = strides.window("topk_weights", topk_weights)
+    ids, ids_column = strides.window("topk_ids", topk_ids)
     return {"topk_weights": weights, "topk_ids": ids}, (weights_column, ids_column)

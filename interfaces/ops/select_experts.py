@@ -1,12 +1,9 @@
 """`select_experts`: top-k routing."""
 
-from typing import Any
-
 from torch import Tensor
 
-from pypto_moe.interfaces import checks, memory
-from pypto_moe.interfaces.library import allow_in_graph, flatten, operator, unflatten
-from pypto_moe.interfaces.ops import launches, router
+from pypto_moe.interfaces.ops import checks, launches, router, strides
+from pypto_moe.interfaces.ops.library import allow_in_graph, operator, unflatten
 from pypto_moe.kernels.catalog import SELECT_EXPERTS
 from pypto_moe.kernels.specs import Routing
 from pypto_moe.kernels.tiling.problem import Problem, bucket
@@ -27,8 +24,8 @@ def _select_experts(
         return
     routes, columns = router.windows(topk_weights, topk_ids)
     tensors = {
-        "router_logits": memory.activation("router_logits", router_logits),
-        "bias": memory.row("e_score_correction_bias", e_score_correction_bias),
+        "router_logits": strides.activation("router_logits", router_logits),
+        "bias": strides.row("e_score_correction_bias", e_score_correction_bias),
         **router.table_tensors(tid2eid, input_ids, num_experts),
         **routes,
     }
@@ -37,16 +34,12 @@ def _select_experts(
 
 
 @checks.remembered
-def _check_inputs(
-    router_logits: Tensor, bias: Tensor | None, tid2eid: Any, input_ids: Any, *options: Any
-) -> tuple[tuple[int, int], str]:
-    """Returns the outputs' shape, and the routing."""
+def _check_inputs(router_logits: Tensor, bias: Tensor | None) -> tuple[int, int]:
+    """Returns T and E."""
     num_tokens, num_experts = checks.token_matrix("router_logits", router_logits, checks.FLOAT, "E", checks.MAX_EXPERTS)
     if bias is not None:
         checks.tensor("e_score_correction_bias", bias, checks.FP32_OR_BF16, (num_experts,), router_logits.device)
-    routing = router.check_routing(num_experts, bias, *options)
-    routing = router.check_table(tid2eid, input_ids, routing, num_tokens, router_logits.device)
-    return (num_tokens, routing.top_k), flatten(routing)
+    return num_tokens, num_experts
 
 
 @allow_in_graph
@@ -70,9 +63,21 @@ def select_experts(
 
     The outputs may be column slices of wider buffers.
     """
-    options = top_k, renormalize, topk_group, num_expert_group, scoring_func, group_score, routed_scaling_factor
-    inputs = router_logits, e_score_correction_bias, tid2eid, input_ids
-    shape, routing = _check_inputs(*inputs, *options)
+    num_tokens, num_experts = _check_inputs(router_logits, e_score_correction_bias)
+    slots, routing = router.check_routing(
+        num_experts,
+        has_bias=e_score_correction_bias is not None,
+        is_hashed=tid2eid is not None,
+        top_k=top_k,
+        renormalize=renormalize,
+        topk_group=topk_group,
+        num_expert_group=num_expert_group,
+        scoring_func=scoring_func,
+        group_score=group_score,
+        routed_scaling_factor=routed_scaling_factor,
+    )
+    inputs, shape = (router_logits, e_score_correction_bias, tid2eid, input_ids), (num_tokens, slots)
+    router.check_table(tid2eid, input_ids, shape, router_logits.device)
     weights, ids = router.outputs(topk_weights, topk_ids, shape, router_logits.device)
     weights, ids = _select_experts(*inputs, weights, ids, routing, not (topk_weights is topk_ids is None))
     return weights, ids

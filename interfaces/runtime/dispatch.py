@@ -1,21 +1,18 @@
-"""Sends each launch to the NPU, to PyPTO's interpreter, to the emulator, or to a tool that asked for it."""
+"""Sends each launch to the NPU, to the CPU tools, or to a tool that asked for it."""
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 import torch
 
 from pypto_moe.interfaces.runtime import npu
-from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.interfaces.runtime.npu import launcher
 from pypto_moe.kernels.catalog import OUTPUT
 from pypto_moe.kernels.chips import ASCEND_910, Chip
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
-
-CPU_RUNNERS = ("interpreter", "emulator")
 
 _interceptor: ContextVar[tuple[Callable[[Launch], object], Chip] | None] = ContextVar("interceptor", default=None)
 _errors: ContextVar[list[Exception] | None] = ContextVar("errors", default=None)
@@ -49,40 +46,25 @@ def target_chip(tensor: torch.Tensor) -> Chip:
     return npu.chip() if npu.holds(tensor) else ASCEND_910
 
 
-def cpu_runner() -> str:
-    """Which of CPU_RUNNERS runs a launch on CPU tensors."""
-    runner = os.environ.get("PYPTO_MOE_CPU") or CPU_RUNNERS[0]
-    if runner not in CPU_RUNNERS:
-        raise ValueError(f"PYPTO_MOE_CPU must be {' or '.join(CPU_RUNNERS)}, got {runner!r}")
-    return runner
-
-
 def sees_values(tensor: torch.Tensor) -> bool:
     """Whether a launch runs on the CPU, where an op may check its tensors' values."""
     return not npu.holds(tensor) and _interceptor.get() is None
 
 
-def run_on_cpu(launch: Launch) -> None:
-    if cpu_runner() == "emulator":
-        host.emulate(launch)
-    else:
-        host.interpret(launch)
-
-
-def _send(launch: Launch) -> None:
+def _send(launch: Launch, on_cpu: Callable[[Launch], None]) -> None:
     if interceptor := _interceptor.get():
         interceptor[0](launch)
     elif npu.holds(launch.first):
-        npu.run(launch)
+        launcher.run(launch)
     else:
-        run_on_cpu(launch)
+        on_cpu(launch)
 
 
-def run(launch: Launch) -> None:
+def run(launch: Launch, on_cpu: Callable[[Launch], None]) -> None:
     errors = _errors.get()
     if not errors:
         try:
-            return _send(launch)
+            return _send(launch, on_cpu)
         except Exception as error:
             if errors is None:
                 raise
@@ -92,8 +74,8 @@ def run(launch: Launch) -> None:
 
 
 @functools.cache
-def steering(device: torch.device) -> torch.Tensor:
-    """For `kernels.jit.loop_end`. Its values do not matter."""
+def any_int32(device: torch.device) -> torch.Tensor:
+    """For `kernels.jit.known_at_launch`. Its values do not matter."""
     return torch.empty(1, 8, dtype=torch.int32, device=device)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pypto_moe.interfaces.runtime.tilings import Choice
 from pypto_moe.kernels.catalog import Kernel, Role
 from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.specs import W8A8
@@ -26,9 +27,17 @@ class Launch(NamedTuple):
     kernel: Kernel
     tensors: dict[str, Any]  # by the kernel's names. An optional tensor is None or left out
     options: dict[str, Any]  # compile-time arguments, by the kernel's names
-    tiling: Any = None
-    problem: Problem | None = None  # what the tiling was chosen for
+    choice: Choice | None = None  # of a tiling, if the kernel takes one
     most_rows: int = 0  # of any tensor that this variant writes, where that is less than the op's limits allow
+
+    @property
+    def tiling(self) -> Any:
+        return self.choice and self.choice.tiling
+
+    @property
+    def problem(self) -> Problem | None:
+        """What the tiling was chosen for."""
+        return self.choice.problem if self.choice else None
 
     @property
     def first(self) -> torch.Tensor:
@@ -37,7 +46,7 @@ class Launch(NamedTuple):
 
     @property
     def keywords(self) -> dict[str, Any]:
-        return self.options if self.tiling is None else {**self.options, "tiling": self.tiling}
+        return self.options if self.choice is None else {**self.options, "tiling": self.choice.tiling}
 
     def arguments(self) -> list[torch.Tensor]:
         """The tensors as PyPTO takes them: in order, with a placeholder for each absent one."""
@@ -62,7 +71,13 @@ class Launch(NamedTuple):
         return self._replace(tensors=self.tensors | tensors)
 
     def with_tiling(self, tiling: Any) -> "Launch":
-        return self._replace(tiling=tiling)
+        return self._replace(choice=self.choice and self.choice._replace(tiling=tiling, origin="on trial"))
+
+    def with_options(self, **options: Any) -> "Launch":
+        return self._replace(options=self.options | options)
+
+    def suspected_entry(self) -> str:
+        return self.choice.as_suspect() if self.choice else ""
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """The MoE layers of one worker: those that we have taken over, and why not the others."""
 
 import logging
+import os
 from types import ModuleType
 from typing import Any
 
@@ -8,19 +9,23 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tp_group
 
-from pypto_moe.interfaces.vllm_plugin.layout import Layout
-from pypto_moe.interfaces.vllm_plugin.log import logger
+from pypto_moe.interfaces.runtime import environment
+from pypto_moe.interfaces.serving.log import logger
+from pypto_moe.interfaces.serving.summary import LayerReport, summary
+from pypto_moe.interfaces.serving.trial import Unfit
+from pypto_moe.interfaces.vllm_plugin.exchange import Exchange
 from pypto_moe.interfaces.vllm_plugin.plan import plan_layer
-from pypto_moe.interfaces.vllm_plugin.probing import Unfit
-from pypto_moe.interfaces.vllm_plugin.summary import Outcome, summary
 from pypto_moe.interfaces.vllm_plugin.takeover import Takeover
+
+PARALLELISM = ("tensor_parallel_size", "data_parallel_size", "prefill_context_parallel_size", "nnodes")
+SWITCHES = ("enable_expert_parallel", "enable_eplb", "all2all_backend")
 
 
 class Deployment:
     def __init__(self, worker: Any, release: ModuleType, wanted: tuple[str, ...]) -> None:
         self.config, self.release = worker.vllm_config, release
         self.takeovers: list[Takeover] = []
-        self.left_stock: dict[str, Outcome] = {}
+        self.left_stock: dict[str, LayerReport] = {}
         blocks = {child: parent for parent in worker.get_model().modules() for child in parent.children()}
         # vLLM lists every MoE layer that it has built, and LoRA moves them one level down in the model.
         for name, module in self.config.compilation_config.static_forward_context.items():
@@ -34,19 +39,30 @@ class Deployment:
                 raise Unfit("it belongs to the draft model")
             with set_current_vllm_config(self.config):
                 layer = self.release.StockLayer(module)
-                layout = Layout(self.release, self.config, layer)
-                plan = plan_layer(block, layer, wanted, layout)
+                exchange = Exchange(self.release, self.config, layer)
+                plan = plan_layer(block, layer, wanted, exchange)
         except Exception as error:  # a model that we have never seen must still start
             reason = str(error) if isinstance(error, Unfit) else f"it could not be examined: {error!r}"
-            self.left_stock[name] = Outcome((), (reason,))
+            self.left_stock[name] = LayerReport((), (reason,))
             return
         if plan.ops:
-            self.takeovers.append(Takeover(name, layer, plan, layout))
+            self.takeovers.append(Takeover(name, layer, plan, exchange))
         else:
-            self.left_stock[name] = Outcome((), tuple(plan.notes))
+            self.left_stock[name] = LayerReport((), tuple(plan.notes))
+
+    def settings(self) -> dict[str, Any]:
+        """Those of vLLM that a layer's time depends on."""
+        config = self.config
+        return {
+            "versions": {name: environment.installed(name) for name in ("vllm", "vllm-ascend")},
+            "variables": {name: value for name, value in os.environ.items() if name.startswith("VLLM_ASCEND_")},
+            "parallelism": {name: getattr(config.parallel_config, name) for name in (*PARALLELISM, *SWITCHES)},
+            "max_num_seqs": config.scheduler_config.max_num_seqs,  # it decides which batches travel by MC2
+            "additional_config": config.additional_config,
+        }
 
     def log_summary(self) -> None:
-        outcomes = {takeover.name: Outcome(takeover.ops, tuple(takeover.notes)) for takeover in self.takeovers}
+        reports = {takeover.name: takeover.report() for takeover in self.takeovers}
         if get_tp_group().rank_in_group == 0:
-            level = logging.INFO if any(takeover.ops for takeover in self.takeovers) else logging.WARNING
-            logger.log(level, "%s", summary(outcomes | self.left_stock))
+            level = logging.INFO if any(report.ops for report in reports.values()) else logging.WARNING
+            logger.log(level, "%s", summary(reports | self.left_stock))

@@ -8,8 +8,8 @@ from typing import Any
 
 from packaging.version import Version
 
+from pypto_moe.interfaces.serving.log import logger
 from pypto_moe.interfaces.vllm_plugin import switches
-from pypto_moe.interfaces.vllm_plugin.log import logger
 
 # Each release of vllm-ascend, with its vllm and its module in `releases`. Private names change with each.
 RELEASES = {"0.23.0": ("0.23.0", "v0_23"), "0.35.0rc1": ("0.35.0", "v0_35")}

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pypto_moe.interfaces.serving.trial import Unfit
 from pypto_moe.interfaces.vllm_plugin.layer import Layer, swapped
-from pypto_moe.interfaces.vllm_plugin.probing import Unfit, probe_tokens, require_close
+from pypto_moe.interfaces.vllm_plugin.probing import probe_tokens, require_close
 
 
 def _result(output: Any) -> Any:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from pypto_moe.kernels.specs import Routing
+
 Reasons = dict[str, Any]  # each reason, and whether it applies
 _ABSENT = object()
 
@@ -41,6 +43,7 @@ class Layer(abc.ABC):
     module: Any  # what the block calls
     config: Any  # vLLM's FusedMoEConfig
     experts: Any  # holds the routed experts' weights
+    router: Any  # holds the top-k's options and its `e_score_correction_bias`
     expert_map: Tensor | None
     own_gate: Any  # the gate, if the layer runs it. Otherwise the block does
     shared: Any  # the shared expert, if there is one
@@ -67,8 +70,8 @@ class Layer(abc.ABC):
         """To our routed experts."""
 
     @abc.abstractmethod
-    def routing(self) -> dict[str, Any]:
-        """The keywords that make `select_experts` do what the stock top-k would do now."""
+    def routing(self) -> Routing:
+        """What the stock top-k would do now. Only for a layer without `routing_obstacles`."""
 
     @abc.abstractmethod
     def load_counters(self) -> list[Tensor]:

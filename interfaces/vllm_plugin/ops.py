@@ -3,8 +3,6 @@
 Each call reads the layer's own tensors, so there is no second copy and a weight update takes effect.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -14,14 +12,7 @@ from pypto_moe.interfaces.vllm_plugin.gate import Gate
 from pypto_moe.interfaces.vllm_plugin.layer import Layer, Steps
 from pypto_moe.interfaces.vllm_plugin.shared_expert import SharedExpert
 
-# `moe_fusion`'s positional options, for a launch of which only the logits are wanted.
-LEAST_ROUTING: dict[str, Any] = {
-    "top_k": 1,
-    "renormalize": False,
-    "topk_group": None,
-    "num_expert_group": None,
-    "e_score_correction_bias": None,
-}
+SHARED_WEIGHTS = ("w13", "w13_scale", "w2", "w2_scale")
 
 
 class BoundOps:
@@ -29,29 +20,25 @@ class BoundOps:
         """`moe_fusion` takes in the shared expert if there is one, and the top-k if it `routes`."""
         self.layer, self.stock_gate, self.shared, self.routes = layer, gate, shared, routes
 
-    def _routing(self) -> dict[str, Any]:
-        routing = self.layer.routing()
-        if (bias := routing["e_score_correction_bias"]) is not None and bias.dtype == torch.float16:
-            routing["e_score_correction_bias"] = bias.float()
-        return routing
+    def _bias(self) -> Tensor | None:
+        bias = self.layer.router.e_score_correction_bias
+        return bias.float() if bias is not None and bias.dtype == torch.float16 else bias
 
     def moe_fusion(self, x: Tensor) -> Steps:
         weight = self.stock_gate.module.weight
-        shared, keywords = (self.shared.weights(), self.shared.keywords()) if self.shared else ((None,) * 4, {})
-        if self.shared and not self.routes:
+        shared, keywords = (self.shared.weights(), self.shared.keywords()) if self.shared else ([None] * 4, {})
+        if not self.routes:
             return Steps(*logits_and_shared(weight, x, *shared, **keywords))
-        logits = x.new_empty(len(x), len(weight), dtype=torch.float32)
-        options = self._routing() if self.routes else LEAST_ROUTING | {"router_logits_out": logits}
-        arguments: list[Any] = [weight, x, *(options.pop(name) for name in LEAST_ROUTING), *shared]
-        weights, ids, result = pypto_moe.moe_fusion(*arguments, **options | keywords)
-        # With our top-k in place of the stock one, nothing reads the logits.
-        return Steps(logits, result, (lambda logits: (weights, ids)) if self.routes else None)
+        keywords |= self.layer.routing().keywords() | dict(zip(SHARED_WEIGHTS, shared, strict=True))
+        weights, ids, result = pypto_moe.moe_fusion(weight, x, e_score_bias=self._bias(), **keywords)
+        unread_logits = x.new_empty(len(x), len(weight), dtype=torch.float32)
+        return Steps(unread_logits, result, lambda logits: (weights, ids))
 
     def gate(self, x: Tensor) -> Tensor:
         return pypto_moe.gate(x, self.stock_gate.module.weight)
 
     def select_experts(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        return pypto_moe.select_experts(logits, **self._routing())
+        return pypto_moe.select_experts(logits, e_score_correction_bias=self._bias(), **self.layer.routing().keywords())
 
     def ffn_shared_expert_quant(self, x: Tensor) -> Tensor:
         assert self.shared is not None

@@ -6,11 +6,12 @@ from vllm import envs
 
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.launch import KernelError
+from pypto_moe.interfaces.serving.trial import Unfit
+from pypto_moe.interfaces.vllm_plugin.exchange import Exchange
 from pypto_moe.interfaces.vllm_plugin.gate import Gate, find_gate
 from pypto_moe.interfaces.vllm_plugin.layer import Layer, first
-from pypto_moe.interfaces.vllm_plugin.layout import Layout
 from pypto_moe.interfaces.vllm_plugin.ops import BoundOps
-from pypto_moe.interfaces.vllm_plugin.probing import Unfit, random_tokens
+from pypto_moe.interfaces.vllm_plugin.probing import random_tokens
 from pypto_moe.interfaces.vllm_plugin.shared_expert import SharedExpert
 from pypto_moe.interfaces.vllm_plugin.switches import SEPARATE_OPS
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
@@ -23,20 +24,20 @@ class Plan(NamedTuple):
     notes: list[str]
 
 
-def _server_obstacle(layout: Layout) -> str | None:
-    config = layout.config
+def _server_obstacle(exchange: Exchange) -> str | None:
+    config = exchange.config
     return first(
         {
-            **layout.release.obstacles(),
+            **exchange.release.obstacles(),
             "LoRA is on": config.lora_config is not None,
             "VLLM_BATCH_INVARIANT is on": envs.VLLM_BATCH_INVARIANT,
         }
     )
 
 
-def _refusal(op: str, bound: BoundOps, layout: Layout) -> str | None:
+def _refusal(op: str, bound: BoundOps, exchange: Exchange) -> str | None:
     """What the op's own checks say of these weights. Nothing is launched."""
-    if (most := max(layout.tokens_seen(op, layout.max_tokens))) > MAX_TOKENS:
+    if (most := max(exchange.tokens_seen(op, exchange.max_tokens))) > MAX_TOKENS:
         return f"a batch may bring it {most} tokens, and it takes {MAX_TOKENS}"
     x = random_tokens(bound.layer, 1, bound.layer.config.hidden_dim)
     try:
@@ -47,7 +48,7 @@ def _refusal(op: str, bound: BoundOps, layout: Layout) -> str | None:
     return None
 
 
-def _shared_expert(layer: Layer, gate: Gate, layout: Layout) -> tuple[SharedExpert | None, str | None]:
+def _shared_expert(layer: Layer, gate: Gate, exchange: Exchange) -> tuple[SharedExpert | None, str | None]:
     """The shared expert, or why we cannot run it."""
     if layer.shared is None:
         return None, "there is no shared expert"
@@ -55,21 +56,21 @@ def _shared_expert(layer: Layer, gate: Gate, layout: Layout) -> tuple[SharedExpe
         shared = SharedExpert(layer)
     except Unfit as reason:
         return None, str(reason)
-    refusal = _refusal("ffn_shared_expert_quant", BoundOps(layer, gate, shared, routes=False), layout)
+    refusal = _refusal("ffn_shared_expert_quant", BoundOps(layer, gate, shared, routes=False), exchange)
     return (None, refusal) if refusal else (shared, None)
 
 
-def _fusion(layer: Layer, gate: Gate, layout: Layout) -> Plan:
+def _fusion(layer: Layer, gate: Gate, exchange: Exchange) -> Plan:
     """The deepest launch of `moe_fusion` that fits."""
     notes = []
     unrouted = (
         first(layer.routing_obstacles())
-        or first(layout.moves_tokens())
-        or _refusal("select_experts", BoundOps(layer, gate, None, routes=True), layout)
+        or first(exchange.moves_tokens())
+        or _refusal("select_experts", BoundOps(layer, gate, None, routes=True), exchange)
     )
     if unrouted:
         notes.append(f"the top-k stays stock: {unrouted}")
-    shared, unshared = _shared_expert(layer, gate, layout)
+    shared, unshared = _shared_expert(layer, gate, exchange)
     ways = {"ours": BoundOps(layer, gate, shared, routes=not unrouted)}
     if shared and (advantage := first(layer.shared_advantages())):
         ways = {"ours": BoundOps(layer, gate, None, routes=not unrouted), "fused": ways["ours"]}
@@ -77,42 +78,42 @@ def _fusion(layer: Layer, gate: Gate, layout: Layout) -> Plan:
     elif unshared and layer.shared is not None:
         notes.append(f"the shared expert stays stock: {unshared}")
     for bound in ways.values():
-        if refusal := _refusal("moe_fusion", bound, layout):
+        if refusal := _refusal("moe_fusion", bound, exchange):
             return Plan((), {}, [f"not moe_fusion: {refusal}"])
     return Plan(("moe_fusion",), ways, notes)
 
 
-def _expert_obstacle(layer: Layer, layout: Layout) -> str | None:
+def _expert_obstacle(layer: Layer, exchange: Exchange) -> str | None:
     return first(
         {
             **layer.expert_obstacles(),
-            "tokens travel by MC2 or all-to-all": True not in layout.all_gathers,
-            "sequence parallelism is on": layout.sequence_parallel,
+            "tokens travel by MC2 or all-to-all": True not in exchange.all_gathers,
+            "sequence parallelism is on": exchange.sequence_parallel,
         }
     )
 
 
-def plan_layer(block: Any, layer: Layer, wanted: tuple[str, ...], layout: Layout) -> Plan:
+def plan_layer(block: Any, layer: Layer, wanted: tuple[str, ...], exchange: Exchange) -> Plan:
     """Raises Unfit if no op could serve this layer."""
-    if reason := _server_obstacle(layout) or first(layer.obstacles()):
+    if reason := _server_obstacle(exchange) or first(layer.obstacles()):
         raise Unfit(reason)
     gate = find_gate(block, layer)
-    ops, ways, notes = _fusion(layer, gate, layout) if "moe_fusion" in wanted else Plan((), {}, [])
+    ops, ways, notes = _fusion(layer, gate, exchange) if "moe_fusion" in wanted else Plan((), {}, [])
     others = [op for op in wanted if op == "fused_experts" or (op in SEPARATE_OPS and not ops)]
-    shared, unshared = _shared_expert(layer, gate, layout) if "ffn_shared_expert_quant" in others else (None, None)
+    shared, unshared = _shared_expert(layer, gate, exchange) if "ffn_shared_expert_quant" in others else (None, None)
     if shared and "moe_fusion" in wanted:  # only an op asked for in place of the fused one gives up an advantage
         unshared = first(layer.shared_advantages())
     ways = ways or {"ours": BoundOps(layer, gate, shared, routes=False)}
     obstacles = {
         "select_experts": first(layer.routing_obstacles()),
         "ffn_shared_expert_quant": unshared,
-        "fused_experts": _expert_obstacle(layer, layout),
+        "fused_experts": _expert_obstacle(layer, exchange),
     }
     for op in others:
-        if reason := obstacles.get(op) or _refusal(op, ways["ours"], layout):
+        if reason := obstacles.get(op) or _refusal(op, ways["ours"], exchange):
             notes.append(f"not {op}: {reason}")
         else:
             ops += (op,)
-    if "fused_experts" in ops and False in layout.all_gathers:
+    if "fused_experts" in ops and False in exchange.all_gathers:
         notes.append("fused_experts only in batches that travel by all-gather")
     return Plan(ops, ways, notes)

@@ -3,13 +3,11 @@
 import torch
 from torch import Tensor
 
+from pypto_moe.interfaces.model.comparison import row_error
+from pypto_moe.interfaces.serving.trial import Unfit
 from pypto_moe.interfaces.vllm_plugin.layer import Layer
 
 ROUNDING = 2**-6  # a few steps of bf16
-
-
-class Unfit(Exception):
-    """Our kernels cannot stand in for a stock module. The message is for the summary."""
 
 
 def random_tokens(layer: Layer, tokens: int, width: int, seed: int = 0) -> Tensor:
@@ -25,5 +23,5 @@ def probe_tokens(layer: Layer, width: int) -> Tensor:
 
 
 def require_close(stock: Tensor, formula: Tensor, reason: str) -> None:
-    if stock.shape != formula.shape or not ((stock - formula).norm(dim=1) <= ROUNDING * formula.norm(dim=1)).all():
+    if stock.shape != formula.shape or row_error(stock, formula) > ROUNDING:
         raise Unfit(reason)

@@ -1,19 +1,17 @@
 """Reads a stock shared expert as the arguments of our ops. Each call reads its own tensors, so no copy is kept."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pypto_moe.interfaces.model.activation import measure
+from pypto_moe.interfaces.ops.moe_fusion_pto import shared_weights
+from pypto_moe.interfaces.serving.trial import Unfit
 from pypto_moe.interfaces.vllm_plugin.layer import Layer, first
-from pypto_moe.interfaces.vllm_plugin.probing import Unfit, probe_tokens, require_close
+from pypto_moe.kernels.specs import Activation
 
-
-def _matrix(linear: Any) -> tuple[Tensor, Tensor | None]:
-    """The [in, out] weight and its scale. The loader has turned an int8 weight, and not a 16-bit one."""
-    weight = linear.weight
-    return (weight, linear.weight_scale) if weight.dtype == torch.int8 else (weight.mT, None)
+PROBE_WIDTH = 64  # an NPU's activation ops need aligned rows
 
 
 def _linear_obstacle(linear: Any) -> str | None:
@@ -32,16 +30,14 @@ def _linear_obstacle(linear: Any) -> str | None:
     )
 
 
-def _swiglu(layer: Layer) -> dict[str, Any]:
-    """The numbers that the activation holds, provided that it is SwiGLU with them."""
-    activation = layer.shared.act_fn
-    limit = getattr(activation, "swiglu_limit", None) or getattr(activation, "limit", None) or None
-    alpha, beta = getattr(activation, "alpha", 1.0), getattr(activation, "beta", 0.0)
-    x, bound = probe_tokens(layer, 256), limit or math.inf
-    gate, up = x.float().chunk(2, dim=1)
-    gate, up = gate.clamp(max=bound), up.clamp(-bound, bound)
-    require_close(activation(x), gate * torch.sigmoid(alpha * gate) * (up + beta), "its activation is not SwiGLU")
-    return {"swiglu_limit": limit, "swiglu_alpha": alpha, "swiglu_beta": beta}
+def _activation(layer: Layer) -> Activation:
+    def on_device(rows: Tensor) -> Tensor:
+        wide = rows.float().repeat_interleave(PROBE_WIDTH, dim=1).to(layer.config.device)
+        return layer.shared.act_fn(wide)[:, :1].cpu()
+
+    if activation := measure(on_device):
+        return activation
+    raise Unfit("its activation is none that we have")
 
 
 class SharedExpert:
@@ -54,11 +50,10 @@ class SharedExpert:
         linears = filter(None, (module.gate_up_proj, module.down_proj, self.gate))
         if reason := first(layer.shared_obstacles()) or next(filter(None, map(_linear_obstacle, linears)), None):
             raise Unfit(reason)
-        self.swiglu = _swiglu(layer)
+        self.activation = _activation(layer)
 
-    def weights(self) -> tuple[Any, ...]:
-        """w13, its scale, w2 and its scale."""
-        return *_matrix(self.module.gate_up_proj), *_matrix(self.module.down_proj)
+    def weights(self) -> list[Any]:
+        return shared_weights(self.module)
 
     def keywords(self) -> dict[str, Any]:
-        return self.swiglu | {"shared_gate_weight": None if self.gate is None else self.gate.weight}
+        return self.activation.keywords() | {"shared_gate_weight": None if self.gate is None else self.gate.weight}

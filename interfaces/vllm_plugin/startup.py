@@ -7,15 +7,17 @@ from collections.abc import Iterator
 import torch
 from vllm.distributed import get_tp_group
 
-from pypto_moe.interfaces.runtime import dispatch, npu, schedules
-from pypto_moe.interfaces.vllm_plugin import choices, device_limits, self_check, stored_timings, timing
-from pypto_moe.interfaces.vllm_plugin.choices import EAGER, REPLAY, Choices, Timings
+from pypto_moe.interfaces.runtime import dispatch, npu
+from pypto_moe.interfaces.runtime.npu import schedules
+from pypto_moe.interfaces.serving import choices, self_check, stored_timings, timing
+from pypto_moe.interfaces.serving.choices import EAGER, REPLAY, Choices, Timings
+from pypto_moe.interfaces.serving.log import logger
+from pypto_moe.interfaces.serving.peers import Peers
+from pypto_moe.interfaces.serving.summary import layer_names
+from pypto_moe.interfaces.serving.trial import STOCK, Unfit
+from pypto_moe.interfaces.vllm_plugin import device_limits
 from pypto_moe.interfaces.vllm_plugin.deployment import Deployment
-from pypto_moe.interfaces.vllm_plugin.log import logger
-from pypto_moe.interfaces.vllm_plugin.peers import Peers
-from pypto_moe.interfaces.vllm_plugin.probing import Unfit
-from pypto_moe.interfaces.vllm_plugin.summary import layer_names
-from pypto_moe.interfaces.vllm_plugin.takeover import STOCK, Takeover
+from pypto_moe.interfaces.vllm_plugin.takeover import Takeover
 
 Kind = list[Takeover]  # layers that run the same kernels and the same stock ops
 
@@ -82,21 +84,21 @@ class Startup:
         """
         self.is_checked = True
         self._agree_on_kinds()
-        for warning in device_limits.share_ai_cpus(self.peers.group.world_size > 1) if self.kinds else ():
+        for warning in device_limits.share_ai_cpus(len(self.peers.ranks) > 1) if self.kinds else ():
             self._warn(warning)
         peak = 0
         for kind in self.kinds:
             with self._on_trial(kind):
                 peak = max(peak, self._prove(kind, self.eager_sizes, captured=False))
         for takeover in self.deployment.takeovers:
-            takeover.choose = Choices(STOCK, (), None)
+            takeover.serve(Choices(STOCK))
         graphs = min(len(device_limits.captured_sizes(self.config)), schedules.MAX_KEPT)
         kept = graphs * sum(len(kind[0].ops) * len(kind[0].ways) for kind in self.kinds)
         return peak * (2 if graphs else 1) + kept * schedules.KEPT_BYTES  # graphs have a memory pool of their own
 
     def _timings(self, kind: Kind, captured: list[int]) -> Timings:
         sizes = {REPLAY: captured, EAGER: self.eager_sizes}
-        stamp = stored_timings.stamp(self.config, kind[0].kind, sizes)
+        stamp = stored_timings.stamp(self.deployment.settings(), kind[0].kind, sizes)
         path = stored_timings.path_for(self.peers.gather(stored_timings.digest(stamp)))
         found = stored_timings.load(path, sizes, (STOCK, *kind[0].ways))
         stored = next(filter(None, self.peers.gather(found)), None)
@@ -131,7 +133,6 @@ class Startup:
                 timings = self._timings(kind, captured) if self.measures else None
                 choose = Choices(kind[0].ways[0], stock_modes, timings)
                 for takeover in kind:
-                    takeover.choose = choose
-                    takeover.notes = [*takeover.notes, *stock_modes.values(), *choices.notes(timings or {})]
+                    takeover.serve(choose, [*stock_modes.values(), *choices.notes(timings or {})])
                     if timings and not choices.ever_wins(timings):
                         takeover.decline("the stock ops were as fast or faster at every size")

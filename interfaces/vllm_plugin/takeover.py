@@ -5,8 +5,8 @@ scaling and the sum of the shared and routed results, and their all-reduce stay 
 """
 
 import functools
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,13 +14,22 @@ from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
 
 import pypto_moe
-from pypto_moe.interfaces.vllm_plugin.choices import STOCK
+from pypto_moe.interfaces.serving.choices import Choices
+from pypto_moe.interfaces.serving.summary import LayerReport
+from pypto_moe.interfaces.serving.trial import STOCK, UNROUNDED
+from pypto_moe.interfaces.vllm_plugin.exchange import Exchange
 from pypto_moe.interfaces.vllm_plugin.layer import Layer, Steps, swapped
-from pypto_moe.interfaces.vllm_plugin.layout import Layout
 from pypto_moe.interfaces.vllm_plugin.plan import Plan
 from pypto_moe.interfaces.vllm_plugin.probing import random_tokens
+from pypto_moe.interfaces.vllm_plugin.releases.common import batch_tokens
 
-UNROUNDED = "unrounded"  # the stock ops on fp32 logits, for the self-check alone
+
+class State(NamedTuple):
+    """What a layer runs now. It must be the same on every rank."""
+
+    choices: Choices
+    notes: tuple[str, ...] = ()  # for the summary
+    is_declined: bool = False  # for good
 
 
 def _described(value: Any) -> Any:
@@ -28,12 +37,11 @@ def _described(value: Any) -> Any:
 
 
 class Takeover:
-    def __init__(self, name: str, layer: Layer, plan: Plan, layout: Layout) -> None:
-        self.name, self.layer, self.layout = name, layer, layout
-        self.ops, self.bound, self.notes = plan
+    def __init__(self, name: str, layer: Layer, plan: Plan, exchange: Exchange) -> None:
+        self.name, self.layer, self.exchange = name, layer, exchange
+        self.ops, self.bound = plan.ops, plan.ways
         self.ways = tuple(self.bound)
-        # The way for a batch, by its tokens and its graph mode. It must be the same on every rank.
-        self.choose: Callable[[int, str], str] = lambda tokens, graph_mode: self.ways[0]
+        self.state = State(Choices(self.ways[0]), tuple(plan.notes))
         self.depth = self.ops, [(way, bound.routes, bool(bound.shared)) for way, bound in self.bound.items()]
         self.kind = self._kind()
         self.gate = self.bound["ours"].stock_gate
@@ -47,52 +55,53 @@ class Takeover:
         layer, deepest = self.layer, self.bound[self.ways[-1]]
         modules = filter(None, (deepest.stock_gate.module, layer.shared, layer.experts))
         weights = [_described(weight) for module in modules for weight in module.parameters()]
-        routing = None if any(layer.routing_obstacles().values()) else [*map(_described, layer.routing().values())]
-        return str((self.depth, deepest.shared and deepest.shared.swiglu, routing, weights))
+        is_ours = not any(layer.routing_obstacles().values())
+        routing = is_ours and (layer.routing(), _described(layer.router.e_score_correction_bias))
+        return str((self.depth, deepest.shared and deepest.shared.activation, routing, weights))
 
     def _steps(self, x: Tensor) -> Steps:
-        way = STOCK
-        if self.ops:
-            way = self.choose(self.layout.release.batch_tokens(), get_forward_context().cudagraph_runtime_mode.name)
+        way = self.state.choices(batch_tokens(), get_forward_context().cudagraph_runtime_mode.name)
         if way == UNROUNDED:
             return Steps(x.float() @ self.gate.module.weight.float().T)
         steps = Steps() if way == STOCK else self.bound[way].steps(self.ops, x)
         return steps._replace(logits=self.gate(x)) if self.moves_gate and steps.logits is None else steps
 
+    def serve(self, choices: Choices, notes: Collection[str] = ()) -> None:
+        if not self.state.is_declined:
+            self.state = State(choices, (*self.state.notes, *notes))
+
     def decline(self, reason: str) -> None:
         """Run the stock ops from now on. The gate stays where it is, since graphs may have been compiled."""
-        self.ops, self.notes = (), [reason]
+        self.state = State(Choices(STOCK), (reason,), is_declined=True)
+
+    def report(self) -> LayerReport:
+        return LayerReport(() if self.state.is_declined else self.ops, self.state.notes)
 
     def example(self, tokens: int, seed: int = 0) -> Tensor:
         return random_tokens(self.layer, tokens, self.layer.config.hidden_dim, seed)
 
     def batch(self, tokens: int) -> Any:
         """The forward context for `call`."""
-        return self.layout.forward_context(tokens)
+        return self.exchange.forward_context(tokens)
 
     def call(self, x: Tensor, way: str) -> Tensor:
         """The whole layer on a batch, of which sequence parallelism leaves this rank a share. Every rank must call."""
         real = len(x)
-        if self.layout.sequence_parallel:
+        if self.exchange.sequence_parallel:
             group = get_tp_group()
             x = torch.nn.functional.pad(x, (0, 0, 0, -len(x) % group.world_size))
             x = x.chunk(group.world_size)[group.rank_in_group]
             real = max(real - group.rank_in_group * len(x), 0)  # the result for a padding row may hold anything
         x = x.clone()  # the stock layer may free its input
         block_runs_gate = self.layer.own_gate is None and not self.moves_gate
-        with swapped(vars(self), "choose", lambda tokens, graph_mode: way):
+        with swapped(vars(self), "state", State(Choices(way))):
             return self.layer(x, self.gate(x) if block_runs_gate else x)[:real]
-
-    @torch.inference_mode()
-    def run(self, x: Tensor, way: str) -> Tensor:
-        with self.batch(len(x)):
-            return self.call(x, way)
 
     @torch.inference_mode()
     def warm_up(self, way: str, captured: Collection[int]) -> None:
         """Compile each kernel for every batch that can come, with no exchange between ranks."""
         for op in self.ops:
-            most = max(self.layout.tokens_seen(op, self.layout.max_tokens))
-            counts = {count for batch in captured for count in self.layout.tokens_seen(op, batch)}
+            most = max(self.exchange.tokens_seen(op, self.exchange.max_tokens))
+            counts = {count for batch in captured for count in self.exchange.tokens_seen(op, batch)}
             rehearse = functools.partial(self.bound[way].rehearse, self.ops, op)
             pypto_moe.warmup(rehearse, self.example(1), max_tokens=most, tokens=counts)

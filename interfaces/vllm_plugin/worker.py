@@ -7,9 +7,10 @@ from vllm import envs
 from vllm.distributed import get_ep_group, get_tp_group
 
 from pypto_moe.interfaces.runtime import environment
-from pypto_moe.interfaces.vllm_plugin import peers, switches
+from pypto_moe.interfaces.serving import peers
+from pypto_moe.interfaces.serving.log import logger
+from pypto_moe.interfaces.vllm_plugin import switches
 from pypto_moe.interfaces.vllm_plugin.deployment import Deployment
-from pypto_moe.interfaces.vllm_plugin.log import logger
 from pypto_moe.interfaces.vllm_plugin.startup import Startup
 
 
@@ -18,7 +19,7 @@ def _agreeing_peers(config: Any, switched: str) -> peers.Peers | None:
     if config.parallel_config.enable_elastic_ep:
         reason = "ranks that join by enable_elastic_ep could not be checked with the others"
     else:
-        ranks = peers.Peers(get_ep_group() if config.model_config.is_moe else get_tp_group())
+        ranks = peers.Peers((get_ep_group() if config.model_config.is_moe else get_tp_group()).cpu_group)
         if ranks.all_arrive(peers.IN_STEP) and set(ranks.gather(switched)) == {switched}:
             return ranks
         reason = f"not every rank has this version and this {switches.VARIABLE}"

@@ -20,11 +20,11 @@ def swiglu(rows: Rows, x: pypto.Tensor, activation: Activation) -> pypto.Tensor:
     """gate * sigmoid(alpha * gate) * (up + beta), where x has the gate's columns and then the others."""
     width = x.shape[1] // 2
     gate, up = rows.columns(x, 0, width), rows.columns(x, width, width)
-    if (limit := activation.limit) is not None:
+    if (limit := activation.swiglu_limit) is not None:
         gate, up = pypto.minimum(gate, limit), pypto.maximum(pypto.minimum(up, limit), -limit)
-    if activation.beta:
-        up = pypto.add(up, activation.beta)
-    return pypto.mul(pypto.div(gate, one_over_sigmoid(gate, activation.alpha)), up)
+    if activation.swiglu_beta:
+        up = pypto.add(up, activation.swiglu_beta)
+    return pypto.mul(pypto.div(gate, one_over_sigmoid(gate, activation.swiglu_alpha)), up)
 
 
 def gelu(rows: Rows, x: pypto.Tensor, activation: Activation) -> pypto.Tensor:

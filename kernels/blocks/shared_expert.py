@@ -9,7 +9,7 @@ from pypto_moe.kernels.blocks.ffn import Ffn
 from pypto_moe.kernels.blocks.linear import Linear
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows
 from pypto_moe.kernels.jit import given
-from pypto_moe.kernels.specs import UNQUANTIZED, W8A8, Activation
+from pypto_moe.kernels.specs import UNQUANTIZED, Activation, Format
 from pypto_moe.kernels.tiling.classes import FfnTiling
 
 
@@ -22,14 +22,14 @@ class SharedExpert:
     w2: pypto.Tensor
     w2_scale: pypto.Tensor
     gate_weight: pypto.Tensor
+    format: Format
     activation: Activation
     transposed: tuple[bool, bool]
 
     def store(self, rows: Rows, x: pypto.Tensor, wide_x: pypto.Tensor, out: pypto.Tensor, tiling: FfnTiling) -> None:
         """`wide_x` is `x` in fp32."""
-        format = W8A8 if self.w13.dtype == pypto.DT_INT8 else UNQUANTIZED
-        up = Linear(format, self.w13, given(self.w13_scale), self.transposed[0])
-        down = Linear(format, self.w2, given(self.w2_scale), self.transposed[1])
+        up = Linear(self.format, self.w13, given(self.w13_scale), self.transposed[0])
+        down = Linear(self.format, self.w2, given(self.w2_scale), self.transposed[1])
         divisor = None
         if given(self.gate_weight) is not None:
             tile_rows(tiling.quant_rows, x.shape[1])
@@ -37,4 +37,4 @@ class SharedExpert:
             # the chip forbids. So the sigmoid's division is left to the whole rows.
             divisor = one_over_sigmoid(pypto.sum(pypto.mul(wide_x, rows.repeat(self.gate_weight)), -1, True))
         ffn = Ffn(up, self.activation, down, tiling, out.dtype)
-        rows.store(ffn.apply(rows, wide_x if format is W8A8 else x, out.dtype, divisor), out)
+        rows.store(ffn.apply(rows, x if self.format is UNQUANTIZED else wide_x, out.dtype, divisor), out)

@@ -59,6 +59,3 @@ class GroupedTiling:
     out_columns: int
     out_merge: int  # such tiles in one task
     tokens: int  # output rows in one trip of the combining loop
-    # No kernel reads these two. Tables of format 1 may have them, and keep them when they are written again.
-    chunk: int = 576
-    combine: MatmulTiling = MatmulTiling(80, 304, 288)

@@ -66,11 +66,6 @@ class Problem(NamedTuple):
         """The token count that a tiling for this range is designed and measured at."""
         return 1024 if self.max_tokens == MAX_TOKENS else self.max_tokens
 
-    def served_by(self) -> list["Problem"]:
-        """The entries of a table that apply, best first. Older tables have one range for 5 to 256 routed tokens."""
-        is_split_off = (self.op, self.max_tokens) == ("fused_experts", 16)
-        return [self, self._replace(max_tokens=256)] if is_split_off else [self]
-
     def __str__(self) -> str:
         sizes = zip("HEI", (self.hidden, self.experts, self.intermediate), strict=True)
         words = [self.op, *(f"{letter}={size}" for letter, size in sizes if size), self.operands]

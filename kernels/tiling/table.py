@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 from pypto_moe.kernels.chips import CHIPS, Chip
 from pypto_moe.kernels.sizes import ALIGNMENT
 from pypto_moe.kernels.specs import require_member
-from pypto_moe.kernels.tiling.classes import FfnTiling, GroupedTiling
+from pypto_moe.kernels.tiling.migration import FORMAT, entries_of
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.space import default_tiling
 
-FORMAT = 1
 SHIPPED = Path(__file__).parent / "tables"
 MULTIPLES = {"n": 16, "k": ALIGNMENT}  # of a cube tile. For other sizes, PyPTO only says "tile shape not set"
 
@@ -47,37 +46,25 @@ class Entry:
 
 Table = dict[tuple[Chip, Problem], Entry]
 
-# Format 1 has one name for these two fields.
-STORED_NAMES = {(FfnTiling, "vector_merge"): "merge", (GroupedTiling, "cube_merge"): "merge"}
-
-
-def _stored_name(tiling: Any, field: str) -> str:
-    return next((new for (kind, old), new in STORED_NAMES.items() if isinstance(tiling, kind) and old == field), field)
-
-
-def tiling_to_json(tiling: Any) -> dict[str, Any]:
-    fields = ((_stored_name(tiling, name), value) for name, value in vars(tiling).items())
-    return {name: tiling_to_json(value) if dataclasses.is_dataclass(value) else value for name, value in fields}
-
 
 def tiling_from_json(stored: dict[str, Any], like: Any, prefix: str = "") -> Any:
     """A tiling of the same class as `like`.
 
     A table may be older than a field. That field then takes its class's default, or else its value in `like`.
     """
-    names = {_stored_name(like, name): name for name in vars(like)}
+    names = list(vars(like))
     if not isinstance(stored, dict) or not stored:
-        raise ValueError(f"{prefix.rstrip('.') or 'tiling'} must have the fields {list(names)}, got {stored!r}")
+        raise ValueError(f"{prefix.rstrip('.') or 'tiling'} must have the fields {names}, got {stored!r}")
     values = {f.name: getattr(like, f.name) for f in dataclasses.fields(like) if f.default is dataclasses.MISSING}
-    for key, value in stored.items():
-        if not (name := names.get(key)):
-            raise ValueError(f"{prefix}{key} is none of the fields {list(names)}")
+    for name, value in stored.items():
+        if name not in names:
+            raise ValueError(f"{prefix}{name} is none of the fields {names}")
         if dataclasses.is_dataclass(getattr(like, name)):
-            value = tiling_from_json(value, getattr(like, name), f"{prefix}{key}.")
+            value = tiling_from_json(value, getattr(like, name), f"{prefix}{name}.")
         elif type(value) is not int or value < 1:
-            raise ValueError(f"{prefix}{key} must be a positive integer, got {value!r}")
+            raise ValueError(f"{prefix}{name} must be a positive integer, got {value!r}")
         elif value % MULTIPLES.get(name, 1):
-            raise ValueError(f"{prefix}{key} must be a multiple of {MULTIPLES[name]}, got {value}")
+            raise ValueError(f"{prefix}{name} must be a multiple of {MULTIPLES[name]}, got {value}")
         values[name] = value
     return type(like)(**values)
 
@@ -91,7 +78,7 @@ def _scheduling_from_json(options: dict[str, Any]) -> Scheduling:
 
 
 def _entry_to_json(entry: Entry) -> dict[str, Any]:
-    fields: dict[str, Any] = vars(entry) | {"tiling": tiling_to_json(entry.tiling)}
+    fields: dict[str, Any] = vars(entry) | {"tiling": dataclasses.asdict(entry.tiling)}
     options = fields.pop("scheduling").options()
     return fields | {"scheduling": options} if options else fields
 
@@ -99,11 +86,8 @@ def _entry_to_json(entry: Entry) -> dict[str, Any]:
 def read_table(path: Path) -> Table:
     place = ""
     try:
-        document = json.loads(path.read_bytes())
-        if document["format"] != FORMAT:
-            raise ValueError(f"it has format {document['format']!r}, and this release reads format {FORMAT}")
         table = {}
-        for number, row in enumerate(document["entries"], 1):
+        for number, row in enumerate(entries_of(json.loads(path.read_bytes())), 1):
             place = f"in entry {number}, "
             require_member("soc", row["soc"], CHIPS)
             chip, problem = CHIPS[row["soc"]], Problem(**row["problem"])

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pypto_moe.interfaces import reference as reference
     from pypto_moe.interfaces.layer.module import MoELayer as MoELayer
-    from pypto_moe.interfaces.layer.transformers_experts import register_transformers as register_transformers
+    from pypto_moe.interfaces.layer.transformers.experts import register_transformers as register_transformers
     from pypto_moe.interfaces.ops.ffn_shared_expert_quant import ffn_shared_expert_quant as ffn_shared_expert_quant
     from pypto_moe.interfaces.ops.fused_experts import fused_experts as fused_experts
     from pypto_moe.interfaces.ops.gate import gate as gate
@@ -38,7 +38,7 @@ _HOMES = {
     "repack_int4": "weights",
     "quantize_per_channel": "weights",
     "reference": "reference",
-    "register_transformers": "layer.transformers_experts",
+    "register_transformers": "layer.transformers.experts",
     "select_experts": "ops.select_experts",
     "to_nz": "weights",
     "warmup": "warmup",

@@ -45,7 +45,7 @@ def test_builds_of_a_release(monkeypatch, ascend, vllm, module):
 def test_only_a_release_module_imports_vllm_ascend():
     sources = (ROOT / "interfaces").rglob("*.py")
     importers = {path.name for path in sources if re.search(r"(from|import) vllm_ascend", path.read_text())}
-    assert importers == {f"{module}.py" for _, module in entry.RELEASES.values()}
+    assert importers == {"common.py", *(f"{module}.py" for _, module in entry.RELEASES.values())}
 
 
 def test_the_serving_guide_has_the_table_of_tested_deployments():

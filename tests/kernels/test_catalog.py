@@ -1,7 +1,6 @@
 """Each description of a kernel, and each closed set, against the code that it describes."""
 
 import importlib
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,16 +8,17 @@ import torch
 
 import pypto_moe
 from pypto_moe import reference
-from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.launch import load_kernel
+from pypto_moe.interfaces.runtime.npu import launcher
 from pypto_moe.kernels import catalog, specs
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
-from pypto_moe.tools.common.presets import SCHEMES
-from pypto_moe.tools.workloads import FusedExperts, SelectExperts
+from pypto_moe.tools.common.names import SCHEMES
+from pypto_moe.tools.workloads import FusedExperts, MoeFusion, SelectExperts
 from support.cases import SMALL, assert_matches_reference
+from support.models import changed
 
 KERNELS = [value for value in vars(catalog).values() if isinstance(value, catalog.Kernel)]
-FEW = replace(SMALL, experts=4, top_k=2, groups=1, kept_groups=1)
+FEW = changed(SMALL, experts=4, top_k=2, groups=1, kept_groups=1)
 
 
 @pytest.mark.any_pypto
@@ -30,7 +30,7 @@ def test_every_kernel_is_described():
 @pytest.mark.any_pypto
 @pytest.mark.parametrize("kernel", KERNELS, ids=str)
 def test_a_description_matches_the_jit_signature(kernel):
-    npu._redirect_output()
+    launcher.redirect_output()
     dynamic = importlib.import_module("pypto").DYNAMIC
     definitions = {definition.name: definition for definition in load_kernel(kernel)._cached_signature[0]}
     assert list(kernel.tensors) == list(definitions)
@@ -42,12 +42,13 @@ def test_a_description_matches_the_jit_signature(kernel):
 
 @pytest.mark.parametrize("name", specs.SCORING_FUNCTIONS)
 def test_each_scoring_function(device, name):
-    assert_matches_reference(SelectExperts(replace(SMALL, scoring=name), 5), device)
+    assert_matches_reference(SelectExperts(changed(SMALL, scoring=name), 5), device)
 
 
 @pytest.mark.parametrize("name", specs.ACTIVATIONS)
 def test_each_activation(device, name):
-    assert_matches_reference(FusedExperts(FEW, 1, activation=name), device)
+    for kind in (FusedExperts, MoeFusion):
+        assert_matches_reference(kind(changed(FEW, activation=name), 1), device)
 
 
 def test_each_format_has_a_scheme_and_so_is_verified():

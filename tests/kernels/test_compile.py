@@ -6,22 +6,23 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pypto_moe.interfaces.model_config import MoEConfig
-from pypto_moe.interfaces.runtime.cpu import host
+from pypto_moe.interfaces.cpu import host
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from pypto_moe.kernels.tiling.space import build_tiling
-from pypto_moe.tools.common.presets import PRESETS, TP_SIZES
+from pypto_moe.tools.common.names import TP_SIZES
+from pypto_moe.tools.common.presets import PRESETS
 from pypto_moe.tools.verify import verification
 from pypto_moe.tools.verify.variants import variants
 from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, GroupedMatmul, MoeFusion
 from support.cases import SMALL, assert_matches_reference
+from support.models import changed, model_of
 from support.options import EVERY
 
-FEW = MoEConfig(256, 4, 2, 128)
+FEW = model_of(256, 4, 2, 128)
 SLOW_TO_VERIFY = [
-    FusedExperts(FEW, 35, quant="w8a16", activation="gelu"),
-    GroupedMatmul(replace(FEW, intermediate=256), 5, quant="w4a8", k_groups=2),
-    GroupedMatmul(replace(FEW, intermediate=256), 5, quant="w4a8-npu", k_groups=2),
+    FusedExperts(changed(FEW, activation="gelu"), 35, quant="w8a16"),
+    GroupedMatmul(changed(FEW, intermediate=256), 5, quant="w4a8", k_groups=2),
+    GroupedMatmul(changed(FEW, intermediate=256), 5, quant="w4a8-npu", k_groups=2),
     GroupedMatmul(FEW, 289),
 ]
 
@@ -42,7 +43,7 @@ def test_each_kernel_verifies(kind):
         (MoeFusion(PRESETS["glm-4.5"], 7, 8), ASCEND_950),
         (MoeFusion(PRESETS["glm-4.5-air"], 3, 16, torch.float16, torch.bfloat16), ASCEND_910),
         (MoeFusion(PRESETS["deepseek-v3"], 35, 8), ASCEND_910),
-        (MoeFusion(MoEConfig(1000, 37, 5, 52, scoring="softmax"), 130), ASCEND_910),
+        (MoeFusion(model_of(1000, 37, 5, 52, scoring="softmax"), 130), ASCEND_910),
         (FusedExperts(FEW, 2, ep=2, quant="fp8-smooth"), ASCEND_910),
         (FusedExperts(FEW, 2, quant="fp8"), ASCEND_950),
         (FusedExperts(FEW, 7), ASCEND_950),
@@ -54,12 +55,12 @@ def test_unusual_variants_verify(workload, chip):
 
 
 def test_gathers_compile_for_the_950():
-    assert_compiles(FusedExperts(MoEConfig(4096, 32, 5, 512), 7, quant="fp8"), ASCEND_950)
+    assert_compiles(FusedExperts(model_of(4096, 32, 5, 512), 7, quant="fp8"), ASCEND_950)
 
 
 @pytest.mark.sweep
 def test_the_largest_shape_compiles():
-    assert_compiles(MoeFusion(MoEConfig(16384, 1024, 16, 16384, groups=128, kept_groups=16), 4))
+    assert_compiles(MoeFusion(model_of(16384, 1024, 16, 16384, groups=128, kept_groups=16), 4))
 
 
 @pytest.mark.sweep
@@ -91,7 +92,7 @@ def test_sorted_experts_pass_every_checkpoint_when_no_gather_is_shared(monkeypat
 
 
 ROUTED_SHAPES = [*PRESETS.values()] + [
-    MoEConfig(hidden, experts + 2, top_k + 2, intermediate)  # two shared experts as extra slots
+    model_of(hidden, experts + 2, top_k + 2, intermediate)  # two shared experts as extra slots
     for hidden in (4096, 6144, 8192)
     for intermediate in (512, 1024, 1280)
     for experts, top_k in ((32, 5), (128, 6))
@@ -110,14 +111,14 @@ def test_routed_shapes_compile(model):
 @pytest.mark.parametrize("model", ROUTED_SHAPES, ids=str)
 def test_routed_shapes_match_the_reference(model, tokens):
     """With three of the experts on this rank, which fits the interpreter's memory."""
-    assert_matches_reference(FusedExperts(replace(model, experts=24, groups=1, kept_groups=1), tokens, ep=8), "cpu")
+    assert_matches_reference(FusedExperts(changed(model, experts=24, groups=1, kept_groups=1), tokens, ep=8), "cpu")
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("chip", [ASCEND_910, ASCEND_950])
 @pytest.mark.parametrize("quant", FusedExperts.quants)
 def test_routed_types_compile_at_full_size(quant, chip):
-    assert_compiles(FusedExperts(MoEConfig(4096, 32, 5, 512), 7, quant=quant), chip)
+    assert_compiles(FusedExperts(model_of(4096, 32, 5, 512), 7, quant=quant), chip)
 
 
 @pytest.mark.sweep
@@ -131,7 +132,7 @@ def test_the_options_of_newer_models_verify(name, chip):
 @pytest.mark.parametrize("chip", [ASCEND_910, ASCEND_950], ids=str)
 @pytest.mark.parametrize("quant", GroupedMatmul.quants)
 def test_each_grouped_matmul_verifies(quant, chip):
-    assert verification.on_host(GroupedMatmul(MoEConfig(1024, 4, 2, 256), 50, quant=quant), chip).failures == []
+    assert verification.on_host(GroupedMatmul(model_of(1024, 4, 2, 256), 50, quant=quant), chip).failures == []
 
 
 @pytest.mark.sweep

@@ -1,18 +1,16 @@
 """Shapes that PyPTO has miscompiled, as generated code. The interpreter is right on all of them."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 import pypto_moe
-from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.tools.workloads import FusedExperts, GroupedMatmul, MoeFusion, SelectExperts, SharedExpert
 from support.emulation import as_generated_code, assert_sound
+from support.models import changed, model_of
 
 pytestmark = pytest.mark.emulator
 
-PLAIN = MoEConfig(hidden=64, experts=16, top_k=2, intermediate=32, has_bias=False)
+PLAIN = model_of(hidden=64, experts=16, top_k=2, intermediate=32, has_bias=False)
 
 
 def test_a_single_renormalised_weight_is_the_scaling_factor():
@@ -22,16 +20,16 @@ def test_a_single_renormalised_weight_is_the_scaling_factor():
 
 
 CASES = {
-    "groups of one": SelectExperts(replace(PLAIN, groups=16, kept_groups=4), 7),
-    "128 groups of one": SelectExperts(replace(PLAIN, experts=128, groups=128, kept_groups=4), 300),
-    "128 groups of two": SelectExperts(replace(PLAIN, experts=256, groups=128, kept_groups=4), 300),
+    "groups of one": SelectExperts(changed(PLAIN, groups=16, kept_groups=4), 7),
+    "128 groups of one": SelectExperts(changed(PLAIN, experts=128, groups=128, kept_groups=4), 300),
+    "128 groups of two": SelectExperts(changed(PLAIN, experts=256, groups=128, kept_groups=4), 300),
     "logits in parts, over several blocks": MoeFusion(
-        replace(PLAIN, experts=1024, groups=64, kept_groups=32), 130, gate_dtype=torch.bfloat16, gives_logits=True
+        changed(PLAIN, experts=1024, groups=64, kept_groups=32), 130, gate_dtype=torch.bfloat16, gives_logits=True
     ),
-    "one expert": SelectExperts(replace(PLAIN, experts=1, top_k=1, scoring="softmax"), 7),
-    "a table of one column": SelectExperts(replace(PLAIN, top_k=1, hash_vocabulary=37), 7, index_dtype=torch.int32),
-    "an FFN of one column": SharedExpert(replace(PLAIN, hidden=1, intermediate=1), 19),
-    "a gated shared expert with empty tiles": MoeFusion(replace(PLAIN, gated_shared=True), 5),
+    "one expert": SelectExperts(changed(PLAIN, experts=1, top_k=1, scoring="softmax"), 7),
+    "a table of one column": SelectExperts(changed(PLAIN, top_k=1, hash_vocabulary=37), 7, index_dtype=torch.int32),
+    "an FFN of one column": SharedExpert(changed(PLAIN, hidden=1, intermediate=1), 19),
+    "a gated shared expert with empty tiles": MoeFusion(changed(PLAIN, gated_shared=True), 5),
 }
 
 
@@ -45,9 +43,9 @@ def test_a_long_expert_mask(entries):
     mask = torch.zeros(entries, dtype=torch.int32)
     mask[[3, 511, entries - 1]] = 1
     ids = torch.tensor([[entries - 1, 3], [511, 4]], dtype=torch.int32)
-    assert_sound(FusedExperts(replace(PLAIN, experts=3), 2), expert_mask=mask, topk_ids=ids)
+    assert_sound(FusedExperts(changed(PLAIN, experts=3), 2), expert_mask=mask, topk_ids=ids)
 
 
 @pytest.mark.sweep
 def test_the_most_groups_of_a_grouped_matmul():
-    assert_sound(GroupedMatmul(replace(PLAIN, experts=1024), 300))
+    assert_sound(GroupedMatmul(changed(PLAIN, experts=1024), 300))

@@ -6,16 +6,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pypto_moe.interfaces.model_config import MoEConfig
+from pypto_moe.interfaces.cpu import host
 from pypto_moe.interfaces.ops import fused_experts
-from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from pypto_moe.kernels.tiling.problem import BUCKETS
-from pypto_moe.tools.common.presets import GROUPED_MATMUL, PRESETS, find_model
+from pypto_moe.tools.common.names import GROUPED_MATMUL
+from pypto_moe.tools.common.presets import PRESETS, find_model
 from pypto_moe.tools.verify import code_rules
 from pypto_moe.tools.workloads import FusedExperts, Gate, GroupedMatmul, MoeFusion, SharedExpert
 from support.cases import DECODE, SMALL
 from support.emulation import assert_sound
+from support.models import changed, model_of
 from support.options import APART, EVERY, TOGETHER
 from support.shipped import TABLE, workloads_for
 
@@ -23,9 +24,9 @@ pytestmark = pytest.mark.emulator
 sweep = pytest.mark.sweep
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-ROUTED = MoEConfig(hidden=512, experts=8, top_k=4, intermediate=64)
-RAGGED = MoEConfig(hidden=1000, experts=37, top_k=5, intermediate=88)
-GROUPED = MoEConfig(hidden=2048, experts=4, top_k=2, intermediate=256)
+ROUTED = model_of(hidden=512, experts=8, top_k=4, intermediate=64)
+RAGGED = model_of(hidden=1000, experts=37, top_k=5, intermediate=88)
+GROUPED = model_of(hidden=2048, experts=4, top_k=2, intermediate=256)
 
 
 def ints(values):
@@ -37,10 +38,10 @@ def ints(values):
     [
         MoeFusion(RAGGED, 19, gate_dtype=BF16),
         FusedExperts(ROUTED, 3, ep=2),
-        FusedExperts(replace(ROUTED, hidden=5120, experts=16, top_k=8), 35, ep=4),
+        FusedExperts(changed(ROUTED, hidden=5120, experts=16, top_k=8), 35, ep=4),
         GroupedMatmul(GROUPED, 5, quant="w4a8"),
         pytest.param(GroupedMatmul(GROUPED, 6, quant="w4a8-npu"), marks=sweep),
-        GroupedMatmul(replace(RAGGED, experts=5), 19),
+        GroupedMatmul(changed(RAGGED, experts=5), 19),
     ],
     ids=lambda workload: f"{workload.op}-{workload.tokens}",
 )
@@ -83,7 +84,7 @@ def test_decode_ranges(kind, most):
 
 @sweep
 @pytest.mark.parametrize("tokens", [3, 19])
-@pytest.mark.parametrize("model", [RAGGED, MoEConfig(77, 3, 3, 13)], ids=["ragged", "tiny"])
+@pytest.mark.parametrize("model", [RAGGED, model_of(77, 3, 3, 13)], ids=["ragged", "tiny"])
 @pytest.mark.parametrize(
     ("kind", "dtype", "gate_dtype"),
     [
@@ -106,7 +107,7 @@ def test_row_major_weights(workload):
 @pytest.mark.parametrize("scoring", ["sigmoid", "softmax"])
 @pytest.mark.parametrize(("groups", "members", "kept"), [(2, 3, 1), (3, 20, 2), (8, 32, 4), (128, 8, 16)])
 def test_expert_groups(groups, members, kept, scoring, group_score):
-    model = MoEConfig(64, groups * members, 3, 32, groups=groups, kept_groups=kept, scoring=scoring)
+    model = model_of(64, groups * members, 3, 32, groups=groups, kept_groups=kept, scoring=scoring)
     assert_sound(MoeFusion(model, 19), group_score=group_score)
 
 
@@ -128,7 +129,7 @@ def test_shipped_tilings_of_the_950_obey_the_rules(chip, problem):
 @pytest.mark.parametrize(("activation", "dtype"), [("swiglu", BF16), ("gelu", FP16)])
 @pytest.mark.parametrize("quant", FusedExperts.quants)
 def test_routed_types(quant, activation, dtype, tokens):
-    assert_sound(FusedExperts(ROUTED, tokens, dtype=dtype, ep=2, quant=quant, activation=activation))
+    assert_sound(FusedExperts(changed(ROUTED, activation=activation), tokens, dtype=dtype, ep=2, quant=quant))
 
 
 @sweep
@@ -136,7 +137,7 @@ def test_routed_types(quant, activation, dtype, tokens):
 def test_weights_that_are_widened_in_strips_and_batches(monkeypatch, tokens, quant, dtype):
     """`w13` takes a whole strip and a partial one, and there is room for two experts."""
     monkeypatch.setattr(fused_experts, "WIDE_BYTES", 24 << 20)
-    workload = FusedExperts(MoEConfig(2075, 10, 3, 803), tokens, dtype=dtype, ep=2, quant=quant)
+    workload = FusedExperts(model_of(2075, 10, 3, 803), tokens, dtype=dtype, ep=2, quant=quant)
     assert len(workload.launches()[-1].tensors["w13_wide"]) == 2 * 2075
     assert_sound(workload)
 
@@ -163,8 +164,8 @@ def test_routing_that_is_skewed_or_out_of_range(tokens):
 @sweep
 @pytest.mark.parametrize(
     "model",
-    [RAGGED, MoEConfig(77, 3, 1, 13), MoEConfig(64, 300, 32, 32)]
-    + [MoEConfig(hidden, 10, top_k, 32) for hidden, top_k in ((2048, 8), (4096, 6), (6144, 9), (7168, 8), (16384, 2))],
+    [RAGGED, model_of(77, 3, 1, 13), model_of(64, 300, 32, 32)]
+    + [model_of(hidden, 10, top_k, 32) for hidden, top_k in ((2048, 8), (4096, 6), (6144, 9), (7168, 8), (16384, 2))],
     ids=lambda model: f"H{model.hidden}-E{model.experts}-K{model.top_k}",
 )
 def test_routed_shapes(model):
@@ -211,12 +212,12 @@ def test_the_benchmarks_grouped_matmul(quant):
 @sweep
 @pytest.mark.parametrize("quant", ["w4a8", "w4a8-npu"])
 def test_int4_of_odd_sizes(quant):
-    assert_sound(GroupedMatmul(replace(RAGGED, experts=5), 19, quant=quant, k_groups=2))
+    assert_sound(GroupedMatmul(changed(RAGGED, experts=5), 19, quant=quant, k_groups=2))
 
 
 @sweep
 def test_rows_of_one_token_in_several_chunks_and_rounds():
-    workload = GroupedMatmul(MoEConfig(64, 4, 2, 32), 4200)
+    workload = GroupedMatmul(model_of(64, 4, 2, 32), 4200)
     assert_sound(workload)
     tokens = torch.randint(0, 300, (8400,), generator=torch.Generator().manual_seed(0)) ** 2 // 22
     assert_sound(workload, row_index=tokens)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.runtime.npu import launcher
 from pypto_moe.kernels import sizes
 from pypto_moe.kernels.releases import Release
 
@@ -93,7 +93,7 @@ def test_the_check_bites(source, problem):
 
 @pytest.mark.parametrize("version", Release)
 def test_jit_options_of_each_version(monkeypatch, version):
-    npu._redirect_output()
+    launcher.redirect_output()
     from pypto_moe.kernels import jit
 
     names = ["runtime_options", "pass_options"] + ["new_ir"] * (version >= Release.CANN_9_2)

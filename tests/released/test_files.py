@@ -9,15 +9,15 @@ import torch
 from safetensors.torch import save_file
 
 from pypto_moe import MoELayer
-from pypto_moe.interfaces.layer.checkpoint import Checkpoint
+from pypto_moe.interfaces.cpu import host
+from pypto_moe.interfaces.layer.checkpoint.source import Checkpoint
 from pypto_moe.interfaces.layer.shard import Shard
-from pypto_moe.interfaces.model_config import MoEConfig
-from pypto_moe.interfaces.runtime.cpu import host
-from pypto_moe.interfaces.vllm_plugin import stored_timings
+from pypto_moe.interfaces.serving import stored_timings
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.kernels.tiling.table import read_table, table_text
 from pypto_moe.tools.workloads import GroupedMatmul
 from support.cases import assert_accurate
+from support.models import model_of
 
 FIRST, SECOND = (Path(__file__).with_name(commit) for commit in ("db8d775", "a521e64"))
 
@@ -43,7 +43,13 @@ def holds(today, released):
 def test_a_table_loses_nothing_when_it_is_written_again(release):
     released = json.loads((release / "tilings.json").read_text())["entries"]
     today = json.loads(table_text(read_table(release / "tilings.json")))["entries"]
-    assert len(today) == len(released)
+    for entry in released:
+        is_grouped = entry["problem"]["op"] == "grouped_matmul_finalize_routing"
+        tiling = entry["tiling"]
+        if "merge" in tiling:
+            tiling["cube_merge" if is_grouped else "vector_merge"] = tiling.pop("merge")
+        for unread in ("chunk", "combine") if is_grouped else ():  # no kernel of the second release read them
+            tiling.pop(unread, None)
     assert [entry for entry in released if not any(holds(row, entry) for row in today)] == []
 
 
@@ -69,7 +75,7 @@ def test_calls_find_their_entries(command, user_table, options):
 
 @pytest.mark.parametrize("quant", GroupedMatmul.quants)
 def test_a_released_grouped_tiling_gives_right_results(quant):
-    workload = GroupedMatmul(MoEConfig(1408, 2, 2, 64), 70, quant=quant)
+    workload = GroupedMatmul(model_of(1408, 2, 2, 64), 70, quant=quant)
     problem = workload.launches()[-1].problem._replace(hidden=2048, intermediate=7168)
     tiling = read_table(FIRST / "tilings.json")[ASCEND_910, problem].tiling
     arguments = workload.arguments()

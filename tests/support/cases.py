@@ -2,12 +2,12 @@
 
 import torch
 
-from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.kernels.catalog import WEIGHT
 from pypto_moe.tools.workloads import Gate, MoeFusion, SelectExperts, SharedExpert, accuracy
 from support.launches import launch_of
+from support.models import model_of
 
-SMALL = MoEConfig(hidden=256, experts=32, top_k=4, intermediate=96, groups=4, kept_groups=2, factor=2.5)
+SMALL = model_of(hidden=256, experts=32, top_k=4, intermediate=96, groups=4, kept_groups=2, factor=2.5)
 DECODE = [Gate, SelectExperts, SharedExpert, MoeFusion]
 
 

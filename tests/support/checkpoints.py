@@ -5,9 +5,9 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from pypto_moe.interfaces.layer.checkpoint import Checkpoint
+from pypto_moe.interfaces.layer.checkpoint.source import Checkpoint
+from pypto_moe.interfaces.model.comparison import row_error
 from pypto_moe.tools.run.layer_check import unquantised, unquantised_routing
-from pypto_moe.tools.workloads.accuracy import row_error
 from support import families
 from support.hf_models import small_model
 

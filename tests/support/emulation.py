@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
+from pypto_moe.interfaces.cpu import host
 from pypto_moe.interfaces.runtime import dispatch
-from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.tools.verify import code_rules
 from support import launches
 from support.cases import assert_accurate

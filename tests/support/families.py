@@ -5,7 +5,7 @@ import functools
 import torch
 import transformers
 
-from pypto_moe.interfaces.layer.families import FAMILIES
+from pypto_moe.interfaces.layer.checkpoint.families import FAMILIES
 
 # transformers has no class for kimi_k2, which is the language model of kimi_k25.
 MODELS = [family.replace("kimi_k2", "kimi_k25") for family in FAMILIES]

@@ -6,8 +6,6 @@ It follows `KernelBinary` and `KernelLauncher::DoLaunch` in PyPTO's runtime bind
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-import torch
-
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.releases import Release
@@ -20,8 +18,8 @@ READS = ("experts_decode", "experts_plan", "experts_sorted", "grouped_plan", "gr
 TABLED = ("slot_results", "results", "products")
 
 
-def reads_values(kernel, last_tensor):
-    return kernel in READS or (kernel != "mask_to_map" and last_tensor.dtype == torch.int32)
+def reads_values(kernel, options):
+    return kernel in READS or not options.get("keeps_schedule", True)
 
 
 @dataclass
@@ -62,7 +60,7 @@ class Launcher(list):
 
         options = kernel._runtime_options
         is_kept = (
-            not reads_values(kernel.__name__, tensors[-1])
+            not reads_values(kernel.__name__, kernel.kwargs)
             if releases.installed() >= Release.CANN_9_1
             else "stitch_cfgcache_size" in options
         )

@@ -1,14 +1,15 @@
 """The shipped tilings, and the workloads that get them."""
 
 import itertools
-from dataclasses import replace
 
 import pytest
 import torch
 
 from pypto_moe.kernels.tiling.table import SHIPPED, read_table
-from pypto_moe.tools.common.presets import PRESETS, TP_SIZES
+from pypto_moe.tools.common.names import TP_SIZES
+from pypto_moe.tools.common.presets import PRESETS
 from pypto_moe.tools.workloads import WORKLOADS, MoeFusion
+from support.models import changed
 
 TABLE = {key: entry for path in sorted(SHIPPED.glob("*.json")) for key, entry in read_table(path).items()}
 TYPES = (torch.float32, torch.bfloat16)
@@ -16,13 +17,13 @@ FP32_GATES = ("glm-4.5", "glm-4.5-air", "minimax-m2")  # vLLM never holds these 
 
 
 def without_shared_expert(model):
-    return replace(model, shared_experts=0, gated_shared=False)
+    return changed(model, shared_experts=0, gated_shared=False)
 
 
 # The shared expert's op, and so the table, also knows models that have none.
 MODELS = [
     *PRESETS.values(),
-    *(without_shared_expert(m) if m.shared_experts else replace(m, shared_experts=1) for m in PRESETS.values()),
+    *(without_shared_expert(m) if m.shared_experts else changed(m, shared_experts=1) for m in PRESETS.values()),
 ]
 
 

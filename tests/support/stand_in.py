@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import torch
 
+from pypto_moe.interfaces.cpu import host
 from pypto_moe.interfaces.runtime import dispatch
-from pypto_moe.interfaces.runtime.cpu import host
 
 # As in torch_npu 2.10.0.post4. test_device.py compares them with the wheel.
 SCHEMAS = """

@@ -9,8 +9,8 @@ import time
 import psutil
 import pytest
 
+from pypto_moe.interfaces.cpu import pool
 from pypto_moe.interfaces.runtime import files
-from pypto_moe.interfaces.runtime.cpu import pool
 
 HELP = """
 import sys

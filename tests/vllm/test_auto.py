@@ -16,7 +16,7 @@ from harness import device, scratch
 from harness.checkpoints import checkpoint
 from harness.server import batches_of, graphs, serve
 from pypto_moe.interfaces.runtime import files
-from pypto_moe.interfaces.vllm_plugin import stored_timings
+from pypto_moe.interfaces.serving import stored_timings
 from pypto_moe.interfaces.vllm_plugin.takeover import Takeover
 
 ARGUMENTS = batches_of(16) | graphs(sizes=(2, 4, 8))  # eagerly, it times 1, 3, 7, 15 and 16 tokens

@@ -9,8 +9,9 @@ import torch
 from harness import RELEASE
 from harness.checkpoints import checkpoint, clear_tokens
 from harness.server import Runner, serve
+from pypto_moe.interfaces.model.comparison import row_error
 from pypto_moe.interfaces.vllm_plugin.worker import attach
-from pypto_moe.tools.workloads.accuracy import STOCK_FFN_TOLERANCE, row_error
+from pypto_moe.tools.workloads.accuracy import STOCK_FFN_TOLERANCE
 
 
 def assert_stock(server, reason):
@@ -101,9 +102,9 @@ CHANGES = {  # to GLM's block, and what the summary then says
         NOT_STRAIGHT,
     ),
     "biased gate": (biased_gate, "the gate is not a plain product with its weight"),
-    "other activation": (other_activation, "the shared expert stays stock: its activation is not SwiGLU"),
+    "other activation": (other_activation, "the shared expert stays stock: its activation is none that we have"),
     "fails the probe": (fragile_activation, "stock\n    it could not be examined: RuntimeError"),
-    "hidden clamp": (hidden_clamp, "the shared expert stays stock: its activation is not SwiGLU"),
+    "hidden clamp": (hidden_clamp, "the shared expert stays stock: its activation is none that we have"),
 }
 
 

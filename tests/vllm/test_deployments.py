@@ -7,7 +7,7 @@ from harness import RELEASE, release
 from harness.checkpoints import checkpoint
 from harness.comparison import assert_replaces, both_ways, run
 from harness.server import serve
-from pypto_moe.interfaces.vllm_plugin.takeover import STOCK
+from pypto_moe.interfaces.serving.trial import STOCK
 
 SEPARATE = ["gate", "ffn_shared_expert_quant", "select_experts"]
 OVERLAP = {"multistream_overlap_shared_expert": True}

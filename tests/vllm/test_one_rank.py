@@ -6,10 +6,10 @@ import torch
 from harness.checkpoints import checkpoint, clear_tokens
 from harness.comparison import W8A8_TOLERANCE, assert_close
 from harness.server import MAX_TOKENS, graphs, serve
+from pypto_moe.interfaces.model.comparison import row_error
 from pypto_moe.interfaces.runtime import dispatch
-from pypto_moe.interfaces.vllm_plugin import self_check
+from pypto_moe.interfaces.serving import self_check
 from pypto_moe.kernels.catalog import OUTPUT
-from pypto_moe.tools.workloads.accuracy import row_error
 
 SEPARATE = ["gate", "ffn_shared_expert_quant", "select_experts"]
 
@@ -44,7 +44,7 @@ def test_matches_stock_and_transformers(family, switches, kernels):
 def test_a_layer_can_be_run_outside_its_block(switches):
     model = checkpoint("glm4_moe")
     server, x = serve(model, switches), clear_tokens(model.block, 7)
-    assert torch.equal(server.deployment.takeovers[0].run(x, "ours"), server(x))
+    assert torch.equal(self_check.run(server.deployment.takeovers[0], x, "ours"), server(x))
 
 
 def test_fp16():

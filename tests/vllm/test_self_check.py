@@ -15,11 +15,12 @@ from harness.checkpoints import FAMILIES, FORMATS, checkpoint
 from harness.comparison import run
 from harness.server import Runner, batches_of, graphs, serve
 from pypto_moe import KernelError
-from pypto_moe.interfaces.runtime import schedules
-from pypto_moe.interfaces.vllm_plugin import peers, self_check
-from pypto_moe.interfaces.vllm_plugin.ops import BoundOps
-from pypto_moe.interfaces.vllm_plugin.takeover import STOCK, Takeover
-from pypto_moe.tools.workloads.accuracy import row_error
+from pypto_moe.interfaces.model.comparison import row_error
+from pypto_moe.interfaces.runtime.npu import schedules
+from pypto_moe.interfaces.serving import peers, self_check
+from pypto_moe.interfaces.serving.trial import STOCK
+from pypto_moe.interfaces.vllm_plugin.releases.common import AscendLayer
+from pypto_moe.interfaces.vllm_plugin.takeover import Takeover
 
 SHORT = batches_of(16)
 
@@ -58,17 +59,16 @@ def test_ties_in_rounded_logits_are_no_mismatch(monkeypatch):
     server = serve(checkpoint("qwen3_moe"), "1", **batches_of(255))
     takeover = server.deployment.takeovers[-1]
     xs = [takeover.example(255, seed) for seed in range(self_check.DRAWS)]
-    errors = [row_error(takeover.run(x, "ours"), takeover.run(x, STOCK)) for x in xs]
+    errors = [row_error(self_check.run(takeover, x, "ours"), self_check.run(takeover, x, STOCK)) for x in xs]
     assert max(errors) > 2 * self_check.TOLERANCE  # there are such ties
     with mock.patch.object(self_check, "DRAWS", 1):
-        self_check.require_match(takeover, "ours", [255], peers.Peers(get_tp_group()))
+        self_check.require_match(takeover, "ours", [255], peers.Peers(get_tp_group().cpu_group))
 
 
 def lose_the_scaling_factor():
     """Whether the top-k or the layer applies the factor, the routed part comes out as if neither had."""
-    routing = BoundOps._routing
-    lost = lambda ops: routing(ops) | {"routed_scaling_factor": routing(ops)["routed_scaling_factor"] / 2.5}  # noqa: E731
-    return mock.patch.object(BoundOps, "_routing", lost)
+    routing = AscendLayer.routing_with
+    return mock.patch.object(AscendLayer, "routing_with", lambda layer, factor: routing(layer, factor / 2.5))
 
 
 def miss_the_all_reduce():
@@ -186,7 +186,7 @@ def test_a_rank_that_is_left_alone_stops(ranks):
         serve(checkpoint("glm4_moe"), "", **TP)
         if torch.distributed.get_rank() == 0:
             with mock.patch.object(peers, "IN_STEP", timedelta(seconds=1)), pytest.raises(RuntimeError) as error:
-                peers.Peers(get_tp_group()).attempt(lambda: 1 / 0, "a step")
+                peers.Peers(get_tp_group().cpu_group).attempt(lambda: 1 / 0, "a step")
             return str(error.value)
 
     assert re.search("waited 0:00:01 for the other ranks.*ZeroDivisionError", ranks(attempt)[0])

@@ -36,7 +36,7 @@ def bench(
     report: flags.Report = None,
 ) -> None:
     """Cycles for each token count: measured under graph replay on an NPU, and modelled without one."""
-    from pypto_moe.interfaces.runtime.cpu import pool
+    from pypto_moe.interfaces.cpu import pool
     from pypto_moe.tools.bench import upstream
     from pypto_moe.tools.bench.rows import print_table, row_of
     from pypto_moe.tools.common import options

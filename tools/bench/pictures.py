@@ -10,7 +10,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
-from pypto_moe.interfaces.runtime.cpu.results import Profile, Task
+from pypto_moe.interfaces.cpu.results import Profile, Task
 from pypto_moe.interfaces.runtime.files import write_atomically
 from pypto_moe.kernels.chips import Chip
 

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from pypto_moe.kernels.tiling.space import BUILDERS
-from pypto_moe.tools.common.presets import GROUPED_MATMUL, PRESETS, ROUTINGS, SCHEMES
+from pypto_moe.tools.common.names import GROUPED_MATMUL, PRESET_CONFIGS, ROUTINGS, SCHEMES
 
 OPS = ", ".join(BUILDERS)
-MODELS = f"One of {', '.join(PRESETS)}, a config.json, or sizes such as {GROUPED_MATMUL}."
+MODELS = f"One of {', '.join(PRESET_CONFIGS)}, a config.json, or sizes such as {GROUPED_MATMUL}."
 
 Op = Annotated[str, typer.Option(help=f"One of {OPS}.")]
 Model = Annotated[str | None, typer.Option(help=f"{MODELS} Default: glm-4.5.")]

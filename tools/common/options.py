@@ -8,12 +8,13 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from pypto_moe.interfaces import checks
-from pypto_moe.interfaces.model_config import MoEConfig
+from pypto_moe.interfaces.model.config import MoEConfig
+from pypto_moe.interfaces.ops import checks
 from pypto_moe.interfaces.runtime import environment, npu
 from pypto_moe.interfaces.runtime.files import write_atomically
 from pypto_moe.kernels.chips import ASCEND_910, CHIPS, Chip
-from pypto_moe.tools.common.presets import GROUPED_MATMUL, find_model
+from pypto_moe.tools.common.names import GROUPED_MATMUL
+from pypto_moe.tools.common.presets import find_model
 from pypto_moe.tools.workloads import WORKLOADS, Gate, SharedExpert, device
 from pypto_moe.tools.workloads.base import Workload
 from pypto_moe.tools.workloads.routed import FusedExperts, GroupedMatmul, Routed

@@ -13,9 +13,8 @@ import typer
 from packaging.version import Version
 from rich.console import Console
 
-from pypto_moe.interfaces import tilings
-from pypto_moe.interfaces.runtime import files
-from pypto_moe.interfaces.runtime.cpu.emulator import requirements
+from pypto_moe.interfaces.cpu.emulator import requirements
+from pypto_moe.interfaces.runtime import files, tilings
 from pypto_moe.interfaces.runtime.environment import DRIVER_INFO, cann, driver, installed, release
 from pypto_moe.interfaces.runtime.files import user_table_path
 from pypto_moe.kernels import releases
@@ -137,7 +136,7 @@ def _libraries() -> Iterator[Finding]:
 
 
 def _cpu_tools() -> Iterator[Finding]:
-    prelude = "from pypto_moe.interfaces.runtime.cpu import toolchain; "
+    prelude = "from pypto_moe.interfaces.cpu import toolchain; "
     found, message = _probe(prelude + "print(*toolchain.compiler())")
     if not found:
         yield Finding("compiler", "none", message.partition(": ")[2])
@@ -148,7 +147,7 @@ def _cpu_tools() -> Iterator[Finding]:
 
 
 def _emulator() -> Iterator[Finding]:
-    _, runner = _probe("from pypto_moe.interfaces.runtime import dispatch; print(dispatch.cpu_runner())")
+    _, runner = _probe("from pypto_moe.interfaces.cpu import host; print(host.runner())")
     if "PYPTO_MOE_CPU" in runner:  # any other failure is torch's, which has a line of its own
         yield Finding("CPU runs", "unusable", runner.partition(": ")[2])
     is_chosen = runner == "emulator"

@@ -9,6 +9,7 @@ from torch import Tensor
 from pypto_moe import MoELayer, reference
 from pypto_moe.interfaces.layer.shard import Shard
 from pypto_moe.interfaces.layer.source import PROJECTIONS, Source
+from pypto_moe.interfaces.model.comparison import row_error
 from pypto_moe.tools.workloads import accuracy
 from pypto_moe.tools.workloads.accuracy import Accuracy, Error
 
@@ -17,7 +18,7 @@ TOLERANCES = {"w8a8": 0.1, None: 0.02}
 MOST_WEIGHTS_IN_THE_INTERPRETER = 1 << 29
 
 
-class Outcome(NamedTuple):
+class LayerCheck(NamedTuple):
     errors: Accuracy
     agreeing_tokens: int  # that chose the same experts as the unquantised router
     load: list[int]  # tokens for each expert
@@ -25,17 +26,17 @@ class Outcome(NamedTuple):
 
 def _expert(source: Source, expert: int | None, x: Tensor) -> Tensor:
     gate, up, down = (source.projection(expert, name).as_float().float() for name in PROJECTIONS)
-    config, g, u = source.config, x @ gate, x @ up
-    if limit := (config.shared_activation if expert is None else config.activation)["swiglu_limit"]:
-        g, u = g.clamp(max=limit), u.clamp(-limit, limit)
-    return (g * torch.sigmoid(config.swiglu_alpha * g) * (u + config.swiglu_beta)) @ down
+    activation = source.config.shared_activation if expert is None else source.config.activation
+    return reference.activate(torch.cat([x @ gate, x @ up], 1), activation) @ down
 
 
 def unquantised_routing(source: Source, x: Tensor, input_ids: Tensor | None) -> tuple[Tensor, Tensor]:
     gates = source.gates()
     by_id: dict[str, Any] = {} if gates.tid2eid is None else {"tid2eid": gates.tid2eid, "input_ids": input_ids}
     logits = reference.gate(x, gates.weight)
-    return reference.select_experts(logits, e_score_correction_bias=gates.bias, **source.config.routing, **by_id)
+    return reference.select_experts(
+        logits, e_score_correction_bias=gates.bias, **source.config.routing.keywords(), **by_id
+    )
 
 
 def unquantised(source: Source, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
@@ -65,7 +66,7 @@ def check_layer(
     seed: int,
     npu: torch.device | None,
     track: Callable[[range], Iterable[int]],
-) -> Outcome:
+) -> LayerCheck:
     config, pieces = source.config, 1 if npu else _pieces(source)
     generator, place = torch.Generator().manual_seed(seed), npu or "cpu"
     x = torch.randn(tokens, config.hidden, generator=generator).to(place)
@@ -82,8 +83,8 @@ def check_layer(
     x, ids, gates = x.cpu().float(), ids.cpu(), source.gates()
     wanted = unquantised_routing(source, x, input_ids)
     agree = (ids.sort().values == wanted[1].sort().values).all(1)
-    error = accuracy.row_error(total.cpu()[agree], unquantised(source, x, *wanted)[agree])
-    logits, options = reference.gate(x, gates.weight), config.routing | {"tid2eid": gates.tid2eid}
+    error = row_error(total.cpu()[agree], unquantised(source, x, *wanted)[agree])
+    logits, options = reference.gate(x, gates.weight), config.routing.keywords() | {"tid2eid": gates.tid2eid}
     errors = accuracy.routing(logits, gates.bias, options, (weights, ids), wanted)
     load = ids.flatten().bincount(minlength=config.experts).tolist()
-    return Outcome(errors | {"layer": Error(error, TOLERANCES[quant])}, int(agree.sum()), load)
+    return LayerCheck(errors | {"layer": Error(error, TOLERANCES[quant])}, int(agree.sum()), load)

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 import typer
 
-from pypto_moe.interfaces import checks
-from pypto_moe.interfaces.layer.checkpoint import Checkpoint
-from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.cpu import host
+from pypto_moe.interfaces.layer.checkpoint.source import Checkpoint
+from pypto_moe.interfaces.ops import checks
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 from pypto_moe.tools.common import options
@@ -27,7 +27,7 @@ CPU_PLACES = {
 
 
 def _place(npu: torch.device | None, chip: Chip) -> str:
-    return f"{npu} (Ascend {chip})" if npu else CPU_PLACES[dispatch.cpu_runner()]
+    return f"{npu} (Ascend {chip})" if npu else CPU_PLACES[host.runner()]
 
 
 def _require_match(errors: accuracy.Accuracy) -> None:
@@ -46,15 +46,15 @@ def run_layer(folder: Path, layer: int, quant: str, tokens: int, seed: int, devi
     out.print(f"MoELayer    {source.where} ({sizes}), --quant {quant}, {tokens} random tokens", soft_wrap=True)
     source.log_conversions(wanted := None if quant == "none" else quant)
     with options.progress() as progress:
-        outcome = check_layer(source, wanted, tokens, seed, npu, progress.track)
-    load = outcome.load
+        check = check_layer(source, wanted, tokens, seed, npu, progress.track)
+    load = check.load
     out.print(f"ran on      {_place(npu, chip)}")
-    out.print(f"error       {outcome.errors['layer'].value:.2%} in the worst row, against the unquantised maths")
-    out.print(f"routing     {outcome.agreeing_tokens} of {tokens} tokens agree on their experts")
+    out.print(f"error       {check.errors['layer'].value:.2%} in the worst row, against the unquantised maths")
+    out.print(f"routing     {check.agreeing_tokens} of {tokens} tokens agree on their experts")
     out.print(f"load        {sum(map(bool, load))} of {len(load)} experts got tokens, at most {max(load)} each")
     for first in range(0, len(load), LOADS_PER_LINE):
         out.print(f"{first:10}: " + " ".join(f"{count:3}" for count in load[first : first + LOADS_PER_LINE]))
-    _require_match(outcome.errors)
+    _require_match(check.errors)
 
 
 def run_fusion(model: str | None, tp: int | None, tokens: int, gate_dtype: str, seed: int, device: int | None) -> None:

@@ -38,7 +38,7 @@ def tune(
     show: Annotated[bool, typer.Option("--show", help="Only print the tilings that calls get now.")] = False,
 ) -> None:
     """Search for faster tilings, by replay time on an NPU and by the cost model without one. Run it again to resume."""
-    from pypto_moe.interfaces import tilings
+    from pypto_moe.interfaces.runtime import tilings
     from pypto_moe.tools.common import options
     from pypto_moe.tools.common.options import out
     from pypto_moe.tools.common.presets import find_model

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pypto_moe import kernels
+from pypto_moe.interfaces.cpu import toolchain
 from pypto_moe.interfaces.runtime import cache
-from pypto_moe.interfaces.runtime.cpu import toolchain
 from pypto_moe.interfaces.runtime.files import cache_path, write_atomically
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.tiling.problem import Problem

@@ -14,10 +14,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
-from pypto_moe.interfaces import tilings
-from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.cpu import host, toolchain
+from pypto_moe.interfaces.runtime import npu, tilings
 from pypto_moe.interfaces.runtime.cache import CacheError
-from pypto_moe.interfaces.runtime.cpu import host, toolchain
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.space import Choose, build_tiling, default_tiling

@@ -8,9 +8,8 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from pypto_moe.interfaces import tilings
-from pypto_moe.interfaces.runtime import cache
-from pypto_moe.interfaces.runtime.cpu import pool, toolchain
+from pypto_moe.interfaces.cpu import pool, toolchain
+from pypto_moe.interfaces.runtime import cache, tilings
 from pypto_moe.interfaces.runtime.files import cache_dir, probe, write_atomically
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.tiling.problem import Problem
@@ -26,8 +25,8 @@ def _read(path: Path) -> Table:
 
 
 def _is_measured(table: Table, chip: Chip, problem: Problem) -> bool:
-    """Whether the entry that serves this problem was timed on a chip. A modelled one must not replace or hide it."""
-    entry = next(filter(None, (table.get((chip, key)) for key in problem.served_by())), None)
+    """Whether this problem's entry was timed on a chip. A modelled one must not replace it."""
+    entry = table.get((chip, problem))
     return entry is not None and entry.source == search.DeviceJudge.source
 
 

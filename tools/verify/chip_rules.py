@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pypto_moe.interfaces.runtime.cpu.results import Access, Op, Trace
+from pypto_moe.interfaces.cpu.results import Access, Op, Trace
 from pypto_moe.kernels.chips import Chip
 
 

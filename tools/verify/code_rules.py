@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from pypto_moe.interfaces.runtime import over_reads
-from pypto_moe.interfaces.runtime.cpu.emulator import inspection
-from pypto_moe.interfaces.runtime.cpu.emulator.program import Leaf, Program, Root
+from pypto_moe.interfaces.cpu.emulator import inspection
+from pypto_moe.interfaces.cpu.emulator.program import Leaf, Program, Root
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.interfaces.runtime.npu import padding
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.releases import Release
 
@@ -186,7 +186,7 @@ def _row_major_operands(program: Program, root: Root) -> Iterator[tuple[int, str
 @rule
 def _room_for_loads(program: Program, launch: Launch) -> Iterator[str]:
     """PyPTO 0.2.0 loads a row-major matmul operand in whole tiles, so the launch must know of it and make room."""
-    arguments, known = _arguments_by_slot(program), over_reads.spare_rows(launch, ())
+    arguments, known = _arguments_by_slot(program), padding.spare_rows(launch, ())
     for root in program.roots:
         for slot, place in _row_major_operands(program, root):
             if slot in arguments and (name := program.arguments[arguments[slot]]) not in known:

@@ -20,10 +20,11 @@ def verify(
     report: flags.Report = None,
 ) -> None:
     """Check each kernel variant: against torch_npu on an NPU; without one, by interpreter, rules and emulator."""
-    from pypto_moe.interfaces.runtime.cpu import pool, toolchain
+    from pypto_moe.interfaces.cpu import pool, toolchain
     from pypto_moe.tools.common import options
+    from pypto_moe.tools.common.names import TP_SIZES
     from pypto_moe.tools.common.options import out
-    from pypto_moe.tools.common.presets import PRESETS, TP_SIZES
+    from pypto_moe.tools.common.presets import PRESETS
     from pypto_moe.tools.verify import verification
     from pypto_moe.tools.verify.variants import check, variants
     from pypto_moe.tools.workloads import WORKLOADS

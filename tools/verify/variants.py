@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pypto_moe.interfaces import checks
-from pypto_moe.interfaces.runtime.cpu import host
+from pypto_moe.interfaces.cpu import host
+from pypto_moe.interfaces.ops import checks
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.tools.common import options

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from pypto_moe.interfaces.runtime.cpu import host
-from pypto_moe.interfaces.runtime.cpu.emulator import requirements
+from pypto_moe.interfaces.cpu import host
+from pypto_moe.interfaces.cpu.emulator import requirements
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.chips import ASCEND_910, Chip

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import torch
 
 import pypto_moe
-from pypto_moe.interfaces import checks
-from pypto_moe.interfaces.model_config import MoEConfig
+from pypto_moe.interfaces.model.config import MoEConfig
+from pypto_moe.interfaces.ops import checks
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.chips import ASCEND_910, Chip

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from pypto_moe import reference
-from pypto_moe.interfaces import checks
+from pypto_moe.interfaces.ops import checks
 from pypto_moe.interfaces.ops.moe_fusion import logits_and_shared
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.tools.workloads import accuracy
@@ -43,7 +43,7 @@ class Gate(Workload):
 def _router_inputs(workload: Workload, draw: Draw, bias_name: str) -> Arguments:
     model = workload.model
     bias = draw.normal(model.experts, spread=0.1, dtype=torch.bfloat16) if model.has_bias else None
-    arguments = {bias_name: bias, **model.routing}
+    arguments = {bias_name: bias, **model.routing.keywords()}
     if model.hash_vocabulary:
         firsts = torch.randint(model.experts, (model.hash_vocabulary, 1), generator=draw.generator)
         tokens = torch.randint(model.hash_vocabulary, (workload.tokens,), generator=draw.generator)
@@ -107,9 +107,9 @@ class SharedExpert(Workload):
         hidden = self.model.hidden
         arguments = {
             "hidden_states": draw.normal(self.tokens, hidden, dtype=self.dtype),
-            **self._layer("w13", draw, hidden, 2 * self.intermediate),
+            **self._layer("w13", draw, hidden, self.model.shared_activation.up_width(self.intermediate)),
             **self._layer("w2", draw, self.intermediate, hidden),
-            **self.model.shared_activation,
+            **self.model.shared_activation.keywords(),
         }
         if self.model.gated_shared:
             arguments["shared_gate_weight"] = draw.normal(1, hidden, spread=hidden**-0.5, dtype=self.dtype)

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from pypto_moe.interfaces.runtime import npu, schedules
+from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.runtime.npu import schedules
 from pypto_moe.tools.workloads import stock
 from pypto_moe.tools.workloads.accuracy import FFN_TOLERANCE, STOCK_FFN_TOLERANCE, Accuracy, Error
 from pypto_moe.tools.workloads.base import Arguments, Workload

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from pypto_moe.interfaces.cpu import host
+from pypto_moe.interfaces.cpu.results import Profile
 from pypto_moe.interfaces.runtime import dispatch
-from pypto_moe.interfaces.runtime.cpu import host
-from pypto_moe.interfaces.runtime.cpu.results import Profile
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.chips import ASCEND_910, Chip
 from pypto_moe.tools.workloads import device
@@ -16,13 +16,13 @@ from pypto_moe.tools.workloads.base import Arguments, Workload
 
 
 def modelled_launches(workload: Workload, chip: Chip = ASCEND_910, arguments: Arguments | None = None) -> list[Launch]:
-    """The launches of the public call, each with the values that steer its control flow."""
+    """The launches of the public call, each with the values that its loops depend on."""
     launches = []
 
     def record(launch: Launch) -> None:
         launches.append(launch)
         if launch.kernel.plans:  # the cost model sees the values of inputs, but none that a kernel computes
-            dispatch.run_on_cpu(launch)
+            host.run(launch)
 
     workload.call_through(arguments or workload.arguments(values=False), record, chip)
     return launches

@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 import torch
 
 from pypto_moe import pack_int4, reference, repack_int4
-from pypto_moe.interfaces import checks
+from pypto_moe.interfaces.model.comparison import row_error
+from pypto_moe.interfaces.ops import checks
 from pypto_moe.kernels import specs
 from pypto_moe.kernels.chips import Chip
-from pypto_moe.kernels.specs import Activation, Number
+from pypto_moe.kernels.specs import Number
 from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Problem
-from pypto_moe.tools.common.presets import ROUTINGS, SCHEMES
+from pypto_moe.tools.common.names import ROUTINGS, SCHEMES
 from pypto_moe.tools.workloads import accuracy, stock
 from pypto_moe.tools.workloads.accuracy import Accuracy
 from pypto_moe.tools.workloads.base import Arguments, Draw, Workload, tensor_bytes
@@ -69,7 +70,7 @@ class Routed(Workload):
         if self.local_experts * self.model.hidden * self.model.intermediate // self.tp <= MOST_INTERPRETED_WEIGHTS:
             return self
         ranks = min(self.ep, 2 if self.tokens <= 256 else 8)
-        model = replace(self.model, experts=2 * ranks, top_k=min(self.model.top_k, 2), groups=1, kept_groups=1)
+        model = replace(self.model, experts=2 * ranks, routing=specs.Routing(top_k=min(self.model.top_k, 2)))
         return replace(self, model=model, ep=ranks)
 
 
@@ -79,15 +80,9 @@ class FusedExperts(Routed):
     quants = tuple(SCHEMES)
     token_ranges = EXPERT_BUCKETS
 
-    activation: str = "swiglu"
-
     @property
     def nz_weights(self) -> tuple[str, ...]:  # type: ignore[override]
         return ("w13", "w2") if SCHEMES[self.quant].format in (specs.W8A8, specs.UNQUANTIZED) else ()
-
-    @property
-    def has_golden(self) -> bool:
-        return super().has_golden and self.activation == "swiglu"
 
     @property
     def stages(self) -> tuple[int, ...]:
@@ -110,19 +105,18 @@ class FusedExperts(Routed):
         ids = torch.arange(self.model.experts, dtype=torch.int32)
         return {
             "hidden_states": draw.normal(self.tokens, hidden, dtype=self.dtype),
-            **self._layer("w13", draw, hidden, Activation(name=self.activation).up_width(intermediate)),
+            **self._layer("w13", draw, hidden, self.model.activation.up_width(intermediate)),
             **self._layer("w2", draw, intermediate, hidden),
             "topk_weights": draw.scale(self.tokens, self.model.top_k, around=1 / self.model.top_k),
             "topk_ids": self.expert_ids(draw),
             "expert_map": ids.masked_fill(ids >= self.local_experts, -1) if self.ep > 1 else None,
-            "activation": self.activation,
-            **self.model.activation,
+            **self.model.activation.keywords(),
             "quantize_activations": SCHEMES[self.quant].format.activation is not Number.FLOAT16,
         }
 
     def compare(self, arguments: Arguments, actual: Any, expected: Any) -> Accuracy:
         if SCHEMES[self.quant].format is specs.FP8:
-            return {"experts": accuracy.Error(accuracy.row_error(actual, expected), accuracy.FP8_TOLERANCE)}
+            return {"experts": accuracy.Error(row_error(actual, expected), accuracy.FP8_TOLERANCE)}
         return {"experts": accuracy.ffn_error(actual, expected)}
 
     def check_interpreted(self, arguments: Arguments, actual: Any, chip: Chip) -> Accuracy:

@@ -6,14 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypto_moe.interfaces.model_config import MoEConfig
+from pypto_moe.interfaces.model.config import MoEConfig
 from pypto_moe.interfaces.runtime import npu
+from pypto_moe.kernels.specs import Activation
 
 
 def computes(model: MoEConfig) -> bool:
     """Whether the sequences here have all of this model's maths."""
-    is_plain = (model.swiglu_limit, model.swiglu_alpha, model.swiglu_beta) == (None, 1.0, 0.0)
-    return is_plain and model.scoring in ("sigmoid", "softmax") and not (model.gated_shared or model.hash_vocabulary)
+    is_plain = model.activation == model.shared_activation == Activation()
+    return (
+        is_plain
+        and model.routing.scoring in ("sigmoid", "softmax")
+        and not (model.gated_shared or model.hash_vocabulary)
+    )
 
 
 def gate(hidden_states: Tensor, gate_weight: Tensor) -> Tensor:

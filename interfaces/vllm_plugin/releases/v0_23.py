@@ -12,40 +12,26 @@ from vllm_ascend.ascend_config import get_ascend_config
 from vllm_ascend.ascend_forward_context import (
     _EXTRA_CTX,
     MoECommType,
-    select_moe_comm_method,
     set_ascend_forward_context,
 )
 from vllm_ascend.ops.fused_moe import experts_selector
 from vllm_ascend.ops.fused_moe.fused_moe import AscendFusedMoE
-from vllm_ascend.ops.fused_moe.moe_comm_method import FusedExpertsResult
 from vllm_ascend.quantization.quant_type import QuantType
 from vllm_ascend.utils import enable_sp, enable_sp_by_pass, is_310p, shared_expert_dp_enabled
 
-from pypto_moe.interfaces.vllm_plugin.layer import Layer, Reasons, Steps, swapped
+from pypto_moe.interfaces.vllm_plugin.layer import Reasons, Steps
+from pypto_moe.interfaces.vllm_plugin.releases.common import AscendLayer, Swap, experts_swap, server_obstacles
+from pypto_moe.kernels.specs import Routing
 
-VERSION = "0.23.0"
 MODULE = AscendFusedMoE
 
 
 def obstacles() -> Reasons:
     ascend = get_ascend_config()
-    return {
-        "PyPTO does not run on a 310P": is_310p(),
-        "mix_placement is on": ascend.mix_placement,
+    return server_obstacles(is_310p()) | {
         "multistream_overlap_gate is on": ascend.multistream_overlap_gate,
         "weight prefetch is on": ascend.weight_prefetch_config.enabled,
-        "xlite is on": ascend.xlite_graph_config.enabled,
     }
-
-
-def all_gathers(config: Any, tokens: int) -> bool:
-    """Whether a batch of this size travels by all-gather, rather than by MC2 or all-to-all."""
-    return bool(select_moe_comm_method(tokens, config) == MoECommType.ALLGATHER)
-
-
-def batch_tokens() -> int:
-    """The size of the present batch: the largest among the data-parallel ranks."""
-    return int(_EXTRA_CTX.max_tokens_across_dp)
 
 
 @contextlib.contextmanager
@@ -57,9 +43,9 @@ def forward_context(config: Any, tokens: int, tokens_across_dp: Tensor) -> Itera
         yield
 
 
-class StockLayer(Layer):
+class StockLayer(AscendLayer):
     def __init__(self, module: Any) -> None:
-        self.module = self.experts = module
+        self.module = self.experts = self.router = module
         self.config, self.expert_map, self.shared = module.moe_config, module._expert_map, module._shared_experts
         self.own_gate = module.gate if module.is_internal_router else None
         self.sequence_parallel = bool(module.is_sequence_parallel or enable_sp() or enable_sp_by_pass())
@@ -82,7 +68,7 @@ class StockLayer(Layer):
             layer.custom_routing_function,
         )
         return {
-            "the routing is custom": not is_one_op or (layer.scoring_func == "sqrtsoftplus" and not layer.renormalize),
+            "the routing is custom": not is_one_op or self.has_custom_scoring(),
             "it routes by token id": layer.tid2eid is not None,
         }
 
@@ -96,27 +82,11 @@ class StockLayer(Layer):
         return {"it overlaps the routed experts on a second stream": self.module.multistream_overlap_shared_expert}
 
     def expert_obstacles(self) -> Reasons:
-        layer = self.module
-        return {
-            "the experts are not W8A8_DYNAMIC": layer.quant_type != QuantType.W8A8,
-            "experts are balanced among ranks": layer.log2phy is not None,
-            "the activation is not plain SwiGLU": layer.activation.value != "silu" or layer.swiglu_limit,
-            "the routing weights apply to the input": layer.apply_router_weight_on_input,
-        }
+        return self.expert_obstacles_with(self.module, is_balanced=self.module.log2phy is not None)
 
-    def routing(self) -> dict[str, Any]:
-        layer = self.module
-        return {
-            "top_k": layer.top_k,
-            "renormalize": layer.renormalize,
-            "topk_group": layer.topk_group,
-            "num_expert_group": layer.num_expert_group,
-            "e_score_correction_bias": layer.e_score_correction_bias,
-            "scoring_func": layer.scoring_func,
-            "group_score": "top2_sum",  # as the stock op, with or without a bias
-            # The stock op applies it here too, and nothing after it does. `routed_scaling_factor` reads 1.
-            "routed_scaling_factor": layer._original_routed_scaling_factor,
-        }
+    def routing(self) -> Routing:
+        # The stock op applies the factor here, and nothing after it does. `routed_scaling_factor` reads 1.
+        return self.routing_with(self.module._original_routed_scaling_factor)
 
     def load_counters(self) -> list[Tensor]:
         counters = (getattr(self.module, name, None) for name in ("moe_load", "load_counter"))
@@ -127,14 +97,12 @@ class StockLayer(Layer):
 
         def forward_impl(layer: Any, x: Tensor, logits: Tensor, shared_input: Tensor | None) -> Any:
             steps = choose_steps(x)
-            with contextlib.ExitStack() as stack:
-                for swap in self._swaps(steps):
-                    stack.enter_context(swapped(*swap))
+            with self.without(steps):
                 return stock(layer, x, logits if steps.logits is None else steps.logits, shared_input)
 
         self.module.runner.forward_impl = forward_impl
 
-    def _swaps(self, steps: Steps) -> Iterator[tuple[dict[str, Any], str, Any]]:
+    def swaps(self, steps: Steps) -> Iterator[Swap]:
         logits, shared, route, experts = steps
         if logits is not None:
             yield vars(self.module), "use_overlapped", False  # hides the layer's own gate
@@ -147,12 +115,7 @@ class StockLayer(Layer):
                 lambda router_logits, **options: route(router_logits),
             )
         if experts and _EXTRA_CTX.moe_comm_type == MoECommType.ALLGATHER:
-
-            def fused_experts(fused_experts_input: Any) -> Any:
-                given = fused_experts_input
-                return FusedExpertsResult(experts(given.hidden_states, given.topk_weights, given.topk_ids))
-
-            yield vars(_EXTRA_CTX.moe_comm_method), "fused_experts", fused_experts
+            yield experts_swap(_EXTRA_CTX.moe_comm_method, experts)
 
     def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
         get_forward_context().all_moe_layers = None  # or, before torch 2.11, vLLM finds a layer by counting calls

@@ -9,39 +9,26 @@ from torch import Tensor
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm_ascend.ascend_config import get_ascend_config
-from vllm_ascend.ascend_forward_context import _EXTRA_CTX, MoECommType, select_moe_comm_method
+from vllm_ascend.ascend_forward_context import MoECommType
 from vllm_ascend.device.device_config import is_310p
 from vllm_ascend.ops.fused_moe.fused_moe import AscendMoERunner
-from vllm_ascend.ops.fused_moe.moe_comm_method import FusedExpertsResult, get_moe_comm_method
+from vllm_ascend.ops.fused_moe.moe_comm_method import get_moe_comm_method
 from vllm_ascend.ops.fused_moe.router.fused_topk_router import AscendFusedTopKRouter
 from vllm_ascend.ops.fused_moe.shared_experts import SharedExpertParallelMode as Mode
-from vllm_ascend.quantization.quant_type import QuantType
 
-from pypto_moe.interfaces.vllm_plugin.layer import Layer, Reasons, Steps, swapped
+from pypto_moe.interfaces.vllm_plugin.layer import Reasons, Steps
+from pypto_moe.interfaces.vllm_plugin.releases.common import AscendLayer, Swap, experts_swap, server_obstacles
+from pypto_moe.kernels.specs import Routing
 
-VERSION = "0.35.0rc1"
 MODULE = AscendMoERunner
 
 
 def obstacles() -> Reasons:
     ascend = get_ascend_config()
-    return {
-        "PyPTO does not run on a 310P": is_310p(),
-        "mix_placement is on": ascend.mix_placement,
+    return server_obstacles(is_310p()) | {
         "expert offload is on": ascend.expert_offload_config.enabled,
         "enable_super_kernel is on": ascend.ascend_compilation_config.enable_super_kernel,
-        "xlite is on": ascend.xlite_graph_config.enabled,
     }
-
-
-def all_gathers(config: Any, tokens: int) -> bool:
-    """Whether a batch of this size travels by all-gather, rather than by MC2 or all-to-all."""
-    return bool(select_moe_comm_method(tokens, config) == MoECommType.ALLGATHER)
-
-
-def batch_tokens() -> int:
-    """The size of the present batch: the largest among the data-parallel ranks."""
-    return int(_EXTRA_CTX.max_tokens_across_dp)
 
 
 @contextlib.contextmanager
@@ -50,9 +37,9 @@ def forward_context(config: Any, tokens: int, tokens_across_dp: Tensor) -> Itera
         yield
 
 
-class StockLayer(Layer):
+class StockLayer(AscendLayer):
     def __init__(self, module: Any) -> None:
-        self.module, self.config, self.own_gate = module, module.moe_config, module.gate
+        self.module, self.config, self.own_gate, self.router = module, module.moe_config, module.gate, module.router
         self.experts, self.expert_map = module.routed_experts, module.routed_experts.ascend_expert_map
         self.executor = module.ascend_shared_experts
         self.shared = self.executor and self.executor.layer
@@ -65,11 +52,11 @@ class StockLayer(Layer):
         }
 
     def routing_obstacles(self) -> Reasons:
-        router = self.module.router
+        router = self.router
         if (
             type(router) is not AscendFusedTopKRouter
             or not router.is_fused_supported(torch.empty(0, self.config.hidden_dim))
-            or (router.scoring_func == "sqrtsoftplus" and not router.renormalize)
+            or self.has_custom_scoring()
         ):
             return {"the routing is custom": True}
         return {
@@ -92,30 +79,15 @@ class StockLayer(Layer):
         }
 
     def expert_obstacles(self) -> Reasons:
-        config = self.config
-        return {
-            "the experts are not W8A8_DYNAMIC": self.experts.quant_type != QuantType.W8A8,
-            "experts are balanced among ranks": self.module.router.eplb_state is not None,
-            "the activation is not plain SwiGLU": config.activation.value != "silu" or config.swiglu_limit,
-            "the routing weights apply to the input": self.experts.apply_router_weight_on_input,
-            "context parallelism quantises the tokens that it gathers": config.pcp_size > 1,
+        return self.expert_obstacles_with(self.config, is_balanced=self.router.eplb_state is not None) | {
+            "context parallelism quantises the tokens that it gathers": self.config.pcp_size > 1
         }
 
-    def routing(self) -> dict[str, Any]:
-        router = self.module.router
-        return {
-            "top_k": router.top_k,
-            "renormalize": router.renormalize,
-            "topk_group": router.topk_group,
-            "num_expert_group": router.num_expert_group,
-            "e_score_correction_bias": router.e_score_correction_bias,
-            "scoring_func": router.scoring_func,
-            "group_score": "top2_sum",  # as the stock op, with or without a bias
-            "routed_scaling_factor": router.routed_scaling_factor,  # 1 while the runner scales the output instead
-        }
+    def routing(self) -> Routing:
+        return self.routing_with(self.router.routed_scaling_factor)  # 1 while the runner scales the output instead
 
     def load_counters(self) -> list[Tensor]:
-        counter = getattr(self.module.router.eplb_state, "expert_load_view", None)
+        counter = getattr(self.router.eplb_state, "expert_load_view", None)
         return [] if counter is None else [counter]
 
     def install(self, choose_steps: Callable[[Tensor], Steps]) -> None:
@@ -123,14 +95,12 @@ class StockLayer(Layer):
 
         def forward_impl(x: Tensor, logits: Tensor, *args: Any, **kwargs: Any) -> Any:
             steps = choose_steps(x)
-            with contextlib.ExitStack() as stack:
-                for swap in self._swaps(steps):
-                    stack.enter_context(swapped(*swap))
+            with self.without(steps):
                 return stock(x, logits if steps.logits is None else steps.logits, *args, **kwargs)
 
         self.module._forward_impl = forward_impl
 
-    def _swaps(self, steps: Steps) -> Iterator[tuple[dict[str, Any], str, Any]]:
+    def swaps(self, steps: Steps) -> Iterator[Swap]:
         logits, shared, route, experts = steps
         if logits is not None:
             yield vars(self.module), "gate", None
@@ -144,19 +114,14 @@ class StockLayer(Layer):
             yield vars(self.executor), "multistream_overlap", False
         if route:
             yield (
-                vars(self.module.router),
+                vars(self.router),
                 "_compute_native_routing",
                 lambda x, router_logits, *args, **kwargs: route(router_logits),
             )
         if experts:
-
-            def fused_experts(fused_experts_input: Any, quant_method: Any) -> Any:
-                given = fused_experts_input
-                return FusedExpertsResult(experts(given.hidden_states, given.topk_weights, given.topk_ids))
-
-            yield vars(get_moe_comm_method(MoECommType.ALLGATHER, self.config)), "fused_experts", fused_experts
+            yield experts_swap(get_moe_comm_method(MoECommType.ALLGATHER, self.config), experts)
 
     def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
-        table = getattr(self.module.router, "tid2eid", None)
+        table = getattr(self.router, "tid2eid", None)
         input_ids = torch.arange(len(x), dtype=torch.int32, device=x.device)
         return self.module(x, logits, input_ids=input_ids if table is None else input_ids % len(table))

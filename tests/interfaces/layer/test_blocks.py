@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pypto_moe import MoELayer
-from pypto_moe.tools.workloads.accuracy import row_error
+from pypto_moe.interfaces.model.comparison import row_error
 from support import hf_blocks
 from support.cases import assert_identical
 
@@ -125,7 +125,7 @@ def test_a_change_in_the_code_is_seen_whatever_the_weights(change):
 def test_an_excluded_group_that_can_still_win_is_refused():
     """This router gives excluded experts a score of 0, which beats scores with a low enough bias."""
     block = block_of("axk2", n_group=4, topk_group=2)
-    assert MoELayer.from_transformers(block).config.groups == 4
+    assert MoELayer.from_transformers(block).config.routing.groups == 4
     block.gate.e_score_correction_bias -= 1
     with pytest.raises(ValueError, match="its own way to choose"):
         MoELayer.from_transformers(block)

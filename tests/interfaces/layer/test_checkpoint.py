@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pypto_moe import MoELayer
-from pypto_moe.tools.workloads.accuracy import row_error
+from pypto_moe.interfaces.model.comparison import row_error
 from support import checkpoints
 from support.checkpoints import MLP, W8A8, compressed_tensors, edit_json, edit_tensors
 from support.hf_models import FAMILIES

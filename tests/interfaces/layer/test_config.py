@@ -1,13 +1,14 @@
 """`config.json` as people have it."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import transformers
 
-from pypto_moe.interfaces.layer.config import moe_config, read_config
+from pypto_moe.interfaces.layer.checkpoint.config import moe_config, read_config
+from pypto_moe.kernels.specs import Activation
 from pypto_moe.tools.common.presets import PRESETS
+from support.models import changed
 
 GLM = {
     "model_type": "glm4_moe",
@@ -57,12 +58,12 @@ def test_a_router_that_transformers_cannot_load_is_as_stated():
     stated = {"scoring_func": "softmax", "topk_method": "group_limited_greedy", "n_shared_experts": None}
     groups = {"num_expert_group": 4, "topk_group": 2, "norm_topk_prob": False}
     changes = {"scoring": "softmax", "has_bias": False, "shared_experts": 0, "renormalize": False}
-    assert moe_config(GLM | stated | groups) == replace(PRESETS["glm-4.5"], groups=4, kept_groups=2, **changes)
+    assert moe_config(GLM | stated | groups) == changed(PRESETS["glm-4.5"], groups=4, kept_groups=2, **changes)
 
 
 def test_all_that_a_config_with_no_model_type_says_counts():
     stated = {"model_type": None, "scoring_func": "sqrtsoftplus", "swiglu_limit": 7, "swiglu_beta": 1}
-    assert moe_config(GLM | stated) == replace(
+    assert moe_config(GLM | stated) == changed(
         PRESETS["glm-4.5"], scoring="sqrtsoftplus", swiglu_limit=7, swiglu_beta=1
     )
     gated = moe_config(GLM | {"model_type": None, "shared_expert_intermediate_size": 512})
@@ -72,7 +73,7 @@ def test_all_that_a_config_with_no_model_type_says_counts():
 def test_minimax_m3_as_published():
     stated = {"model_type": "minimax_m3_text", "hidden_act": "swigluoai", "n_shared_experts": 1, "swiglu_limit": 6.0}
     config = moe_config({"model_type": "minimax_m3_vl", "text_config": stated})
-    assert config.activation == {"swiglu_limit": 6.0, "swiglu_alpha": 1.702, "swiglu_beta": 1.0}
+    assert config.activation == Activation(swiglu_limit=6.0, swiglu_alpha=1.702, swiglu_beta=1.0)
 
 
 @pytest.mark.parametrize("stated", [{"num_hash_layers": 2}, {"mlp_layer_types": ["hash_moe", "hash_moe", "moe"]}])
@@ -116,7 +117,7 @@ def test_broken_files(tmp_path, text, message):
 def test_fields_that_only_vllm_reads_count():
     stated = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True, "num_experts_per_tok": 6}
     config = moe_config({"model_type": "deepseek_v2"} | stated)
-    assert (config.scoring, config.has_bias, config.renormalize) == ("sigmoid", True, True)
+    assert (config.routing.scoring, config.has_bias, config.routing.renormalize) == ("sigmoid", True, True)
     config = moe_config({"model_type": "qwen3_moe", "shared_expert_intermediate_size": 96})
     assert config.gated_shared and config.shared_width == 96
 

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from pypto_moe import MoELayer
-from pypto_moe.interfaces.layer.config import OTHER_NAMES, family_of, moe_config
-from pypto_moe.interfaces.layer.families import FAMILIES, PLAIN
+from pypto_moe.interfaces.layer.checkpoint.config import OTHER_NAMES, family_of, moe_config
+from pypto_moe.interfaces.layer.checkpoint.families import FAMILIES, PLAIN
+from pypto_moe.interfaces.model.comparison import row_error
 from pypto_moe.tools.common.presets import find_model
-from pypto_moe.tools.workloads.accuracy import row_error
 from support import families
 from support.checkpoints import edit_json, edit_tensors, error_of_source
 from support.families import MODELS

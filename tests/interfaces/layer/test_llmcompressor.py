@@ -13,7 +13,7 @@ import torch
 
 import support
 from pypto_moe import MoELayer
-from pypto_moe.tools.workloads.accuracy import row_error
+from pypto_moe.interfaces.model.comparison import row_error
 from support import families
 from support.checkpoints import error_of_source
 

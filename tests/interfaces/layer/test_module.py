@@ -9,9 +9,9 @@ import torch
 
 from pypto_moe import MoELayer, quantize_per_channel
 from pypto_moe.interfaces.layer.shard import Shard
-from pypto_moe.interfaces.layer.transformers_block import TransformersBlock
+from pypto_moe.interfaces.layer.transformers.block import TransformersBlock
+from pypto_moe.interfaces.model.comparison import row_error
 from pypto_moe.interfaces.runtime import dispatch
-from pypto_moe.tools.workloads.accuracy import row_error
 from support import hf_blocks
 from support.cases import assert_identical
 from support.hf_models import FAMILIES, small_model

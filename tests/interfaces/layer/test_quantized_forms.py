@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from pypto_moe import MoELayer
-from pypto_moe.interfaces.layer.checkpoint import Checkpoint
-from pypto_moe.interfaces.layer.quantization import group_of
+from pypto_moe.interfaces.layer.checkpoint.quantization import group_of
+from pypto_moe.interfaces.layer.checkpoint.source import Checkpoint
 from pypto_moe.interfaces.layer.source import PROJECTIONS
 from support import families, quantized
 from support.checkpoints import W8A8, compressed_tensors, edit_json, edit_tensors, error_of_source

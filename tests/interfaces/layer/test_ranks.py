@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 
 import support
 from pypto_moe import MoELayer
-from pypto_moe.interfaces.layer.checkpoint import Checkpoint
+from pypto_moe.interfaces.layer.checkpoint.source import Checkpoint
 from pypto_moe.interfaces.layer.shard import Shard
-from pypto_moe.interfaces.layer.transformers_block import TransformersBlock
-from pypto_moe.tools.workloads.accuracy import row_error
+from pypto_moe.interfaces.layer.transformers.block import TransformersBlock
+from pypto_moe.interfaces.model.comparison import row_error
 from support import checkpoints
 from support.cases import assert_identical
 from support.hf_models import small_model

@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import pypto_moe
+from pypto_moe.interfaces.model.comparison import row_error
 from pypto_moe.interfaces.runtime import dispatch
-from pypto_moe.tools.workloads.accuracy import row_error
 from support import hf_blocks
 from support.cases import assert_identical
 from support.hf_models import small_model
@@ -83,7 +83,7 @@ def test_compiled_code_is_not_reused_for_another_limit():
         for limit in (10.0, 2.0):
             experts = on_our_kernels(experts_of("deepseek_v4", swiglu_limit=limit))
             torch.compile(experts, fullgraph=True, backend="aot_eager")(*inputs(2))
-    assert [launch.options["activation"].limit for launch in launches] == [10.0, 2.0]
+    assert [launch.options["activation"].swiglu_limit for launch in launches] == [10.0, 2.0]
 
 
 @pytest.mark.usefixtures("ops_in_torch")

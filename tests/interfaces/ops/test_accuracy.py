@@ -1,17 +1,17 @@
 """The four decode ops against their references."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from pypto_moe.interfaces.model_config import MoEConfig
+from pypto_moe.interfaces.model.comparison import row_error
 from pypto_moe.kernels.tiling.problem import BUCKETS
-from pypto_moe.tools.common.presets import PRESETS, TP_SIZES
-from pypto_moe.tools.workloads import Gate, MoeFusion, SelectExperts, SharedExpert, accuracy
+from pypto_moe.tools.common.names import TP_SIZES
+from pypto_moe.tools.common.presets import PRESETS
+from pypto_moe.tools.workloads import Gate, MoeFusion, SelectExperts, SharedExpert
 from support.cases import DECODE, SMALL, assert_matches_reference
+from support.models import changed, model_of
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 BOUNDARIES = sorted({edge + step for edge in BUCKETS[:-1] for step in (-1, 0, 1)} - {0} | {1024, 1026})
@@ -67,7 +67,7 @@ def test_16_bit_logits(device, dtype):
 
 
 @pytest.mark.parametrize("kind", DECODE)
-@pytest.mark.parametrize("model", [MoEConfig(1000, 37, 5, 88), MoEConfig(77, 3, 3, 13), MoEConfig(16384, 1024, 16, 32)])
+@pytest.mark.parametrize("model", [model_of(1000, 37, 5, 88), model_of(77, 3, 3, 13), model_of(16384, 1024, 16, 32)])
 def test_remainders_and_limits(device, kind, model):
     assert_matches_reference(kind(model, 18), device)
 
@@ -76,7 +76,7 @@ def test_remainders_and_limits(device, kind, model):
 def models(draw):
     groups, members = draw(st.sampled_from([1, 1, 2, 3, 8])), draw(st.integers(2, 40))
     kept = draw(st.integers(1, groups))
-    return MoEConfig(
+    return model_of(
         hidden=draw(st.integers(8, 160)) * 8,
         experts=groups * members,
         top_k=draw(st.integers(1, min(kept * members, 12))),
@@ -100,13 +100,13 @@ def test_any_shape_and_routing(device, kind, model, tokens, group_score):
 
 def test_w8a8_is_close_to_the_unquantised_network(device):
     """An oracle that shares nothing with the reference. W8A8 itself costs up to about 4%."""
-    workload = SharedExpert(replace(SMALL, hidden=512, intermediate=256), 16)
+    workload = SharedExpert(changed(SMALL, hidden=512, intermediate=256), 16)
     a = workload.arguments()
     gate, up = (a["hidden_states"].float() @ (a["w13"] * a["w13_scale"].float())).chunk(2, dim=1)
     expected = (torch.nn.functional.silu(gate) * up) @ (a["w2"] * a["w2_scale"].float())
-    assert accuracy.row_error(workload.call(workload.to_device(a, device)), expected) < 0.042
+    assert row_error(workload.call(workload.to_device(a, device)), expected) < 0.042
 
 
 def test_a_long_prefill(device):
     """On the CPU this one is interpreted in pieces."""
-    assert_matches_reference(MoeFusion(MoEConfig(2048, 8, 2, 32), 2100), device)
+    assert_matches_reference(MoeFusion(model_of(2048, 8, 2, 32), 2100), device)

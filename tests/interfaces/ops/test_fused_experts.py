@@ -1,19 +1,19 @@
 import functools
-from dataclasses import replace
 
 import pytest
 import torch
 
 import pypto_moe
-from pypto_moe.interfaces.model_config import MoEConfig
+from pypto_moe.interfaces.cpu import host, splitting
+from pypto_moe.interfaces.model.comparison import row_error
 from pypto_moe.interfaces.ops import fused_experts
 from pypto_moe.interfaces.runtime import dispatch
-from pypto_moe.interfaces.runtime.cpu import host, splitting
 from pypto_moe.tools.common.presets import PRESETS
-from pypto_moe.tools.workloads import FusedExperts, accuracy
+from pypto_moe.tools.workloads import FusedExperts
 from support.cases import assert_accurate, assert_identical, assert_matches_reference
+from support.models import changed, model_of
 
-MODEL = MoEConfig(hidden=160, experts=8, top_k=3, intermediate=48)
+MODEL = model_of(hidden=160, experts=8, top_k=3, intermediate=48)
 BOTH_PATHS = pytest.mark.parametrize("tokens", [3, 21])
 
 
@@ -30,12 +30,14 @@ def run(workload, device, **changes):
 @pytest.mark.parametrize("quant", FusedExperts.quants)
 def test_types_and_activations(device, quant, activation, tokens):
     dtype = torch.float16 if activation == "gelu" else torch.bfloat16
-    assert_matches_reference(FusedExperts(MODEL, tokens, dtype=dtype, ep=2, quant=quant, activation=activation), device)
+    assert_matches_reference(
+        FusedExperts(changed(MODEL, activation=activation), tokens, dtype=dtype, ep=2, quant=quant), device
+    )
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 5, 32, 33, 256, 257, 1025, 2048, 2051])
 def test_token_counts_around_each_path(device, tokens):
-    assert_matches_reference(FusedExperts(replace(MODEL, experts=4, top_k=2), tokens, ep=2), device)
+    assert_matches_reference(FusedExperts(changed(MODEL, experts=4, top_k=2), tokens, ep=2), device)
 
 
 @pytest.mark.sweep
@@ -50,7 +52,7 @@ def test_a_preset(device):
 @BOTH_PATHS
 @pytest.mark.parametrize("activation", ["swiglu", "gelu"])
 def test_16_bit_against_plain_maths(device, tokens, activation):
-    workload = FusedExperts(MODEL, tokens, dtype=torch.float16, quant="none", activation=activation)
+    workload = FusedExperts(changed(MODEL, activation=activation), tokens, dtype=torch.float16, quant="none")
     a = workload.arguments()
     inner = torch.einsum("th,tkhi->tki", a["hidden_states"].float(), a["w13"][a["topk_ids"]].float())
     act = (
@@ -59,7 +61,7 @@ def test_16_bit_against_plain_maths(device, tokens, activation):
         else inner[..., :48] * inner[..., :48].sigmoid() * inner[..., 48:]
     )
     expected = torch.einsum("tk,tki,tkih->th", a["topk_weights"], act, a["w2"][a["topk_ids"]].float())
-    assert accuracy.row_error(run(workload, device), expected) < 1e-3
+    assert row_error(run(workload, device), expected) < 1e-3
 
 
 def test_every_fp8_value_is_decoded_exactly(device):
@@ -87,13 +89,13 @@ def test_ranks_add_up_to_one_rank(device, ranks, table, tokens):
         shard = {name: whole[name][mine] for name in ("w13", "w2", "w13_scale", "w2_scale")}
         shard[table] = (mine if table == "expert_mask" else mine.cumsum(0) * mine - 1).int()
         parts.append(run(workload, device, **shard).float())
-    assert accuracy.row_error(sum(parts), run(workload, device)) < 1e-3
+    assert row_error(sum(parts), run(workload, device)) < 1e-3
 
 
 @BOTH_PATHS
 def test_shared_experts_as_extra_slots_beside_the_routers(device, tokens):
     """Six routed experts of which three are here, two shared ones, and a dummy id for another rank's tokens."""
-    workload = FusedExperts(replace(MODEL, experts=5, top_k=4), tokens)
+    workload = FusedExperts(changed(MODEL, experts=5, top_k=4), tokens)
     weights, ids = torch.ones(tokens, 4), ints([[0, 0, 6, 7], [0, 0, 8, 8]] * tokens)[:tokens]
     on_device = weights.to(device), ids.to(device)
     pypto_moe.select_experts(
@@ -108,7 +110,7 @@ def test_shared_experts_as_extra_slots_beside_the_routers(device, tokens):
 
 @BOTH_PATHS
 def test_absent_slots_add_exactly_nothing(device, tokens):
-    workload = FusedExperts(replace(MODEL, top_k=2), tokens, ep=2)
+    workload = FusedExperts(changed(MODEL, top_k=2), tokens, ep=2)
     x = workload.arguments()["hidden_states"][:1].repeat(tokens, 1)
     ids = ints([[0, -1], [-1, 0], [7, 5]] + [[6, -1]] * (tokens - 3))
     weights = torch.tensor([[1.0, torch.nan], [0.5, 0.5]] + [[torch.inf, 1.0]] * (tokens - 2))
@@ -182,7 +184,7 @@ def test_bad_arguments(change, error, message):
 
 @BOTH_PATHS
 def test_weights_may_be_widened_a_few_experts_at_a_time(device, monkeypatch, tokens):
-    workload = FusedExperts(replace(MODEL, experts=10), tokens, ep=2, quant="w8a16")
+    workload = FusedExperts(changed(MODEL, experts=10), tokens, ep=2, quant="w8a16")
     whole = run(workload, device)
     monkeypatch.setattr(fused_experts, "WIDE_BYTES", 100_000)
     assert len(workload.launches()[-1].tensors["w2_wide"]) == 2 * MODEL.intermediate
@@ -197,7 +199,7 @@ def test_a_call_too_large_for_the_interpreter_is_refused():
 
 @pytest.mark.parametrize(("tokens", "quant"), [(3, "w8a8-smooth"), (37, "w8a8-smooth"), (5, "fp8")])
 def test_the_interpreter_may_take_a_few_experts_at_a_time(monkeypatch, tokens, quant):
-    workload = FusedExperts(MoEConfig(128, 12, 3, 64), tokens, ep=2, quant=quant)
+    workload = FusedExperts(model_of(128, 12, 3, 64), tokens, ep=2, quant=quant)
     arguments, launches, interpret = workload.arguments(), [], host._interpret_whole
     arguments["topk_ids"][arguments["topk_ids"] == 2] = -1  # an idle expert between busy ones
     whole = workload.call(arguments)
@@ -229,6 +231,6 @@ def test_the_types_of_another_router(device, dtype):
 
 
 def test_the_largest_layer_takes_its_tokens_in_shorter_pieces():
-    launches = FusedExperts(MoEConfig(16384, 1024, 32, 1), 2048).launches()
+    launches = FusedExperts(model_of(16384, 1024, 32, 1), 2048).launches()
     assert [len(launch.first) for launch in launches] == [1024] * 4
     assert launches[-1].most_rows * 16384 < 2**31

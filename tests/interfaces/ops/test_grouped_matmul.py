@@ -2,12 +2,13 @@ import pytest
 import torch
 
 import pypto_moe
-from pypto_moe.interfaces.model_config import MoEConfig
-from pypto_moe.interfaces.runtime.cpu import host
-from pypto_moe.tools.workloads import GroupedMatmul, accuracy
+from pypto_moe.interfaces.cpu import host
+from pypto_moe.interfaces.model.comparison import row_error
+from pypto_moe.tools.workloads import GroupedMatmul
 from support.cases import assert_accurate, assert_identical, assert_matches_reference
+from support.models import model_of
 
-MODEL = MoEConfig(hidden=288, experts=4, top_k=2, intermediate=96)
+MODEL = model_of(hidden=288, experts=4, top_k=2, intermediate=96)
 TWENTY_ROWS = GroupedMatmul(MODEL, 10)
 SHARED = torch.linspace(-1, 1, 3 * 288).view(3, 288).bfloat16()
 
@@ -66,7 +67,7 @@ def test_a_shared_input_within_several_blocks_of_tokens(device):
 def test_a_token_with_rows_in_several_chunks_and_rounds(device):
     """The plan sorts 4,096 rows at a time, by two digits of base 512."""
     tokens = torch.randint(0, 600, (4200,), generator=torch.Generator().manual_seed(0))
-    workload = GroupedMatmul(MoEConfig(8, 8, 7, 32), 600)
+    workload = GroupedMatmul(model_of(8, 8, 7, 32), 600)
     assert tokens.bincount().max() > 16
     assert_matches_reference(workload, device, row_index=tokens)
 
@@ -118,7 +119,7 @@ def test_packed_int4_gives_the_true_product(device):
     x = torch.randint(-128, 128, (5, 64), dtype=torch.int8)
     x, w, groups, packed_scale, bias = (t.to(device) for t in (x, w, torch.tensor([5]), packed_scale, bias))
     out = pypto_moe.grouped_matmul_finalize_routing(x, w, groups, scale=packed_scale, bias=bias)
-    assert accuracy.row_error(out, x.cpu().float() @ (weight[0] * scale)) < 1e-5
+    assert row_error(out, x.cpu().float() @ (weight[0] * scale)) < 1e-5
     with pytest.raises(ValueError, match="values from -8 to 7"):
         pypto_moe.pack_int4(weight + 1, scale)
 

@@ -1,6 +1,5 @@
 """Inputs that have broken other MoE kernels, with the right values."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +9,7 @@ import pypto_moe
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.tools.workloads import MoeFusion, SharedExpert
 from support.cases import DECODE, SMALL, as_tuple, assert_identical, tokens_and_shared_expert
+from support.models import changed
 
 
 @pytest.fixture(params=["select_experts", "moe_fusion"])
@@ -161,7 +161,7 @@ def test_moe_fusion_pto_reads_the_layers(device):
 
 @pytest.mark.parametrize("form", ["out by in", "in by out", "no shared expert"])
 def test_moe_fusion_pto_takes_what_moe_fusion_takes(device, form):
-    workload = MoeFusion(replace(SMALL, gated_shared=True), 5, quant="none", transposed=form == "out by in")
+    workload = MoeFusion(changed(SMALL, gated_shared=True), 5, quant="none", transposed=form == "out by in")
     a = workload.to_device(workload.arguments(), device, nz=False)
     up, down = (SimpleNamespace(weight=a[name].T if workload.transposed else a[name]) for name in ("w13", "w2"))
     layer = SimpleNamespace(

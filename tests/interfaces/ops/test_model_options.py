@@ -1,16 +1,16 @@
 """The options of the newer models: their maths, their errors, and torch.compile."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
 
 import pypto_moe
 from pypto_moe import reference
-from pypto_moe.interfaces.runtime.cpu import host
+from pypto_moe.interfaces.cpu import host
 from pypto_moe.tools.workloads import FusedExperts, MoeFusion, SelectExperts, SharedExpert
 from support.cases import assert_accurate, assert_identical
+from support.models import changed
 from support.options import EVERY, GATED, HASHED, PLAIN, ROUTED, TOGETHER
 
 
@@ -45,7 +45,7 @@ def test_swiglu_and_the_shared_gate_by_hand(home, gate, up, g, u):
 
 
 def test_without_a_shared_expert_there_is_one_launch_and_no_result():
-    workload, launches = MoeFusion(replace(PLAIN, shared_experts=0), 5), []
+    workload, launches = MoeFusion(changed(PLAIN, shared_experts=0), 5), []
     assert workload.call_through(workload.arguments(), launches.append)[2] is None and len(launches) == 1
 
 
@@ -72,7 +72,7 @@ def test_a_hash_out_of_range_stays_in_bounds_where_nothing_can_look(run):
     assert_accurate(workload.check(arguments | tame, workload.call_through(arguments | wild, run)))
 
 
-HASH, FUSION, NO_SHARED = SelectExperts(HASHED, 1), MoeFusion(GATED, 1), MoeFusion(replace(PLAIN, shared_experts=0), 1)
+HASH, FUSION, NO_SHARED = SelectExperts(HASHED, 1), MoeFusion(GATED, 1), MoeFusion(changed(PLAIN, shared_experts=0), 1)
 FLOAT = SharedExpert(PLAIN, 1, quant="none")
 
 
@@ -98,7 +98,7 @@ FLOAT = SharedExpert(PLAIN, 1, quant="none")
         (FLOAT, {"w2_scale": torch.ones(256)}, ValueError, "w2_scale must be None with torch.bfloat16 weights"),
         (FLOAT, {"w2": torch.ones(96, 256).half()}, TypeError, "w2 must have dtype torch.int8 or torch.bfloat16"),
         (SharedExpert(PLAIN, 1), {"w2": torch.ones(256, 96).char().T}, ValueError, "w2 must be contiguous"),
-        (FusedExperts(ROUTED, 1, activation="gelu"), {}, ValueError, "activation must be 'swiglu' with swiglu_limit"),
+        (FusedExperts(ROUTED, 1), {"activation": "gelu"}, ValueError, "activation must be 'swiglu' with swiglu_limit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

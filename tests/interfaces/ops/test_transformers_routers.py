@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import pypto_moe
-from pypto_moe.interfaces.model_config import MoEConfig
 from support.cases import tokens_and_shared_expert
 from support.hf_models import FAMILIES, small_model
+from support.models import model_of
 
 
 def dense(weights, ids):
@@ -18,7 +18,7 @@ def dense(weights, ids):
 def test_same_experts_and_weights(device, family, renormalize):
     model = small_model(family, norm_topk_prob=renormalize)
     block, config = model.model.layers[-1].mlp, model.config
-    x, *ffn = tokens_and_shared_expert(MoEConfig(config.hidden_size, 16, 4, 32), 40, device)
+    x, *ffn = tokens_and_shared_expert(model_of(config.hidden_size, 16, 4, 32), 40, device)
 
     handed_to_experts = []
     block.experts.register_forward_pre_hook(lambda _, args: handed_to_experts.extend(args))

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pypto_moe.interfaces.runtime import npu, reservations, schedules, variants
+from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.runtime.npu import launcher, reservations, schedules, variants
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.releases import Release
 from support.launcher import STREAM, Launcher
@@ -13,14 +14,14 @@ from support.launcher import STREAM, Launcher
 
 @pytest.fixture
 def launches(torch_npu, monkeypatch):
-    npu._redirect_output()
+    launcher.redirect_output()
     import pypto
     from pypto.frontend.parser.entry import JitCallableWrapper
 
     import pypto_moe.kernels.jit  # noqa: F401  it must see the true release, before a test poses as another
 
-    launcher = Launcher(torch_npu)
-    monkeypatch.setattr(pypto.pypto_impl, "LaunchKernelTorch", launcher)
+    native = Launcher(torch_npu)
+    monkeypatch.setattr(pypto.pypto_impl, "LaunchKernelTorch", native)
     monkeypatch.setattr(pypto.pypto_impl, "KernelModule", lambda kernel: object())
     monkeypatch.setattr(JitCallableWrapper, "_kernel_module_cache", {})  # or those objects would outlive the test
     monkeypatch.setattr(JitCallableWrapper, "alloc", staticmethod(lambda size: 0))
@@ -28,11 +29,11 @@ def launches(torch_npu, monkeypatch):
         torch, "npu", SimpleNamespace(current_stream=lambda: SimpleNamespace(npu_stream=STREAM)), raising=False
     )
     monkeypatch.setattr(npu, "holds", lambda tensor: True)
-    monkeypatch.setattr(npu, "_device_in_use", None)
+    monkeypatch.setattr(launcher, "_device_in_use", None)
     monkeypatch.setattr(schedules, "_kept", {})
     monkeypatch.setattr(reservations, "_reservations", {})
     variants.scheduled.cache_clear()
-    yield launcher
+    yield native
     variants.scheduled.cache_clear()
 
 

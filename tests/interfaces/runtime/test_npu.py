@@ -1,15 +1,14 @@
 """The NPU path, down to the call of PyPTO's native launcher. CPU tensors pose as the device's."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto_moe
-from pypto_moe.interfaces import memory
-from pypto_moe.interfaces.runtime import npu, over_reads
+from pypto_moe.interfaces.ops import strides
+from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.runtime.npu import launcher, padding
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from pypto_moe.kernels.releases import Release
@@ -19,6 +18,7 @@ from support import hf_blocks, stand_in
 from support.cases import SMALL, poisoned_outputs
 from support.hf_models import small_model
 from support.launcher import STREAM
+from support.models import changed
 
 
 def test_the_launcher_gets_the_callers_memory(launches):
@@ -28,7 +28,7 @@ def test_the_launcher_gets_the_callers_memory(launches):
     (launch,) = launches
     given = {"bias" if name == "e_score_bias" else name: t for name, t in arguments.items() if torch.is_tensor(t)}
     assert {
-        n: (t.data_ptr(), t.dtype) for n, t in launch.named.items() if n != "steering" and t.dtype != torch.int16
+        n: (t.data_ptr(), t.dtype) for n, t in launch.named.items() if n != "any_int32" and t.dtype != torch.int16
     } == {n: (t.data_ptr(), t.dtype) for n, t in given.items()}
     assert launch.stream == STREAM and launch.current == [arguments["hidden_states"].device.index]
     assert launch.from_tensor == {"w13", "w2"}
@@ -56,14 +56,14 @@ def test_the_host_only_allocates_and_makes_views(launches, kind, tokens):
     workload.call(arguments)  # makes the constants
     with Record():
         workload.call(arguments)
-    is_padded = kind is GroupedMatmul and over_reads.occur()
+    is_padded = kind is GroupedMatmul and padding.occur()
     assert launches and seen - {"empty", "new_empty", "empty_like"} == ({"copy_"} if is_padded else set())
 
 
 @pytest.mark.parametrize(("tokens", "rows"), [(3, 16), (16, 16), (17, 32)])
 def test_what_pypto_loads_in_whole_tiles_has_room(launches, monkeypatch, tokens, rows):
     monkeypatch.setattr(releases, "installed", lambda: Release.WHEEL)
-    workload = MoeFusion(replace(SMALL, intermediate=88), tokens, gate_dtype=torch.bfloat16)
+    workload = MoeFusion(changed(SMALL, intermediate=88), tokens, gate_dtype=torch.bfloat16)
     arguments = workload.to_device(workload.arguments(), "cpu")
     workload.call(arguments)
     x, w2 = launches[0].named["hidden_states"], launches[0].named["w2"]
@@ -131,7 +131,7 @@ def test_to_nz_of_any_view(launches, view, base, dtype):
     weight = torch.randint(-127, 128, (4, 64, 128)).to(dtype)
     result = pypto_moe.to_nz(VIEWS[view](pypto_moe.to_nz(weight) if base == "NZ" else weight))
     assert npu.storage_format(result) == (2 if view == "too few rows for NZ" else 29)
-    assert torch.equal(stand_in.as_the_cube_reads(memory.weight("w", result)), VIEWS[view](weight))
+    assert torch.equal(stand_in.as_the_cube_reads(strides.weight("w", result)), VIEWS[view](weight))
 
 
 def test_the_launcher_gets_a_reshaped_weight_tiled_for_its_own_shape(launches):
@@ -152,7 +152,7 @@ def test_a_part_of_an_nz_weight_is_refused(launches):
 
 
 def test_layouts_that_pypto_would_misread(launches, torch_npu):
-    workload = SharedExpert(replace(SMALL, intermediate=88), 5)
+    workload = SharedExpert(changed(SMALL, intermediate=88), 5)
     arguments = workload.to_device(workload.arguments(), "cpu")
     assert npu.storage_format(arguments["w13"]) == npu.storage_format(arguments["w2"]) == 2
     torch_npu.npu.config.allow_internal_format = True
@@ -167,7 +167,7 @@ def test_layouts_that_pypto_would_misread(launches, torch_npu):
 
 
 def test_one_device_per_process(launches, monkeypatch):
-    monkeypatch.setattr(npu, "_device_in_use", torch.device("cpu", 1))
+    monkeypatch.setattr(launcher, "_device_in_use", torch.device("cpu", 1))
     with pytest.raises(ValueError, match="one process per NPU"):
         pypto_moe.gate(torch.ones(1, 8), torch.ones(1, 8))
 

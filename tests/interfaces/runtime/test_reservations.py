@@ -1,15 +1,14 @@
 """A launch that is longer than all before it must not free their table."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 import pypto_moe
-from pypto_moe.interfaces.runtime import reservations
+from pypto_moe.interfaces.runtime.npu import reservations
 from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, MAX_TOKENS
 from pypto_moe.tools.workloads import FusedExperts
 from support.cases import SMALL
+from support.models import changed
 
 pytestmark = pytest.mark.usefixtures("cann_9")
 
@@ -23,7 +22,7 @@ def grouped(rows, w=W):
 
 @pytest.mark.parametrize(("experts", "top_k"), [(32, 4), (256, 32)])
 def test_growing_batches_of_routed_experts(launches, experts, top_k):
-    model = replace(SMALL, hidden=32, intermediate=32, experts=experts, top_k=top_k)
+    model = changed(SMALL, hidden=32, intermediate=32, experts=experts, top_k=top_k)
     for tokens in (1, 2, 4, 5, 100, 256, 257, 1024, 1025, 2048, 5000):
         workload = FusedExperts(model, tokens)
         workload.call(workload.arguments(values=False))

@@ -1,15 +1,14 @@
 """Which launches make PyPTO build and keep a schedule, and with which runtime options they run."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
 
 import pypto_moe
-from pypto_moe.interfaces import tilings
-from pypto_moe.interfaces.runtime import schedules
-from pypto_moe.interfaces.runtime.cpu import host
+from pypto_moe.interfaces.cpu import host
+from pypto_moe.interfaces.runtime import tilings
+from pypto_moe.interfaces.runtime.npu import schedules
 from pypto_moe.kernels.catalog import OUTPUT
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
@@ -17,6 +16,7 @@ from pypto_moe.kernels.tiling.table import Entry, Scheduling, table_text
 from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, MoeFusion
 from support.cases import DECODE, SMALL
 from support.launcher import SCHEDULE_MB, reads_values
+from support.models import changed
 
 CAPTURED = [1, 2, 4, 6, 10, 12, 14, *range(8, 257, 8), *range(272, 513, 16)]  # as vLLM-Ascend does
 PER_TOKEN = ("hidden_states", "router_logits", "topk_weights", "topk_ids")
@@ -79,21 +79,21 @@ def test_a_kept_size_does_not_stand_for_its_range_in_a_later_warmup(launches):
 
 @pytest.mark.parametrize("kind", WORKLOADS.values())
 def test_the_generated_code_stops_the_cache_where_the_launchers_books_say(kind):
-    launches = kind(replace(SMALL, experts=8), 7).launches()
-    kept = [schedules.without_steering(launch) for launch in launches if "steering" in launch.tensors]
+    launches = kind(changed(SMALL, experts=8), 7).launches()
+    kept = [launch.with_options(keeps_schedule=True) for launch in launches if "keeps_schedule" in launch.options]
     for launch in launches + kept:
         stops = "RUNTIME_FUNCKEY_CACHESTOP" in host.generate(launch).control_flow
-        assert stops == reads_values(launch.kernel.name, launch.arguments()[-1]), launch.kernel
+        assert stops == reads_values(launch.kernel.name, launch.options), launch.kernel
 
 
 @pytest.mark.parametrize("kind", DECODE)
-def test_steering_changes_no_result(kind):
+def test_the_value_that_a_loop_bound_reads_changes_no_result(kind):
     workload, results = kind(SMALL, 19), []
     for value in (-(2**31), 2**31 - 1, None):
 
         def run(launch, value=value):
-            steered = launch.with_tensors(steering=torch.full_like(launch.tensors["steering"], value or 0))
-            host.interpret(steered if value else schedules.without_steering(steered))
+            filled = launch.with_tensors(any_int32=torch.full_like(launch.tensors["any_int32"], value or 0))
+            host.interpret(filled.with_options(keeps_schedule=value is None))
             results.append(launch.having(OUTPUT))
 
         workload.call_through(workload.arguments(), run)

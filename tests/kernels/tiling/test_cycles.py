@@ -8,10 +8,12 @@ import torch
 
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.kernels.specs import W8A8
-from pypto_moe.tools.common.presets import GROUPED_MATMUL, PRESETS, find_model
+from pypto_moe.tools.common.names import GROUPED_MATMUL
+from pypto_moe.tools.common.presets import PRESETS, find_model
 from pypto_moe.tools.workloads import FusedExperts, GroupedMatmul, MoeFusion, SelectExperts, measure
 from pypto_moe.tools.workloads.base import TRIVIAL_CYCLES
 from support.launches import launch_of
+from support.models import changed
 from support.shipped import TABLE, plugin_forms, workloads_for
 
 GLM = PRESETS["glm-4.5"]
@@ -98,7 +100,7 @@ def test_routed_experts_stay_near_the_floor(tokens, routing, most):
 
 def test_an_expert_without_tokens_costs_no_traffic():
     def bytes_moved(experts):
-        workload = FusedExperts(replace(GLM, hidden=512, intermediate=256, experts=experts, top_k=1), 5)
+        workload = FusedExperts(changed(GLM, hidden=512, intermediate=256, experts=experts, top_k=1), 5)
         arguments = workload.arguments(values=False) | {"topk_ids": torch.ones(5, 1, dtype=torch.int32)}
         return measure.host.model(measure.modelled_launches(workload, arguments=arguments)[-1]).bytes_moved
 

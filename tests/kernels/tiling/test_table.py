@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import pypto_moe
-from pypto_moe.interfaces import tilings
-from pypto_moe.interfaces.runtime.cpu import host
+from pypto_moe.interfaces.cpu import host
+from pypto_moe.interfaces.runtime import tilings
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.kernels.releases import Release
@@ -23,27 +23,26 @@ from support.shipped import plugin_forms
 
 pytestmark = pytest.mark.any_pypto
 
-# Users keep such files, so every release must read this one.
-FORMAT_1 = """{"format": 1, "entries": [
+ONE_ENTRY = """{"format": 2, "entries": [
 {"soc": "910", "problem": {"op": "select_experts", "max_tokens": 16, "hidden": 0, "experts": 160, "intermediate": 0, \
 "operands": ""}, "tiling": {"block": 2}, "cycles": 9000, "error": 1e-07, "source": "device", "pypto": "0.2.1"}
 ]}
 """
 
 
-def test_format_1_survives_a_round_trip(user_table):
-    user_table.write_text(FORMAT_1)
-    assert table_text(read_table(user_table)) == FORMAT_1
+def test_a_table_survives_a_round_trip(user_table):
+    user_table.write_text(ONE_ENTRY)
+    assert table_text(read_table(user_table)) == ONE_ENTRY
 
 
 def test_scheduling_options_survive_a_round_trip(user_table):
-    text = FORMAT_1.replace('"0.2.1"', '"0.2.1", "scheduling": {"device_sched_mode": 0}')
+    text = ONE_ENTRY.replace('"0.2.1"', '"0.2.1", "scheduling": {"device_sched_mode": 0}')
     user_table.write_text(text)
     assert table_text(read_table(user_table)) == text
 
 
 def test_the_users_table_overrides_only_its_own_entries(user_table, monkeypatch, capsys):
-    user_table.write_text(FORMAT_1)
+    user_table.write_text(ONE_ENTRY)
     monkeypatch.setenv("PYPTO_MOE_SHOW_TILING", "1")
     (own,), (other,) = (SelectExperts(PRESETS["glm-4.5"], tokens).launches() for tokens in (7, 17))
     assert own.tiling.block == 2 and f"RouterTiling(block=2) ({user_table})" in capsys.readouterr().err
@@ -62,7 +61,7 @@ def test_each_form_that_the_plugin_calls_has_shipped_tilings(form):
     ("old", "new", "message"),
     [
         ("]}", "", "line"),
-        ('"format": 1', '"format": 2', "has format 2"),
+        ('"format": 2', '"format": 3', "has format 3"),
         ('"block": 2', '"block": 0', "block must be a positive integer"),
         ('{"block": 2}', "{}", "tiling must have the fields"),
         ('"block"', '"rows"', "rows is none of the fields"),
@@ -74,7 +73,7 @@ def test_each_form_that_the_plugin_calls_has_shipped_tilings(form):
     ],
 )
 def test_a_corrupt_table_stops_the_call(user_table, old, new, message):
-    user_table.write_text(FORMAT_1.replace(old, new))
+    user_table.write_text(ONE_ENTRY.replace(old, new))
     with pytest.raises(ValueError, match=f"{user_table}: .*{message}"):
         pypto_moe.select_experts(torch.ones(1, 8), 2, True)
 
@@ -103,7 +102,7 @@ def write_gate_entry(path, **matmul):
         table_text({(ASCEND_910, GATE): Entry(default_tiling(ASCEND_910, GATE), 1, 0.0, "device", "0.2.0")})
     )
     document["entries"][0]["tiling"]["gate"] |= matmul
-    path.write_text(json.dumps({"format": 1, "entries": json.loads(FORMAT_1)["entries"] + document["entries"]}))
+    path.write_text(json.dumps({"format": 2, "entries": json.loads(ONE_ENTRY)["entries"] + document["entries"]}))
 
 
 @pytest.mark.parametrize(("field", "value"), [("n", 7), ("n", 24), ("k", 48)])

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from pypto_moe.interfaces.cpu import toolchain
 from pypto_moe.interfaces.runtime import environment
-from pypto_moe.interfaces.runtime.cpu import toolchain
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.releases import Release
 from pypto_moe.tools.doctor import command as doctor

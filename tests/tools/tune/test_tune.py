@@ -28,10 +28,12 @@ def test_a_corrupt_table_is_named_and_kept(command, small, user_table):
 
 @pytest.mark.parametrize(("op", "measured_for"), [("select_experts", 16), ("fused_experts", 256)])
 def test_a_tiling_that_was_measured_on_a_chip_stays(command, small, user_table, op, measured_for):
-    """The second entry also serves 16 tokens, so a modelled one for that range would hide it."""
+    """In format 1, the second entry also serves 16 tokens."""
     launch = options.workload(op, str(small[1]), measured_for, None).launches()[-1]
     entry = Entry(launch.tiling, 10**9, 0.0, "device", "0.2.1", Scheduling(3, 24))
-    user_table.write_text(before := table_text({(ASCEND_910, launch.problem): entry}))
+    user_table.write_text(
+        before := table_text({(ASCEND_910, launch.problem): entry}).replace('"format": 2', '"format": 1')
+    )
     done = command("tune", *small, "--op", op, "--tokens", 16, "--trials", 1)
     assert done.status == 0 and "measured on a chip" in done.out
     session._store(user_table, ASCEND_910, launch.problem, replace(entry, source="cost_model"))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pypto_moe.interfaces.runtime.cpu import host
+from pypto_moe.interfaces.cpu import host
 from pypto_moe.interfaces.runtime.launch import KernelError
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950

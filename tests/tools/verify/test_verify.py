@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pypto_moe.interfaces.runtime import over_reads
-from pypto_moe.interfaces.runtime.cpu.emulator import requirements
+from pypto_moe.interfaces.cpu.emulator import requirements
+from pypto_moe.interfaces.runtime.npu import padding
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.kernels.tiling.classes import MatmulTiling
 from pypto_moe.tools.common import options
-from pypto_moe.tools.common.presets import PRESETS, TP_SIZES
+from pypto_moe.tools.common.names import TP_SIZES
+from pypto_moe.tools.common.presets import PRESETS
 from pypto_moe.tools.verify import chip_rules, verification
 from pypto_moe.tools.verify.variants import variants
 from pypto_moe.tools.workloads import MoeFusion
@@ -29,7 +30,7 @@ def test_report(command, small, tmp_path):
 
 def test_generated_code_is_checked_with_no_emulator(command, small, monkeypatch):
     monkeypatch.setattr(requirements, "missing", lambda: "Install clang.")
-    monkeypatch.setattr(over_reads, "spare_rows", lambda launch, nz: {})
+    monkeypatch.setattr(padding, "spare_rows", lambda launch, nz: {})
     done = command("verify", *small, "--op", "gate", "--tokens", 3)
     assert done.status == 1 and "not emulated. Install clang." in done.out and "room_for_loads: " in done.out
 

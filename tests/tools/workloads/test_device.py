@@ -12,11 +12,13 @@ import torch
 
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.kernels.chips import ASCEND_910
-from pypto_moe.tools.common.presets import GROUPED_MATMUL, PRESETS, find_model
+from pypto_moe.tools.common.names import GROUPED_MATMUL
+from pypto_moe.tools.common.presets import PRESETS, find_model
 from pypto_moe.tools.verify import verification
 from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, GroupedMatmul, MoeFusion, device, measure, stock
 from support import stand_in
 from support.cases import DECODE, SMALL, assert_accurate
+from support.models import changed
 
 SCHEMA_FILE = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
 
@@ -84,7 +86,7 @@ def test_the_timed_stock_sequence_computes_the_same(npu_device):
 
 @pytest.mark.parametrize(("hidden", "intermediate", "is_taken"), [(256, 96, True), (128, 96, False), (256, 88, False)])
 def test_the_stock_grouped_matmul_gets_only_what_it_takes(npu_device, hidden, intermediate, is_taken):
-    workload = GroupedMatmul(replace(SMALL, hidden=hidden, intermediate=intermediate, experts=8), 3)
+    workload = GroupedMatmul(changed(SMALL, hidden=hidden, intermediate=intermediate, experts=8), 3)
     errors = device.check_eager(workload, npu_device, nz=False)
     assert_accurate(errors)
     assert any("torch_npu" in name for name in errors) == is_taken

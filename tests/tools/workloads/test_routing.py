@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from pypto_moe.interfaces.model_config import MoEConfig
 from pypto_moe.tools.workloads import FusedExperts, GroupedMatmul
+from support.models import model_of
 
 pytestmark = pytest.mark.any_pypto
-EIGHT = MoEConfig(32, 8, 8, 32)
+EIGHT = model_of(32, 8, 8, 32)
 
 
 def groups(tokens, **options):
@@ -29,7 +29,7 @@ def test_skewed_shares_fall_with_the_root_of_a_shuffled_rank():
 
 @pytest.mark.parametrize("routing", ["random", "skewed"])
 def test_a_token_of_fused_experts_has_distinct_experts(routing):
-    ids = FusedExperts(MoEConfig(32, 16, 8, 32), 50, routing=routing).arguments()["topk_ids"]
+    ids = FusedExperts(model_of(32, 16, 8, 32), 50, routing=routing).arguments()["topk_ids"]
     assert (ids.sort().values.diff() > 0).all()
 
 

@@ -8,7 +8,9 @@ from vllm.distributed import get_dp_group
 
 from harness.checkpoints import FAMILIES, checkpoint, clear_tokens
 from harness.server import serve
-from pypto_moe.tools.workloads.accuracy import STOCK_FFN_TOLERANCE, row_error
+from pypto_moe.interfaces.model.comparison import row_error
+from pypto_moe.interfaces.serving.choices import Choices
+from pypto_moe.tools.workloads.accuracy import STOCK_FFN_TOLERANCE
 
 W8A8_TOLERANCE = 0.05  # transformers does not quantise activations
 REAL_TOKENS = 7, 3  # of each data-parallel rank
@@ -60,7 +62,7 @@ def both_ways(family, formats, arguments, switches="1", way="ours"):
     stock = run(serve(model, "", **arguments))
     server = serve(model, switches, **arguments)
     for takeover in server.deployment.takeovers if way != "ours" else ():
-        takeover.choose = lambda tokens, graph_mode: way
+        takeover.serve(Choices(way))
     return tokens(model, get_dp_group().rank_in_group), stock, run(server)
 
 

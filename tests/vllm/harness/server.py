@@ -27,8 +27,8 @@ from vllm_ascend.worker.worker import NPUWorker
 from harness import device, npu, release, scratch
 from harness.host import Groups
 from harness.models import without_attention
+from pypto_moe.interfaces.cpu import host
 from pypto_moe.interfaces.runtime import dispatch
-from pypto_moe.interfaces.runtime.cpu import host
 from pypto_moe.kernels.catalog import OUTPUT, SCRATCH
 from pypto_moe.kernels.chips import ASCEND_910
 
@@ -46,7 +46,7 @@ def _interpret_once(launch):
     outputs = launch.having(OUTPUT)
     if launch.having(SCRATCH):
         return host.interpret(launch)
-    inputs = [tensor for name, tensor in launch.having().items() if name not in outputs and name != "steering"]
+    inputs = [tensor for name, tensor in launch.having().items() if name not in outputs and name != "any_int32"]
     contents = [(t.shape, t.dtype, hash(t.detach().contiguous().view(torch.uint8).numpy().tobytes())) for t in inputs]
     key = launch.kernel, str(launch.keywords), *contents
     if key not in _results:

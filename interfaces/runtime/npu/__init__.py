@@ -1,0 +1,80 @@
+"""The Ascend NPU, as torch_npu shows it. `launcher` runs kernels on it."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pypto_moe.interfaces.runtime.launch import KernelError
+from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950, Chip
+
+FORMAT_ND = 2
+FORMAT_NZ = 29
+ROW_MAJOR_FORMATS = (0, 2, 30)  # NCHW, ND and NCDHW differ in name only
+
+
+def holds(tensor: torch.Tensor) -> bool:
+    return not tensor.is_cpu and tensor.device.type == "npu"
+
+
+@functools.cache
+def backend() -> Any:
+    """The torch_npu module."""
+    return importlib.import_module("torch_npu")
+
+
+def available() -> bool:
+    try:
+        return bool(backend().npu.is_available())
+    except (ImportError, OSError, RuntimeError):  # not installed, or installed without CANN
+        return False
+
+
+@functools.cache
+def chip() -> Chip:
+    version = backend().npu.get_soc_version()
+    if version == 260:
+        return ASCEND_950
+    if 220 <= version < 240 or 250 <= version < 260:  # Atlas A2 and A3
+        return ASCEND_910
+    raise KernelError(f"PyPTO needs an Ascend 910B, 910C or 950, but torch_npu reports SoC version {version}.")
+
+
+def storage_format(tensor: torch.Tensor) -> int:
+    return int(backend().get_npu_format(tensor))
+
+
+def as_nd(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if storage_format(tensor) in ROW_MAJOR_FORMATS else backend().npu_format_cast(tensor, FORMAT_ND)
+
+
+def nz_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """An ND tensor as NZ.
+
+    torch_npu converts a view's whole base, tiled for the base's shape, and Python cannot always tell a view. So we
+    convert a copy, which is its own base.
+    """
+    backend().npu.config.allow_internal_format = True  # otherwise the cast silently does nothing
+    return backend().npu_format_cast(tensor.clone(memory_format=torch.contiguous_format), FORMAT_NZ)
+
+
+def elapsed_us(call: Callable[[], object]) -> float:
+    """From when the device reaches the call until it has done all that the call has queued."""
+    start, end = backend().npu.Event(enable_timing=True), backend().npu.Event(enable_timing=True)
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1000
+
+
+def peak_bytes(call: Callable[[], object]) -> int:
+    """The most that the call holds at once of torch's device memory, where PyPTO takes its workspace from."""
+    runtime = backend().npu
+    runtime.reset_peak_memory_stats()
+    before = runtime.memory_allocated()
+    call()
+    runtime.synchronize()  # a fault on the device shows only now
+    return int(runtime.max_memory_allocated() - before)

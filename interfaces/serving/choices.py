@@ -1,0 +1,65 @@
+"""Which way a kind of layer takes for each batch."""
+
+import bisect
+from collections.abc import Collection
+
+from pypto_moe.interfaces.serving.trial import STOCK
+
+EAGER, REPLAY = "eager", "replay"
+MARGIN = 0.01  # of the stock layer's time. A smaller gain may be noise
+
+Times = dict[str, float]  # microseconds, by way
+Timings = dict[str, dict[int, Times]]  # by EAGER or REPLAY, and by tokens
+
+
+def winner(*rows: Times) -> str:
+    """The fastest of the ways that beat the stock one in each of the rows."""
+    better = [way for way in rows[0] if all(row[way] < (1 - MARGIN) * row[STOCK] for row in rows)]
+    return min(better, key=lambda way: sum(row[way] for row in rows), default=STOCK)
+
+
+class _Ranges:
+    """A size between two timed ones is ours only if both of those are."""
+
+    def __init__(self, timed: dict[int, Times]) -> None:
+        self.ends: list[int] = []
+        self.ways: list[str] = []
+        below: list[Times] = []
+        for tokens, times in sorted(timed.items()):
+            self.ends += [tokens - 1, tokens]
+            self.ways += [winner(*below, times), winner(times)]
+            below = [times]
+        self.ways.append(STOCK)  # beyond the last
+
+    def __getitem__(self, tokens: int) -> str:
+        return self.ways[bisect.bisect_left(self.ends, tokens)]
+
+
+class Choices:
+    def __init__(self, default: str, stock_modes: Collection[str] = (), timings: Timings | None = None) -> None:
+        """Graphs of the `stock_modes` stay stock. Without timings, all else takes the default way."""
+        self.default, self.stock_modes = default, stock_modes
+        self.ranges = {how: _Ranges(timed) for how, timed in (timings or {}).items()}
+
+    def __call__(self, tokens: int, graph_mode: str) -> str:
+        if graph_mode in self.stock_modes:
+            return STOCK
+        return self.ranges[EAGER if graph_mode == "NONE" else REPLAY][tokens] if self.ranges else self.default
+
+
+def table(timings: Timings) -> str:
+    rows = [(how, tokens, times) for how, timed in timings.items() for tokens, times in sorted(timed.items())]
+    lines = [f"{'tokens':>15}{''.join(f'{way:>10}' for way in rows[0][2])}  chosen"]
+    for how, tokens, times in rows:
+        lines.append(f"  {how:<6}{tokens:>7}{''.join(f'{us:>10.1f}' for us in times.values())}  {winner(times)}")
+    return "\n".join(lines)
+
+
+def ever_wins(timings: Timings) -> bool:
+    return any(winner(times) != STOCK for timed in timings.values() for times in timed.values())
+
+
+def notes(timings: Timings) -> list[str]:
+    """For the summary."""
+    wins = {how: sum(winner(times) != STOCK for times in timed.values()) for how, timed in timings.items() if timed}
+    return [f"faster, and so used, at {count} of {len(timings[how])} {how} sizes" for how, count in wins.items()]

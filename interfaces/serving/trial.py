@@ -1,0 +1,27 @@
+"""What an engine's plugin must provide, so that a layer can be checked and timed with our ops in it."""
+
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from torch import Tensor
+
+# A way is one set of ops that a layer can run. The plugin names its own, beside these two.
+STOCK = "stock"
+UNROUNDED = "unrounded"  # the stock ops on fp32 logits, for the self-check alone
+
+
+class Unfit(Exception):
+    """Our kernels cannot stand in for a stock module. The message is for the summary."""
+
+
+class TrialLayer(Protocol):
+    ways: tuple[str, ...]  # those with our ops, the default first
+
+    def example(self, tokens: int, seed: int = 0) -> Tensor:
+        """Hidden states, the same on every rank."""
+
+    def batch(self, tokens: int) -> AbstractContextManager[None]:
+        """What the engine sets up around a batch of this size."""
+
+    def call(self, x: Tensor, way: str) -> Tensor:
+        """The whole layer, inside `batch`. Every rank must call."""

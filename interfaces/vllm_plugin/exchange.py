@@ -1,0 +1,39 @@
+"""What vLLM-Ascend does to a rank's tokens between the gate and the routed experts."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from pypto_moe.interfaces.vllm_plugin.layer import Layer, Reasons
+from pypto_moe.interfaces.vllm_plugin.releases.common import all_gathers
+
+
+class Exchange:
+    def __init__(self, release: ModuleType, config: Any, layer: Layer) -> None:
+        parallel = config.parallel_config
+        self.release, self.config, self.sequence_parallel = release, config, layer.sequence_parallel
+        self.max_tokens = config.scheduler_config.max_num_batched_tokens
+        self.tensor_ranks = parallel.tensor_parallel_size  # MC2 and all-to-all split a batch among this many
+        self.gathered_ranks = parallel.data_parallel_size * parallel.prefill_context_parallel_size
+        # Each batch gets its exchange by its size.
+        self.all_gathers = {all_gathers(config, tokens) for tokens in (1, self.max_tokens)}
+
+    def moves_tokens(self) -> Reasons:
+        """Why the top-k may see other tokens than the gate."""
+        return {
+            "tokens travel by MC2 or all-to-all first": False in self.all_gathers,
+            "ranks gather their tokens first": self.sequence_parallel or self.gathered_ranks > 1,
+        }
+
+    def tokens_seen(self, op: str, batch: int) -> set[int]:
+        """The token counts that `op` may be called with in a batch of this size."""
+        share = -(-batch // self.tensor_ranks)
+        if op not in ("select_experts", "fused_experts"):  # these two run after the exchange
+            return {share if self.sequence_parallel else batch}
+        return {batch * self.gathered_ranks if gathers else share for gathers in self.all_gathers}
+
+    def forward_context(self, tokens: int) -> Any:
+        """That of a batch in which each data-parallel rank has this many tokens."""
+        across_ranks = torch.full((self.config.parallel_config.data_parallel_size,), tokens, dtype=torch.int32)
+        return self.release.forward_context(self.config, tokens, across_ranks)

@@ -1,0 +1,44 @@
+"""The names that `--model`, `--quant` and `--routing` take. Imports no torch, so that `--help` is quick."""
+
+from typing import NamedTuple
+
+from pypto_moe.kernels import specs
+
+# Each as a config.json. What it leaves out is the default in its family's row of `FAMILIES`.
+PRESET_CONFIGS: dict[str, dict[str, object]] = {
+    "glm-4.5": {
+        "model_type": "glm4_moe",
+        "hidden_size": 5120,
+        "n_routed_experts": 160,
+        "moe_intermediate_size": 1536,
+        "routed_scaling_factor": 2.5,
+    },
+    "glm-4.5-air": {"model_type": "glm4_moe"},
+    "deepseek-v3": {"model_type": "deepseek_v3"},
+    "qwen3-30b-a3b": {"model_type": "qwen3_moe", "norm_topk_prob": True},
+    "glm-5": {"model_type": "glm_moe_dsa"},
+    "deepseek-v4-flash": {"model_type": "deepseek_v4"},
+    "qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe"},
+    "minimax-m2": {"model_type": "minimax_m2"},
+}
+TP_SIZES = (1, 2, 4, 8, 16)
+ROUTINGS = ("even", "random", "skewed")
+
+
+class Scheme(NamedTuple):
+    format: specs.Format
+    smooth: bool = False
+
+
+SCHEMES = {
+    "w8a8": Scheme(specs.W8A8),
+    "w8a8-smooth": Scheme(specs.W8A8, smooth=True),
+    "w8a16": Scheme(specs.W8A16),
+    "fp8": Scheme(specs.FP8),
+    "fp8-smooth": Scheme(specs.FP8, smooth=True),
+    "fp8-a16": Scheme(specs.FP8_A16),
+    "none": Scheme(specs.UNQUANTIZED),
+}
+
+# The default for the grouped matmul. 72 tokens make m=576.
+GROUPED_MATMUL = "k=2048,n=7168,e=8"
