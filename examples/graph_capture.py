@@ -17,7 +17,7 @@ def capture(layer: Layer, example: torch.Tensor, max_tokens: int) -> Layer:
 
     `max_tokens` is the most that `layer` will ever get, in a graph or not.
     """
-    pypto_moe.warmup(layer, example, max_tokens=max_tokens, tokens=[len(example)])  # nothing may compile in a capture
+    pypto_moe.warmup(layer, example, max_tokens=max_tokens, tokens=[len(example)])  # compiles now, not in the capture
     static_input, graph = example.clone(), torch_npu.npu.NPUGraph()
     with torch_npu.npu.graph(graph):
         results = layer(static_input)

@@ -176,6 +176,25 @@ def moe_fusion(
     return weights, ids, result
 
 
+@takes_activation
+def logits_and_shared(
+    gate_weight: Tensor,
+    hidden_states: Tensor,
+    w13: Tensor | None,
+    w13_scale: Tensor | None,
+    w2: Tensor | None,
+    w2_scale: Tensor | None,
+    *,
+    shared_gate_weight: Tensor | None = None,
+    **activation: Any,
+) -> tuple[Tensor, Any]:
+    logits = gate(hidden_states, gate_weight)
+    if w13 is None or w2 is None:
+        return logits, None
+    shared = w13, w13_scale, w2, w2_scale
+    return logits, ffn_shared_expert_quant(hidden_states, *shared, shared_gate_weight=shared_gate_weight, **activation)
+
+
 def moe_fusion_pto(
     gate_layer: Any,
     hidden_states: Tensor,

@@ -7,7 +7,7 @@ import torch
 
 from pypto_moe.interfaces.ops import checks
 from pypto_moe.interfaces.runtime.npu import reservations, schedules
-from pypto_moe.kernels.tiling.problem import BUCKETS, EXPERT_BUCKETS, MAX_TOKENS
+from pypto_moe.kernels.tiling.problem import EAGER_BUCKETS, EAGER_EXPERT_BUCKETS, MAX_TOKENS
 
 
 def _takes_input_ids(layer: Callable[..., object]) -> bool:
@@ -22,17 +22,16 @@ def warmup(
     max_tokens: int = MAX_TOKENS,
     tokens: Iterable[int] = (),
 ) -> None:
-    """Compile every kernel variant that `layer` uses for up to `max_tokens` tokens.
+    """Compile the kernel variants that `layer` uses: eagerly up to `max_tokens` tokens, and in graphs of `tokens`.
 
     `layer` is called with zeros of the width, dtype and device of `example`, once for each range of token counts.
     If it has a parameter `input_ids`, that gets zeros too.
-    Name the sizes that you will capture in `tokens`: they get a schedule that is built once and kept on the device.
     """
     checks.token_matrix("example", example, checks.FLOAT, "H", checks.MAX_WIDTH)
     max_tokens = checks.integer("max_tokens", max_tokens, 1, MAX_TOKENS)
     captured = {checks.integer("tokens", count, 1, MAX_TOKENS) for count in tokens}
     # The routed experts' ranges reach into the last range of the decode ops, which needs no call of its own.
-    tops = sorted({min(top, max_tokens) for top in (*BUCKETS[:-1], *EXPERT_BUCKETS)}, reverse=True)
+    tops = sorted({min(top, max_tokens) for top in (*EAGER_BUCKETS[:-1], *EAGER_EXPERT_BUCKETS)}, reverse=True)
 
     def call(count: int) -> None:
         ids = {"input_ids": example.new_zeros(count, dtype=torch.int64)} if _takes_input_ids(layer) else {}
@@ -40,12 +39,12 @@ def warmup(
 
     with torch.no_grad():
         # These sizes only stand for their ranges. torch.compile might make a graph for each, and soon reach its limit.
-        with schedules.keeping(False), torch.compiler.set_stance("force_eager"):
+        with schedules.as_captured(False), torch.compiler.set_stance("force_eager"):
             with reservations.expecting(max([max_tokens, *captured]) / tops[0]):
                 call(tops[0])
             for count in tops[1:]:
                 call(count)
         graphs = torch._dynamo.config.recompile_limit + len(captured)
-        with schedules.keeping(), torch._dynamo.config.patch(recompile_limit=graphs):
-            for count in sorted(captured):  # the smallest gain most, should there be too many to keep
+        with schedules.as_captured(), torch._dynamo.config.patch(recompile_limit=graphs):
+            for count in sorted(captured):
                 call(count)

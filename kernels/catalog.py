@@ -1,7 +1,8 @@
 """Each kernel's tensors by name, in the order of its signature. Reading this imports neither PyPTO nor torch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
 
 class Role(Enum):
@@ -17,13 +18,28 @@ INPUT, WEIGHT, OUTPUT, SCRATCH = Role
 @dataclass(frozen=True)
 class Kernel:
     name: str  # of its module in this package and of its function, or "module:function"
-    tensors: dict[str, Role] = field(hash=False)
+    tensors: dict[str, Role]
     per_token: tuple[str, ...] = ()  # the tensors along whose rows a launch may be cut
     per_expert: tuple[str, ...] = ()
     plans: bool = False  # the next launch's loop bounds are among its outputs
 
     def __str__(self) -> str:
         return self.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @cached_property
+    def first(self) -> str:
+        return next(iter(self.tensors))
+
+    @cached_property
+    def weights(self) -> tuple[str, ...]:
+        return tuple(name for name, role in self.tensors.items() if role is WEIGHT)
+
+    @cached_property
+    def has_scratch(self) -> bool:
+        return SCRATCH in self.tensors.values()
 
 
 _LINEARS = {"w13": WEIGHT, "w13_scale": INPUT, "w2": WEIGHT, "w2_scale": INPUT}
@@ -90,3 +106,4 @@ GROUPED_MATMUL = Kernel(
     | {"first_rows": SCRATCH, "products": SCRATCH, "out": OUTPUT},
 )
 MASK_TO_MAP = Kernel("mask_to_map", {"mask": INPUT, "expert_map": OUTPUT}, plans=True)
+EMPTY = Kernel("empty", {"x": INPUT, "out": OUTPUT})

@@ -14,6 +14,7 @@ class Chip(NamedTuple):
     ops_per_us_16bit: float
     notify_ids: int  # what the runtime has for all captured graphs together
     streams: int
+    variant_bytes: int  # that PyPTO takes for each compiled variant, outside torch and for good
     has_fp8: bool
 
     def __str__(self) -> str:
@@ -21,6 +22,6 @@ class Chip(NamedTuple):
 
 
 # The 910B1 and the 950PR.
-ASCEND_910 = Chip("910", 24, 192 * 1024, 128 * 1024, 1800, 1.6e6, 727e6, 364e6, 8192, 32768, has_fp8=False)
-ASCEND_950 = Chip("950", 28, 248 * 1024, 256 * 1024, 1650, 1.6e6, 757e6, 378e6, 65535, 65535, has_fp8=True)
+ASCEND_910 = Chip("910", 24, 192 * 1024, 128 * 1024, 1800, 1.6e6, 727e6, 364e6, 8192, 32768, 200_000_000, has_fp8=False)
+ASCEND_950 = Chip("950", 28, 248 * 1024, 256 * 1024, 1650, 1.6e6, 757e6, 378e6, 65535, 65535, 500_000_000, has_fp8=True)
 CHIPS = {chip.name: chip for chip in (ASCEND_910, ASCEND_950)}

@@ -7,6 +7,7 @@ import pypto
 
 from pypto_moe.kernels.releases import Release, installed
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
+from pypto_moe.kernels.tiling.table import NEVER_EARLY
 
 RELEASE = installed()
 
@@ -23,13 +24,12 @@ def jit_options(*, blocks_in_flight: int, reads_values: bool = False, l2_affinit
     if l2_affinity:
         runtime["device_sched_mode"] = 1
     if reads_values and RELEASE >= Release.CANN_9_1:
-        runtime["launch_early_mode"] = 2  # wait for the producer of those values under graph capture too
-    return {
-        "runtime_options": runtime,
-        # Tiles alone decide the tasks. Automatic merging differs between PyPTO versions.
-        "pass_options": {"vec_nbuffer_setting": {-1: 1}, "cube_l1_reuse_setting": {-1: 1}},
-        **front_end_options(),
-    }
+        runtime["launch_early_mode"] = NEVER_EARLY  # wait for the producer of those values under graph capture too
+    # Tiles alone decide the tasks. Automatic merging differs between PyPTO versions.
+    passes: dict[str, Any] = {"vec_nbuffer_setting": {-1: 1}, "cube_l1_reuse_setting": {-1: 1}}
+    if RELEASE is Release.CANN_9_1:  # its pass TuneSyncForVF, for the 950, puts a wait one place too early
+        passes["sg_set_tunevf_mode"] = 1
+    return {"runtime_options": runtime, "pass_options": passes, **front_end_options()}
 
 
 def front_end_options() -> dict[str, Any]:

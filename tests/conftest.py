@@ -1,4 +1,4 @@
-"""A test that takes the `device` fixture runs in the interpreter and, if there is one, on the NPU."""
+"""A test that takes the `device` fixture runs in the interpreter and, in the sweep, on the NPU."""
 
 import os
 import sys
@@ -14,27 +14,24 @@ from pypto_moe.interfaces.runtime import npu, tilings
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.releases import Release
 from pypto_moe.tools import cli
-from pypto_moe.tools.workloads import device as device_tools
 from support import stand_in
 
 collect_ignore = ["vllm"]  # these need an environment of their own: see .ci/vllm
 
-ON_NPU = pytest.mark.soc("910", "950")
+pytest_plugins = ["support.device_tests", "support.npu_path"]
+
+ON_NPU = [pytest.mark.soc("910", "950"), pytest.mark.sweep]  # the short list of device tests is in test_chip.py
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", type=int, help="index of the NPU (default: TILE_FWK_DEVICE_ID, or 0)")
     parser.addoption("--require-emulator", action="store_true", help="fail the emulator's tests where it cannot run")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("emulator") and (reason := requirements.missing()):
         (pytest.fail if item.config.getoption("--require-emulator") else pytest.skip)(reason)
-    if marker := item.get_closest_marker("soc"):
-        found = npu.chip().name if device_tools.find(item.config.getoption("--device")) else None
-        if found not in marker.args:
-            pytest.skip(f"needs an Ascend {' or '.join(marker.args)}; this machine has {found or 'no NPU'}")
-    elif not item.get_closest_marker("any_pypto") and releases.installed() is Release.UNTRIED:
+    needs_cpu_tools = not (item.get_closest_marker("soc") or item.get_closest_marker("any_pypto"))
+    if needs_cpu_tools and releases.installed() is Release.UNTRIED:
         pytest.skip(f"the CPU tools are untried on this PyPTO, which is {Release.UNTRIED}")
 
 
@@ -50,7 +47,7 @@ def user_table(tmp_path, monkeypatch):
 
 @pytest.fixture(params=["cpu", pytest.param("npu", marks=ON_NPU)])
 def device(request):
-    return torch.device("cpu") if request.param == "cpu" else device_tools.find(request.config.getoption("--device"))
+    return torch.device("cpu") if request.param == "cpu" else request.getfixturevalue("chip_device")
 
 
 @pytest.fixture
@@ -67,7 +64,7 @@ def torch_npu(monkeypatch):
 def npu_device(request):
     """A device with torch_npu's ops and graphs: the NPU, or the CPU with the stand-in."""
     if request.param == "npu":
-        return device_tools.find(request.config.getoption("--device"))
+        return request.getfixturevalue("chip_device")
     request.getfixturevalue("torch_npu")
     return torch.device("cpu")
 
@@ -75,7 +72,7 @@ def npu_device(request):
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Runs `pypto-moe` in this process, as on a machine without an NPU."""
-    monkeypatch.setattr(npu, "available", lambda: False)
+    monkeypatch.setattr(npu, "is_expected", lambda: False)
 
     def run(*arguments):
         capsys.readouterr()

@@ -4,13 +4,17 @@ A command imports torch only once it runs, so `--help` is quick, and `doctor` st
 """
 
 import contextlib
+import logging
 import os
 import signal
 import sys
+from typing import Annotated
 
 import psutil
 import typer
 
+from pypto_moe.interfaces.runtime.environment import installed
+from pypto_moe.interfaces.runtime.log import logger
 from pypto_moe.tools.bench.command import bench
 from pypto_moe.tools.doctor.command import doctor
 from pypto_moe.tools.run.command import run
@@ -18,11 +22,24 @@ from pypto_moe.tools.tune.command import tune
 from pypto_moe.tools.verify.command import verify
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"pypto-moe {installed('pypto-moe')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    logger.handlers = [logging.StreamHandler()]
+    logger.setLevel(logging.INFO)  # shows each compile for an NPU
+
+
 def build_app() -> typer.Typer:
     app = typer.Typer(
         help="MoE kernels for Ascend NPUs.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
     )
-    app.callback()(lambda: None)
+    app.callback()(_options)
     for command in (run, verify, bench, tune, doctor):
         app.command()(command)
     return app

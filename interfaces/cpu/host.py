@@ -157,8 +157,10 @@ def runner() -> str:
     return name
 
 
-def run(launch: Launch) -> None:
-    if runner() == "emulator":
+def run(launch: Launch, chip: Chip = ASCEND_910) -> None:
+    if runner() == "interpreter":
+        interpret(launch, chip)
+    elif chip == ASCEND_910:
         emulate(launch)
     else:
-        interpret(launch)
+        raise KernelError("The emulator models a 910 only. Unset PYPTO_MOE_CPU to use the interpreter.")

@@ -1,14 +1,4 @@
-"""Messages about a model, which would otherwise repeat for each of its layers or tensors."""
-
-import functools
-import logging
-
-logger = logging.getLogger("pypto_moe")
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    logger.warning("%s", message)
+"""Wording that the loaders' errors share."""
 
 
 def some(names: list[str]) -> str:

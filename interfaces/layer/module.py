@@ -75,7 +75,7 @@ class MoELayer(torch.nn.Module):
         local = shard.experts(self.config.experts)
         stored = source.projection(local[0], "up_proj", slice(0, 1)).weight.dtype
         self.dtype = dtype or (stored if stored in checks.FLOAT16 else torch.bfloat16)
-        if str(device).partition(":")[0] == "npu" and not npu.available():  # this also teaches torch the name
+        if str(device).partition(":")[0] == "npu" and npu.why_unreachable():  # this also teaches torch the name
             raise RuntimeError(
                 f"device={device!r} needs an NPU and torch_npu, and one of them is missing or cannot load. Install "
                 "torch_npu and CANN, or pass device='cpu'. `pypto-moe doctor` says what is wrong."

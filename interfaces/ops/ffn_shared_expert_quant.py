@@ -8,7 +8,6 @@ from pypto_moe.interfaces.ops import checks, ffn, launches, strides
 from pypto_moe.interfaces.ops.library import allow_in_graph, operator
 from pypto_moe.kernels.catalog import SHARED_EXPERT
 from pypto_moe.kernels.specs import takes_activation
-from pypto_moe.kernels.tiling.problem import Problem, bucket
 
 
 @operator("ffn_res")
@@ -28,8 +27,8 @@ def _ffn_shared_expert_quant(
     tensors, options = ffn.shared_launch(w13, w13_scale, w2, w2_scale, shared_gate_weight, activation)
     tensors["hidden_states"] = strides.activation("hidden_states", hidden_states)
     tensors["ffn_res"] = strides.dense("ffn_res", ffn_res)
-    problem = Problem(SHARED_EXPERT.name, bucket(num_tokens), hidden, 0, w2.shape[0], ffn.shared_operands(options))
-    launches.rowwise(SHARED_EXPERT, problem, tensors, **options)
+    sizes = hidden, 0, w2.shape[0], ffn.shared_operands(options)
+    launches.rowwise(SHARED_EXPERT, sizes, tensors, **options)
 
 
 @checks.remembered

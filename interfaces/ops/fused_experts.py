@@ -11,11 +11,12 @@ from pypto_moe.interfaces.ops.formats import check_scale, format_of, has_scales
 from pypto_moe.interfaces.ops.library import allow_in_graph, operator, unflatten
 from pypto_moe.interfaces.runtime import dispatch, tilings
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.interfaces.runtime.npu import schedules
 from pypto_moe.kernels import specs
 from pypto_moe.kernels.catalog import EXPERTS_DECODE, EXPERTS_PLAN, EXPERTS_SORTED, MASK_TO_MAP
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.specs import Activation, Format, takes_activation
-from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Operands, Problem, bucket
+from pypto_moe.kernels.tiling.problem import EAGER_EXPERT_BUCKETS, EXPERT_BUCKETS, Operands, Problem, bucket
 from pypto_moe.kernels.tiling.space import EXPERT_BLOCKS
 
 MAX_SLOTS = 32
@@ -122,7 +123,8 @@ def _fused_experts(
     num_tokens, top_k = topk_ids.shape
     if num_tokens == 0:
         return
-    chip, capacity = dispatch.target_chip(hidden_states), bucket(num_tokens, EXPERT_BUCKETS)
+    ranges = EXPERT_BUCKETS if schedules.is_captured(hidden_states) else EAGER_EXPERT_BUCKETS
+    chip, capacity = dispatch.target_chip(hidden_states), bucket(num_tokens, ranges)
     problem, options = _variant(chip, w2.dtype, quantize, activation, w2.shape, top_k, capacity)
     choice, capacity = tilings.choose(chip, problem), problem.max_tokens
     x = strides.activation("hidden_states", hidden_states)

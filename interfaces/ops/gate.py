@@ -6,7 +6,6 @@ from torch import Tensor
 from pypto_moe.interfaces.ops import checks, launches, router, strides
 from pypto_moe.interfaces.ops.library import allow_in_graph, operator
 from pypto_moe.kernels.catalog import GATE
-from pypto_moe.kernels.tiling.problem import Problem, bucket
 
 
 @operator("router_logits_out")
@@ -20,7 +19,7 @@ def _gate(hidden_states: Tensor, gate_weight: Tensor, router_logits_out: Tensor)
         "router_logits": strides.dense("router_logits_out", router_logits_out),
     }
     operands = router.gate_operands(hidden_states, gate_weight)
-    launches.rowwise(GATE, Problem("gate", bucket(num_tokens), hidden, gate_weight.shape[0], 0, operands), tensors)
+    launches.rowwise(GATE, (hidden, gate_weight.shape[0], 0, operands), tensors)
 
 
 @allow_in_graph

@@ -4,22 +4,25 @@ from typing import Any
 
 from pypto_moe.interfaces.runtime import dispatch, tilings
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.interfaces.runtime.npu import schedules
 from pypto_moe.kernels.catalog import Kernel
-from pypto_moe.kernels.tiling.problem import Problem
+from pypto_moe.kernels.tiling.problem import BUCKETS, EAGER_BUCKETS, Problem, bucket
 
 
 def _run_on_cpu(launch: Launch) -> None:
     from pypto_moe.interfaces.cpu import host  # an NPU needs none of it
 
-    host.run(launch)
+    host.run(launch, dispatch.target_chip(launch.first))
 
 
 def run(launch: Launch) -> None:
     dispatch.run(launch, _run_on_cpu)
 
 
-def rowwise(kernel: Kernel, problem: Problem, tensors: dict[str, Any], **options: Any) -> None:
-    """Launch a kernel that treats each token on its own."""
-    first = tensors[kernel.per_token[0]]
-    tensors["any_int32"], options["keeps_schedule"] = dispatch.any_int32(first.device), False
+def rowwise(kernel: Kernel, sizes: tuple[int, int, int, str], tensors: dict[str, Any], **options: Any) -> None:
+    """Launch a kernel that treats each token on its own. `sizes` are the last four fields of its `Problem`."""
+    first = tensors[kernel.first]
+    options["keeps_schedule"] = is_captured = schedules.is_captured(first)
+    tensors["any_int32"] = dispatch.any_int32(first.device)
+    problem = Problem(kernel.name, bucket(first.shape[0], BUCKETS if is_captured else EAGER_BUCKETS), *sizes)
     run(Launch(kernel, tensors, options, tilings.choose(dispatch.target_chip(first), problem)))

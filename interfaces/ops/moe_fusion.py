@@ -9,7 +9,6 @@ from pypto_moe.interfaces.ops import checks, ffn, launches, router, strides
 from pypto_moe.interfaces.ops.library import allow_in_graph, flatten, operator, unflatten
 from pypto_moe.kernels.catalog import MOE_FUSION
 from pypto_moe.kernels.specs import Routing, takes_activation
-from pypto_moe.kernels.tiling.problem import Problem, bucket
 
 NO_ROUTING = flatten(Routing(top_k=1, renormalize=False))  # for a launch with no top-k, which reads none of it
 
@@ -53,8 +52,8 @@ def _moe_fusion(
         "router_logits": strides.optional("router_logits_out", router_logits_out),
     }
     operands = ffn.shared_operands(options, router.gate_operands(hidden_states, gate_weight))
-    problem = Problem(MOE_FUSION.name, bucket(num_tokens), hidden, num_experts, intermediate, operands)
-    launches.rowwise(MOE_FUSION, problem, tensors, routing=unflatten(Routing, routing), columns=columns, **options)
+    sizes = hidden, num_experts, intermediate, operands
+    launches.rowwise(MOE_FUSION, sizes, tensors, routing=unflatten(Routing, routing), columns=columns, **options)
 
 
 @checks.remembered

@@ -6,7 +6,6 @@ from pypto_moe.interfaces.ops import checks, launches, router, strides
 from pypto_moe.interfaces.ops.library import allow_in_graph, operator, unflatten
 from pypto_moe.kernels.catalog import SELECT_EXPERTS
 from pypto_moe.kernels.specs import Routing
-from pypto_moe.kernels.tiling.problem import Problem, bucket
 
 
 @operator("topk_weights", "topk_ids")
@@ -29,8 +28,9 @@ def _select_experts(
         **router.table_tensors(tid2eid, input_ids, num_experts),
         **routes,
     }
-    problem = Problem("select_experts", bucket(num_tokens), 0, num_experts)
-    launches.rowwise(SELECT_EXPERTS, problem, tensors, routing=unflatten(Routing, routing), columns=columns)
+    launches.rowwise(
+        SELECT_EXPERTS, (0, num_experts, 0, ""), tensors, routing=unflatten(Routing, routing), columns=columns
+    )
 
 
 @checks.remembered

@@ -16,6 +16,8 @@ from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 
 _interceptor: ContextVar[tuple[Callable[[Launch], object], Chip] | None] = ContextVar("interceptor", default=None)
 _errors: ContextVar[list[Exception] | None] = ContextVar("errors", default=None)
+_modelled: ContextVar[Chip] = ContextVar("modelled", default=ASCEND_910)
+_counting: dict[torch.device, torch.Tensor] = {}
 
 
 @contextlib.contextmanager
@@ -39,11 +41,21 @@ def surviving() -> Iterator[list[Exception]]:
         _errors.reset(token)
 
 
+@contextlib.contextmanager
+def modelling(chip: Chip) -> Iterator[None]:
+    """This thread's calls on CPU tensors run for this chip."""
+    token = _modelled.set(chip)
+    try:
+        yield
+    finally:
+        _modelled.reset(token)
+
+
 def target_chip(tensor: torch.Tensor) -> Chip:
-    """The chip to choose tilings for. The interpreter and the emulator follow the 910."""
+    """The chip to choose tilings for."""
     if interceptor := _interceptor.get():
         return interceptor[1]
-    return npu.chip() if npu.holds(tensor) else ASCEND_910
+    return npu.chip() if npu.holds(tensor) else _modelled.get()
 
 
 def sees_values(tensor: torch.Tensor) -> bool:
@@ -79,10 +91,13 @@ def any_int32(device: torch.device) -> torch.Tensor:
     return torch.empty(1, 8, dtype=torch.int32, device=device)
 
 
-@functools.cache
 def counting(device: torch.device) -> torch.Tensor:
     """0, 1, 2 and so on in fp32, as a row.
 
     The interpreter fills `pypto.full(index)` with 0, so a kernel that needs a loop index as data reads it from here.
     """
-    return torch.arange(MAX_TOKENS + 1024, dtype=torch.float32, device=device)[None]
+    if (row := _counting.get(device)) is None:
+        row = torch.arange(MAX_TOKENS + 1024, dtype=torch.float32, device=device)[None]
+        if not (npu.holds(row) and npu.is_capturing()):  # a captured row gets its values only when its graph replays
+            _counting[device] = row
+    return row

@@ -13,6 +13,8 @@ from packaging.version import Version
 import pypto_moe
 
 DRIVER_INFO = Path("/usr/local/Ascend/driver/version.info")
+# What PyPTO runs by name to compile for a chip, and where each comes from.
+DEVICE_TOOLS = {"make": "the package make", "bisheng": "CANN", "ld.lld": "CANN", "objcopy": "the package binutils"}
 
 
 def installed(distribution: str) -> str | None:

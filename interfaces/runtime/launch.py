@@ -42,7 +42,7 @@ class Launch(NamedTuple):
     @property
     def first(self) -> torch.Tensor:
         """The kernel's first tensor, which every launch has."""
-        return self.tensors[next(iter(self.kernel.tensors))]
+        return self.tensors[self.kernel.first]
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -51,7 +51,7 @@ class Launch(NamedTuple):
     def arguments(self) -> list[torch.Tensor]:
         """The tensors as PyPTO takes them: in order, with a placeholder for each absent one."""
         absent = _absent(self.first.device)
-        return [absent if (tensor := self.tensors.get(name)) is None else tensor for name in self.kernel.tensors]
+        return [absent if tensor is None else tensor for tensor in map(self.tensors.get, self.kernel.tensors)]
 
     def having(self, *roles: Role) -> dict[str, torch.Tensor]:
         """The tensors that are present and have one of these roles, or any role if none is named."""
@@ -61,7 +61,8 @@ class Launch(NamedTuple):
     def cube_weights(self) -> dict[str, torch.Tensor]:
         """The weights that the cube loads as they are stored, and which may therefore be NZ."""
         is_unpacked = self.options.get("int4") or not self.options.get("format", W8A8).allows_nz
-        return {} if is_unpacked else self.having(Role.WEIGHT)
+        names = () if is_unpacked else self.kernel.weights
+        return {name: weight for name in names if (weight := self.tensors.get(name)) is not None}
 
     def place(self, name: str) -> int:
         """Among `arguments`."""

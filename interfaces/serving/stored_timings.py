@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from pypto_moe.interfaces.runtime import environment, files, npu, tilings
+from pypto_moe.interfaces.runtime.log import logger
 from pypto_moe.interfaces.serving.choices import Timings
-from pypto_moe.interfaces.serving.log import logger
 
 FORMAT = 1
 # Not all of HCCL's variables: some hold an address that changes with each start.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.runtime.npu import schedules
 from pypto_moe.interfaces.serving.choices import Times
 from pypto_moe.interfaces.serving.peers import Peers
 from pypto_moe.interfaces.serving.trial import STOCK, TrialLayer
@@ -44,7 +45,7 @@ def time_ways(kind: Sequence[TrialLayer], tokens: int, replayed: bool, peers: Pe
             runs[way] = graph.replay
 
     try:
-        with layers[0].batch(tokens):
+        with layers[0].batch(tokens), schedules.as_captured(replayed):
             # A step of its own: no rank may replay an exchange that another has failed to capture.
             peers.attempt(capture, f"capturing {tokens} tokens")
             by_rank = peers.attempt(lambda: _medians(runs, len(layers)), f"timing {tokens} tokens")

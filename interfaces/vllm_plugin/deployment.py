@@ -10,7 +10,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tp_group
 
 from pypto_moe.interfaces.runtime import environment
-from pypto_moe.interfaces.serving.log import logger
+from pypto_moe.interfaces.runtime.log import logger
 from pypto_moe.interfaces.serving.summary import LayerReport, summary
 from pypto_moe.interfaces.serving.trial import Unfit
 from pypto_moe.interfaces.vllm_plugin.exchange import Exchange

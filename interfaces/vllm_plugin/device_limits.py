@@ -1,6 +1,5 @@
-"""What PyPTO's launches share with vLLM on a device: Notify ids, streams and AI CPUs."""
+"""What PyPTO's launches share with vLLM on a device: Notify ids and streams."""
 
-import os
 from typing import Any
 
 from vllm.config import CUDAGraphMode
@@ -11,9 +10,6 @@ from pypto_moe.kernels.chips import Chip
 NOTIFY_IDS_PER_GRAPH = 6
 STREAMS_PER_GRAPH = 2
 OUR_SHARE = 0.5  # the rest is for vLLM's own graphs and for HCCL, whose needs we cannot count
-
-SAME_CLUSTER = "PYPTO_LAUNCH_SCHED_SAME_CLUSTER"
-HCCL_MODE = "HCCL_OP_EXPANSION_MODE"
 
 
 def captured_sizes(config: Any) -> list[int]:
@@ -40,14 +36,3 @@ def stock_modes(config: Any, layers: int, chip: Chip) -> dict[str, str]:
                 f'In --compilation-config, set {other_mode}at most {room // graphs_per_size} "cudagraph_capture_sizes"'
             )
     return reasons
-
-
-def share_ai_cpus(has_exchanges: bool) -> list[str]:
-    """Keep PyPTO's schedulers from waiting for AI CPUs that others hold. Returns what the user should know."""
-    warnings = []
-    if os.environ.setdefault(SAME_CLUSTER, "false") != "false":
-        warnings.append(f"Set {SAME_CLUSTER}=false: a launch may time out while it waits for one cluster of AI CPUs")
-    # This one changes every exchange of the server, so it is the user's to set.
-    if has_exchanges and os.environ.get(HCCL_MODE, "AI_CPU") == "AI_CPU":
-        warnings.append(f"Set {HCCL_MODE}=AIV: HCCL may otherwise run on the AI CPUs that PyPTO's schedulers need")
-    return warnings

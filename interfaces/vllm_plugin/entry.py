@@ -2,13 +2,14 @@
 
 import functools
 import importlib
+import logging
 import os
 from importlib import metadata
 from typing import Any
 
 from packaging.version import Version
 
-from pypto_moe.interfaces.serving.log import logger
+from pypto_moe.interfaces.runtime.log import logger
 from pypto_moe.interfaces.vllm_plugin import switches
 
 # Each release of vllm-ascend, with its vllm and its module in `releases`. Private names change with each.
@@ -34,8 +35,17 @@ def _installed_release() -> str:
     return f"{__package__}.releases.{module}"
 
 
+def _log_through_vllm() -> None:
+    theirs = logging.getLogger("vllm.pypto_moe")  # under "vllm", it gets vLLM's handler and level
+    forward = logging.Handler()
+    vars(forward)["emit"] = theirs.handle
+    logger.handlers, logger.propagate = [forward], False
+    logger.setLevel(theirs.getEffectiveLevel())
+
+
 def register() -> None:
     """Have each worker of this process hand its MoE layers over once it has loaded them."""
+    _log_through_vllm()  # also for model code that calls our ops itself
     value = os.environ.get(switches.VARIABLE, "")
     ops = switches.parse(value)
     if not ops:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 import pypto_moe
-from pypto_moe.interfaces.ops.moe_fusion import logits_and_shared
 from pypto_moe.interfaces.vllm_plugin.gate import Gate
 from pypto_moe.interfaces.vllm_plugin.layer import Layer, Steps
 from pypto_moe.interfaces.vllm_plugin.shared_expert import SharedExpert
@@ -28,7 +27,7 @@ class BoundOps:
         weight = self.stock_gate.module.weight
         shared, keywords = (self.shared.weights(), self.shared.keywords()) if self.shared else ([None] * 4, {})
         if not self.routes:
-            return Steps(*logits_and_shared(weight, x, *shared, **keywords))
+            return Steps(*pypto_moe.logits_and_shared(weight, x, *shared, **keywords))
         keywords |= self.layer.routing().keywords() | dict(zip(SHARED_WEIGHTS, shared, strict=True))
         weights, ids, result = pypto_moe.moe_fusion(weight, x, e_score_bias=self._bias(), **keywords)
         unread_logits = x.new_empty(len(x), len(weight), dtype=torch.float32)

@@ -8,10 +8,10 @@ import torch
 from vllm.distributed import get_tp_group
 
 from pypto_moe.interfaces.runtime import dispatch, npu
+from pypto_moe.interfaces.runtime.log import logger
 from pypto_moe.interfaces.runtime.npu import schedules
 from pypto_moe.interfaces.serving import choices, self_check, stored_timings, timing
 from pypto_moe.interfaces.serving.choices import EAGER, REPLAY, Choices, Timings
-from pypto_moe.interfaces.serving.log import logger
 from pypto_moe.interfaces.serving.peers import Peers
 from pypto_moe.interfaces.serving.summary import layer_names
 from pypto_moe.interfaces.serving.trial import STOCK, Unfit
@@ -33,7 +33,7 @@ class Startup:
         self.kinds: list[Kind] = []
         self.is_checked = False
         most = self.config.scheduler_config.max_num_batched_tokens
-        # One short of each power of two, these reach every tiling, and end in a partial block.
+        # One short of each power of two, these end in a partial block.
         self.eager_sizes = sorted({most, *(2**power - 1 for power in range(1, most.bit_length()))})
 
     def _warn(self, message: str) -> None:
@@ -67,34 +67,38 @@ class Startup:
                 takeover.decline("another rank cannot give it the same ops")
         self.kinds = list(kinds.values())
 
-    def _prove(self, kind: Kind, sizes: list[int], captured: bool) -> int:
-        """Compile and compare each way that may serve. Returns the most bytes that our launches take from torch."""
-        first, peak = kind[0], 0
-        for way in first.ways if self.measures else first.ways[:1]:
-            warm_up = functools.partial(first.warm_up, way, sizes if captured else ())
-            peaks = self.peers.attempt(functools.partial(npu.peak_bytes, warm_up), "compiling", exchanges=False)
-            self_check.require_match(first, way, sizes, self.peers)
-            peak = max(peak, *peaks)
-        return peak
+    def _ways(self, kind: Kind) -> tuple[str, ...]:
+        return kind[0].ways if self.measures else kind[0].ways[:1]
+
+    def _compile(self, kind: Kind, captured: list[int]) -> int:
+        """Compile each way that may serve. Returns the most bytes that our launches take from torch."""
+        peaks = []
+        for way in self._ways(kind):
+            warm_up = functools.partial(npu.peak_bytes, functools.partial(kind[0].warm_up, way, captured))
+            peaks += self.peers.attempt(warm_up, "compiling", exchanges=False)
+        return max(peaks)
+
+    def _compare(self, kind: Kind, sizes: list[int], captured: bool) -> None:
+        with schedules.as_captured(captured):
+            for way in self._ways(kind):
+                self_check.require_match(kind[0], way, sizes, self.peers)
 
     def check(self) -> int:
-        """Prove the eager launches. Returns the bytes that they will need and that vLLM's profile cannot see.
+        """Compile all variants and prove the eager ones. Returns the bytes that vLLM's profile cannot see them need.
 
         What PyPTO has taken from the device by then, the profile does see. It runs on the stock ops.
         """
         self.is_checked = True
         self._agree_on_kinds()
-        for warning in device_limits.share_ai_cpus(len(self.peers.ranks) > 1) if self.kinds else ():
-            self._warn(warning)
-        peak = 0
+        captured, peak = device_limits.captured_sizes(self.config), 0
         for kind in self.kinds:
             with self._on_trial(kind):
-                peak = max(peak, self._prove(kind, self.eager_sizes, captured=False))
+                needed = self._compile(kind, captured)
+                self._compare(kind, self.eager_sizes, captured=False)
+                peak = max(peak, needed)
         for takeover in self.deployment.takeovers:
             takeover.serve(Choices(STOCK))
-        graphs = min(len(device_limits.captured_sizes(self.config)), schedules.MAX_KEPT)
-        kept = graphs * sum(len(kind[0].ops) * len(kind[0].ways) for kind in self.kinds)
-        return peak * (2 if graphs else 1) + kept * schedules.KEPT_BYTES  # graphs have a memory pool of their own
+        return peak * (2 if captured else 1)  # graphs have a memory pool of their own
 
     def _timings(self, kind: Kind, captured: list[int]) -> Timings:
         sizes = {REPLAY: captured, EAGER: self.eager_sizes}
@@ -129,7 +133,8 @@ class Startup:
         for kind in self.kinds:
             with self._on_trial(kind):
                 if captured:
-                    self._prove(kind, captured, captured=True)
+                    self._compile(kind, captured)  # vLLM may have rounded them since the profile
+                    self._compare(kind, captured, captured=True)
                 timings = self._timings(kind, captured) if self.measures else None
                 choose = Choices(kind[0].ways[0], stock_modes, timings)
                 for takeover in kind:

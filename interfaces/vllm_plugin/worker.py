@@ -7,8 +7,8 @@ from vllm import envs
 from vllm.distributed import get_ep_group, get_tp_group
 
 from pypto_moe.interfaces.runtime import environment
+from pypto_moe.interfaces.runtime.log import logger
 from pypto_moe.interfaces.serving import peers
-from pypto_moe.interfaces.serving.log import logger
 from pypto_moe.interfaces.vllm_plugin import switches
 from pypto_moe.interfaces.vllm_plugin.deployment import Deployment
 from pypto_moe.interfaces.vllm_plugin.startup import Startup

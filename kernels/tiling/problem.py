@@ -8,11 +8,14 @@ from pypto_moe.kernels.specs import ACTIVATIONS, FORMATS, W8A8, Activation, Form
 
 MAX_TOKENS = 65536
 
-# Upper ends of the token ranges. Each range is one compiled variant.
+# Upper ends of the token ranges. Each range is one compiled variant, which takes much device memory for good. So only
+# captured calls have fine ranges, and eager calls share two.
 BUCKETS = (1, 4, 16, 32, 64, 128, 256, 512, MAX_TOKENS)
+EAGER_BUCKETS = (64, MAX_TOKENS)
 
 # Routed experts: the decode path, then the sorted path. Longer batches run in pieces of the last size.
 EXPERT_BUCKETS = (4, 16, 256, 1024, 2048)
+EAGER_EXPERT_BUCKETS = (256, 2048)
 
 
 # A gate's operands, as tables name them, and the bytes of each element that the cube reads.

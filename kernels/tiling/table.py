@@ -26,12 +26,20 @@ class Scheduling(NamedTuple):
 
     device_sched_mode: int | None = None
     stitch_function_max_num: int | None = None
+    launch_early_mode: int | None = None  # these two came with CANN 9.1
+    launch_sched_aicpu_num: int | None = None
 
     def options(self) -> dict[str, int]:
         return {name: value for name, value in self._asdict().items() if value is not None}
 
 
-SCHEDULING_RANGES = {"device_sched_mode": range(4), "stitch_function_max_num": range(1, 1025)}
+SCHEDULING_RANGES = {
+    "device_sched_mode": range(4),
+    "stitch_function_max_num": range(1, 1025),
+    "launch_early_mode": range(3),
+    "launch_sched_aicpu_num": range(1, 8),
+}
+NEVER_EARLY = 2
 
 
 @dataclass(frozen=True)

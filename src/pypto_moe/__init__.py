@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pypto_moe.interfaces.ops.grouped_matmul import (
         grouped_matmul_finalize_routing as grouped_matmul_finalize_routing,
     )
+    from pypto_moe.interfaces.ops.moe_fusion import logits_and_shared as logits_and_shared
     from pypto_moe.interfaces.ops.moe_fusion import moe_fusion as moe_fusion
     from pypto_moe.interfaces.ops.moe_fusion_pto import moe_fusion_pto as moe_fusion_pto
     from pypto_moe.interfaces.ops.select_experts import select_experts as select_experts
@@ -32,6 +33,7 @@ _HOMES = {
     "fused_experts": "ops.fused_experts",
     "gate": "ops.gate",
     "grouped_matmul_finalize_routing": "ops.grouped_matmul",
+    "logits_and_shared": "ops.moe_fusion",
     "moe_fusion": "ops.moe_fusion",
     "moe_fusion_pto": "ops.moe_fusion_pto",
     "pack_int4": "weights",

@@ -9,7 +9,7 @@ import torch
 import pypto_moe
 from pypto_moe import reference
 from pypto_moe.interfaces.runtime.launch import load_kernel
-from pypto_moe.interfaces.runtime.npu import launcher
+from pypto_moe.interfaces.runtime.npu import compiles
 from pypto_moe.kernels import catalog, specs
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from pypto_moe.tools.common.names import SCHEMES
@@ -30,7 +30,7 @@ def test_every_kernel_is_described():
 @pytest.mark.any_pypto
 @pytest.mark.parametrize("kernel", KERNELS, ids=str)
 def test_a_description_matches_the_jit_signature(kernel):
-    launcher.redirect_output()
+    compiles.redirect_output()
     dynamic = importlib.import_module("pypto").DYNAMIC
     definitions = {definition.name: definition for definition in load_kernel(kernel)._cached_signature[0]}
     assert list(kernel.tensors) == list(definitions)

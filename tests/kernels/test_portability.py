@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pypto_moe.interfaces.runtime.npu import launcher
+from pypto_moe.interfaces.runtime.npu import compiles
 from pypto_moe.kernels import sizes
 from pypto_moe.kernels.releases import Release
 
@@ -93,7 +93,7 @@ def test_the_check_bites(source, problem):
 
 @pytest.mark.parametrize("version", Release)
 def test_jit_options_of_each_version(monkeypatch, version):
-    launcher.redirect_output()
+    compiles.redirect_output()
     from pypto_moe.kernels import jit
 
     names = ["runtime_options", "pass_options"] + ["new_ir"] * (version >= Release.CANN_9_2)
@@ -102,6 +102,7 @@ def test_jit_options_of_each_version(monkeypatch, version):
     monkeypatch.setattr(jit, "RELEASE", version)
     options = jit.jit_options(blocks_in_flight=4, reads_values=True)
     assert list(options) == names and not options.get("new_ir")
-    assert set(options["pass_options"]) == {"vec_nbuffer_setting", "cube_l1_reuse_setting"}
+    bypass = {"sg_set_tunevf_mode"} if version is Release.CANN_9_1 else set()
+    assert set(options["pass_options"]) == {"vec_nbuffer_setting", "cube_l1_reuse_setting"} | bypass
     later = set() if version is Release.WHEEL else {"launch_early_mode"}
     assert set(options["runtime_options"]) == {"run_mode", "stitch_function_max_num"} | later

@@ -11,7 +11,7 @@ from pypto_moe.kernels import releases
 from pypto_moe.kernels.releases import Release
 
 STREAM = 0x5712EA
-SCHEDULE_MB = 0.75
+VARIANT_BYTES = 200_000_000
 # These always read a tensor's value. test_schedules.py holds `reads_values` to the generated code.
 READS = ("experts_decode", "experts_plan", "experts_sorted", "grouped_plan", "grouped_matmul_finalize_routing")
 # PyPTO has a table for each argument of changing length that two loops touch.
@@ -51,6 +51,9 @@ class Launcher(list):
         ]
         layouts = [npu.storage_format(named[name]) for name in sorted(from_tensor)]
         variant = kernel.kmodule, *static, *layouts  # the two levels of PyPTO's cache of compiled kernels
+        if variant not in self.compiled:
+            kernel.compile(tensors, definitions)
+            self.torch_npu.outside_torch += VARIANT_BYTES
         compiled = self.compiled.setdefault(variant, Compiled())
 
         if releases.installed() >= Release.CANN_9_1:

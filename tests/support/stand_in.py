@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 
 from pypto_moe.interfaces.cpu import host
-from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime import dispatch, npu
 
 # As in torch_npu 2.10.0.post4. test_device.py compares them with the wheel.
 SCHEMAS = """
@@ -33,6 +33,20 @@ npu_dequant_swiglu_quant(Tensor x, *, Tensor? weight_scale=None, Tensor? activat
 Tensor? quant_scale=None, Tensor? quant_offset=None, Tensor? group_index=None, bool activate_left=False, \
 int quant_mode=0, int? dst_type=None, int? round_mode=None, int? activate_dim=None, int swiglu_mode=0, \
 float clamp_limit=7.0, float glu_alpha=1.702, float glu_bias=1.0) -> (Tensor, Tensor)
+npu_clipped_swiglu(Tensor x, *, Tensor? group_index=None, int dim=-1, float alpha=1.702, float limit=7.0, float \
+bias=1.0, bool interleaved=True) -> Tensor
+npu_moe_init_routing_v2(Tensor x, Tensor expert_idx, *, Tensor? scale=None, Tensor? offset=None, int active_num=-1, \
+int expert_capacity=-1, int expert_num=-1, int drop_pad_mode=0, int expert_tokens_num_type=0, bool \
+expert_tokens_num_flag=False, int quant_mode=-1, int[2] active_expert_range=[], int row_idx_type=0, int? \
+x_dtype=None) -> (Tensor, Tensor, Tensor, Tensor)
+npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None, Tensor[]? offset=None, \
+Tensor[]? antiquant_scale=None, Tensor[]? antiquant_offset=None, Tensor[]? per_token_scale=None, Tensor? \
+group_list=None, Tensor[]? activation_input=None, Tensor[]? activation_quant_scale=None, Tensor[]? \
+activation_quant_offset=None, int? split_item=0, int? group_type=None, int? group_list_type=0, int? act_type=0, \
+int[]? tuning_config=None, int? output_dtype=None, int? x_dtype=None, int? weight_dtype=None, int? scale_dtype=None, \
+int? per_token_scale_dtype=None) -> Tensor[]
+npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None, bool padded_mode=False, \
+int[]? restore_shape=None) -> Tensor
 """.strip().splitlines()
 
 SCALAR_TYPES = {3: torch.int32, 5: torch.float16, 15: torch.bfloat16}
@@ -98,8 +112,77 @@ def npu_swiglu(self, dim=-1):
     return (torch.nn.functional.silu(gate) * up).to(self.dtype)
 
 
-def npu_dequant_swiglu_quant(x, *, weight_scale, activation_scale, activate_left=False, quant_mode=0, **_):
+def npu_clipped_swiglu(x, *, alpha=1.702, limit=7.0, bias=1.0, interleaved=True):
+    gate, up = x.float().unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.float().chunk(2, -1)
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return (gate * torch.sigmoid(alpha * gate) * (up + bias)).to(x.dtype)
+
+
+def npu_moe_token_permute(tokens, indices, num_out_tokens=None):
+    """Each slot's token, sorted by expert, and the row that each slot went to."""
+    order = indices.flatten().argsort(stable=True)
+    return tokens[order // indices[0].numel()], order.argsort().int()
+
+
+def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs=None, *_, restore_shape=None):
+    rows = permuted_tokens[sorted_indices.long()]
+    if probs is None:
+        return rows
+    weighted = rows.float().unflatten(0, probs.shape) * probs[..., None]
+    return weighted.where(probs[..., None] != 0, 0).sum(1).to(rows.dtype)
+
+
+def npu_moe_init_routing_v2(x, ids, *, scale=None, active_expert_range, quant_mode=-1, expert_num, **_):
+    first, end = active_expert_range
+    if quant_mode == 1:
+        x, scale = npu_dynamic_quant(x)
+    local = (ids >= first) & (ids < end)
+    keys = torch.where(local, ids, expert_num)
+    rows, places = npu_moe_token_permute(x, keys)
+    counts = ids[local].bincount(minlength=end)[first:]
+    scales = None if scale is None else npu_moe_token_permute(scale, keys)[0]
+    return rows, torch.where(local.flatten(), places, -1), counts, scales
+
+
+def by_expert(tensors):
+    """One tensor for all experts, or with balancing a list of one for each."""
+    return torch.stack(tensors) if len(tensors) > 1 else tensors[0]
+
+
+def group_sizes(group_list, group_list_type):
+    return group_list if group_list_type == 1 else group_list.diff(prepend=group_list.new_zeros(1))
+
+
+def grouped_product(x, weight, counts, weight_scale=None, x_scale=None, bias=None):
+    experts, x = torch.repeat_interleave(counts), x.float()
+    if weight.dtype == torch.int32:  # eight signed nibbles, lowest first. The op takes 8 from x, and `bias` undoes it
+        weight, x = ((weight[..., None] << torch.arange(28, -1, -4, dtype=torch.int32)) >> 28).flatten(-2), x - 8
+    product = (x[: len(experts), None] @ weight[experts].float())[:, 0]
+    if weight_scale is not None:
+        if weight_scale.dtype == torch.int64:  # fp32 bits in the low half
+            weight_scale = weight_scale.int().view(torch.float32)
+        product = product * weight_scale.reshape(len(weight), -1)[experts]
+        product = (product if bias is None else product + bias[experts]) * x_scale[: len(experts), None]
+    return torch.nn.functional.pad(product, (0, 0, 0, len(x) - len(experts)))
+
+
+def npu_grouped_matmul(
+    x, weight, *, group_list, group_list_type=0, scale=None, per_token_scale=None, bias=None, output_dtype=None, **_
+):
+    factors = (tensors and by_expert(tensors) for tensors in (scale, per_token_scale, bias))
+    product = grouped_product(x[0], by_expert(weight), group_sizes(group_list, group_list_type), *factors)
+    return [product.to(SCALAR_TYPES.get(output_dtype, output_dtype) or x[0].dtype)]
+
+
+def npu_dequant_swiglu_quant(
+    x, *, weight_scale, activation_scale, group_index=None, activate_left=False, quant_mode=0, **_
+):
     assert activate_left and quant_mode == 1 and weight_scale.dtype == torch.float32
+    if x.shape[1] % 128:
+        raise RuntimeError("npu_dequant_swiglu_quant takes a multiple of 64 columns for each half")
+    if group_index is not None:
+        weight_scale = weight_scale[torch.repeat_interleave(group_index)]
+        weight_scale = torch.nn.functional.pad(weight_scale, (0, 0, 0, len(x) - len(weight_scale)))
     return npu_dynamic_quant(npu_swiglu(x * weight_scale * activation_scale[:, None]))
 
 
@@ -134,6 +217,10 @@ for _schema in SCHEMAS:
     _name = _library.define(_schema)
     _library.impl(_name, globals()[_name], "CompositeExplicitAutograd")
 
+if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm.dtype", "CPU"):  # an NPU has it
+    _aten = torch.library.Library("aten", "IMPL")
+    _aten.impl("mm.dtype", lambda left, right, dtype: left.to(dtype) @ right.to(dtype), "CPU")
+
 
 class Graph(list):
     """Like an NPUGraph, it keeps launches with their addresses, and nothing that ran on the host."""
@@ -147,17 +234,39 @@ class TorchNpu:
     def __init__(self):
         formats.clear()
         alive.clear()
-        self.current = []
+        self.current, self.is_capturing, self.outside_torch = [], False, 0
         event = SimpleNamespace(record=lambda: None, synchronize=lambda: None, elapsed_time=lambda other: 0.5)
         self.npu = SimpleNamespace(
             NPUGraph=Graph,
-            graph=lambda graph: dispatch.intercept(graph.append),
+            graph=self._capture_in,
+            is_current_stream_capturing=lambda: self.is_capturing,
+            current_device=lambda: self.current[-1] if self.current else 0,
+            mem_get_info=lambda: (2**36 - self.outside_torch, 2**36),
+            **dict.fromkeys(("memory_reserved", "memory_allocated", "max_memory_allocated"), lambda: 0),
+            reset_peak_memory_stats=lambda: None,
             Event=lambda enable_timing: event,
             synchronize=lambda: None,
             get_soc_version=lambda: 220,
             device=self._make_current,
             config=SimpleNamespace(),
         )
+
+    @contextlib.contextmanager
+    def capturing(self):
+        self.is_capturing = True
+        try:
+            yield
+        finally:
+            self.is_capturing = False
+
+    @contextlib.contextmanager
+    def _capture_in(self, graph):
+        """Launches that `support.launcher` takes the place of go on to it."""
+        with (
+            self.capturing(),
+            contextlib.nullcontext() if npu.holds(torch.empty(0)) else dispatch.intercept(graph.append),
+        ):
+            yield
 
     @contextlib.contextmanager
     def _make_current(self, index):

@@ -1,18 +1,15 @@
-"""Notify ids, streams, memory and AI CPUs."""
+"""Notify ids, streams and memory."""
 
-import os
 from unittest import mock
 
 import pytest
 import torch
-from deployments import TP
 from vllm.config import CUDAGraphMode
 
 from harness import device
 from harness.checkpoints import checkpoint
 from harness.server import WORKSPACE, batches_of, graphs, serve
 from pypto_moe.interfaces.vllm_plugin import device_limits
-from pypto_moe.interfaces.vllm_plugin.device_limits import HCCL_MODE, SAME_CLUSTER
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 
 SHORT = batches_of(4)
@@ -65,7 +62,7 @@ def test_such_graphs_run_the_stock_ops():
         assert server.kernels == kernels
 
 
-@pytest.mark.parametrize(("arguments", "needed"), [({}, WORKSPACE), (graphs(), 2 * WORKSPACE + 2 * 750_000)])
+@pytest.mark.parametrize(("arguments", "needed"), [({}, WORKSPACE), (graphs(), 2 * WORKSPACE)])
 def test_the_kv_cache_leaves_room_for_pypto(arguments, needed):
     def available(switches):
         server = serve(checkpoint("glm4_moe"), switches, **SHORT, **arguments)
@@ -79,26 +76,3 @@ def test_the_kv_cache_leaves_room_for_pypto(arguments, needed):
 def test_a_kv_cache_of_a_fixed_size():
     server = serve(checkpoint("glm4_moe"), "1", **SHORT, kv_cache_memory_bytes=2**30)
     assert server.start(profiles=True) == 2**30 and "Leave 96 MiB beside it" in server.logged()
-
-
-@pytest.mark.parametrize(
-    ("given", "advice"),
-    [
-        ({HCCL_MODE: "AIV"}, []),
-        ({}, [f"{HCCL_MODE}=AIV:"]),
-        ({HCCL_MODE: "AI_CPU", SAME_CLUSTER: "true"}, [f"{SAME_CLUSTER}=false:", f"{HCCL_MODE}=AIV:"]),
-    ],
-)
-def test_the_ai_cpu_variables(ranks, given, advice):
-    def start():
-        def launched(launch):
-            seen.add((os.environ.get(SAME_CLUSTER), os.environ.get(HCCL_MODE)))
-            server.interpret(launch)
-
-        others, seen = {name: os.environ[name] for name in os.environ.keys() - {HCCL_MODE, SAME_CLUSTER}}, set()
-        with mock.patch.dict(os.environ, others | given, clear=True):
-            server = serve(checkpoint("glm4_moe"), "1", **TP, **SHORT)
-            server.start(launched)
-        return seen, [record.getMessage().split()[2] for record in server.log if record.levelname == "WARNING"]
-
-    assert ranks(start)[0] == ({(given.get(SAME_CLUSTER, "false"), given.get(HCCL_MODE))}, advice)

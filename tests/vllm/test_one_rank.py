@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from vllm.config import CUDAGraphMode
 
 from harness.checkpoints import checkpoint, clear_tokens
 from harness.comparison import W8A8_TOLERANCE, assert_close
 from harness.server import MAX_TOKENS, graphs, serve
 from pypto_moe.interfaces.model.comparison import row_error
 from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime.npu import schedules
 from pypto_moe.interfaces.serving import self_check
 from pypto_moe.kernels.catalog import OUTPUT
 
@@ -44,7 +46,8 @@ def test_matches_stock_and_transformers(family, switches, kernels):
 def test_a_layer_can_be_run_outside_its_block(switches):
     model = checkpoint("glm4_moe")
     server, x = serve(model, switches), clear_tokens(model.block, 7)
-    assert torch.equal(self_check.run(server.deployment.takeovers[0], x, "ours"), server(x))
+    with schedules.as_captured(False):
+        assert torch.equal(self_check.run(server.deployment.takeovers[0], x, "ours"), server(x))
 
 
 def test_fp16():
@@ -53,13 +56,13 @@ def test_fp16():
     x = clear_tokens(model.block, 3, torch.float16)
     server = serve(model, "1,fused_experts", dtype="float16")
     assert row_error(server(x), model.block(x[None].float())[0]) < W8A8_TOLERANCE
-    assert server.kernels == ["moe_fusion", "experts_decode"]
+    assert server.kernels == ["moe_fusion", "experts_plan", "experts_sorted"]
 
 
 def test_kernels_read_the_loaded_weights():
     model = checkpoint("glm4_moe")
     server = serve(model, "1,fused_experts")
-    server(clear_tokens(model.block, 3))
+    server(clear_tokens(model.block, 3), aclgraph_runtime_mode=CUDAGraphMode.FULL)
     loaded = {parameter.data_ptr() for parameter in server.block.parameters()}
     fusion, experts = server.launches
     assert {fusion.tensors[name].data_ptr() for name in ("gate_weight", *LINEARS)} <= loaded
@@ -96,8 +99,12 @@ def test_every_variant_is_compiled_before_capture(monkeypatch, family, switches)
     with dispatch.intercept(launches.append):
         server.worker.compile_or_warm_up_model()
     launches.clear()
-    for count in range(1, MAX_TOKENS + 1):
-        with server.batch(count), dispatch.intercept(lambda launch: launches.append(launch) or _zero(launch)):
+    for count, is_captured in [(2, True), (4, True), *((count, False) for count in range(1, MAX_TOKENS + 1))]:
+        with (
+            server.batch(count),
+            schedules.as_captured(is_captured),
+            dispatch.intercept(lambda launch: launches.append(launch) or _zero(launch)),
+        ):
             server.block(torch.zeros(count, 192, dtype=torch.bfloat16))
     assert launches and variants(launches) <= variants(before_capture)
 

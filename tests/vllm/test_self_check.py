@@ -16,7 +16,6 @@ from harness.comparison import run
 from harness.server import Runner, batches_of, graphs, serve
 from pypto_moe import KernelError
 from pypto_moe.interfaces.model.comparison import row_error
-from pypto_moe.interfaces.runtime.npu import schedules
 from pypto_moe.interfaces.serving import peers, self_check
 from pypto_moe.interfaces.serving.trial import STOCK
 from pypto_moe.interfaces.vllm_plugin.releases.common import AscendLayer
@@ -120,7 +119,7 @@ def spoils_a_last_row(launch):
 
 
 def fails_with_a_kept_schedule(launch):
-    if schedules.is_kept(launch):
+    if launch.options["keeps_schedule"]:
         raise KernelError("no schedule")
 
 
@@ -135,8 +134,7 @@ def fails_with_a_kept_schedule(launch):
 )
 def test_a_fault_on_one_rank_makes_all_stock(ranks, fault, reason):
     def faulty():
-        with mock.patch.object(schedules, "_kept", {}):
-            return started(arguments, handler=on_last_rank(fault))
+        return started(arguments, handler=on_last_rank(fault))
 
     arguments = DP | A3 | graphs()
     assert_stock_everywhere(ranks(faulty), ranks(started, arguments, "glm4_moe", (), ""), reason)

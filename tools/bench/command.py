@@ -28,7 +28,7 @@ def bench(
     soc: flags.Soc = None,
     device: flags.Device = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON list in place of the table.")] = False,
-    host: Annotated[bool, typer.Option("--host", help="Also time our Python wrapper, up to PyPTO's launcher.")] = False,
+    host: Annotated[bool, typer.Option("--host", help="Also time our Python code in an eager call.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw cycles against tokens into this picture.")] = None,
     trace: Annotated[
         Path | None, typer.Option(help="Draw the modelled swimlane into this picture, with a Perfetto file.")
@@ -67,7 +67,7 @@ def bench(
         ]
     if host:
         rows = [
-            row | {"host_us": round(measure.host_us(subject, npu), 1)}
+            row | {"host_us": round(measure.host_us(subject, npu, chip), 1)}
             for row, subject in zip(rows, subjects, strict=True)
         ]
 

@@ -54,7 +54,8 @@ def print_table(rows: list[dict[str, Any]], title: str) -> None:
         )
     out.print(title)
     out.print(table)
-    if note := rows[0].get("note"):
+    failures = [f"No torch_npu time: {row['stock_error']}" for row in rows if "stock_error" in row]
+    for note in dict.fromkeys(filter(None, [rows[0].get("note"), *rows[0].get("stock_caveats", ()), *failures])):
         out.print(note, soft_wrap=True)
     if gains := [row["speedup"] for row in rows if row["speedup"]]:
         out.print(f"Gain: {statistics.geometric_mean(gains):.2f}x in geometric mean, {min(gains):.2f}x at worst.")

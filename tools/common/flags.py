@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
-from pypto_moe.kernels.tiling.space import BUILDERS
-from pypto_moe.tools.common.names import GROUPED_MATMUL, PRESET_CONFIGS, ROUTINGS, SCHEMES
+from pypto_moe.tools.common.names import GROUPED_MATMUL, OP_NAMES, PRESET_CONFIGS, ROUTINGS, SCHEMES
 
-OPS = ", ".join(BUILDERS)
+OPS = ", ".join(OP_NAMES)
 MODELS = f"One of {', '.join(PRESET_CONFIGS)}, a config.json, or sizes such as {GROUPED_MATMUL}."
 
 Op = Annotated[str, typer.Option(help=f"One of {OPS}.")]

@@ -1,8 +1,11 @@
-"""The names that `--model`, `--quant` and `--routing` take. Imports no torch, so that `--help` is quick."""
+"""The names that `--op`, `--model`, `--quant` and `--routing` take. Imports no torch, so that `--help` is quick."""
 
 from typing import NamedTuple
 
 from pypto_moe.kernels import specs
+from pypto_moe.kernels.tiling.space import BUILDERS
+
+OP_NAMES = (*BUILDERS, "logits_and_shared")
 
 # Each as a config.json. What it leaves out is the default in its family's row of `FAMILIES`.
 PRESET_CONFIGS: dict[str, dict[str, object]] = {

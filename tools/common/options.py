@@ -89,13 +89,14 @@ def target(soc: str | None, index: int | None) -> tuple[torch.device | None, Chi
     return found, npu.chip() if found else ASCEND_910
 
 
-def write_report(path: Path | None, command: str, chip: Chip, results: list[dict[str, Any]]) -> None:
+def write_report(path: Path | None, command: str, chip: Chip, results: list[dict[str, Any]], **more: Any) -> None:
     if path:
         report = {
             "format": 1,
             "command": command,
             "soc": chip.name,
             "versions": environment.versions(),
+            **more,
             "results": results,
         }
         strict = json.loads(json.dumps(report), parse_constant=str)  # JSON has no NaN

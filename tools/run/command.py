@@ -5,32 +5,53 @@ from typing import Annotated
 
 import typer
 
+from pypto_moe.interfaces.runtime.files import require_writable
 from pypto_moe.tools.common import flags
 
 
 def run(
     model: flags.Model = None,
     tp: flags.Tp = None,
-    tokens: Annotated[int, typer.Option(help="Number of tokens.")] = 16,
+    tokens: Annotated[
+        str | None, typer.Option(help="Token counts, separated by commas. Default: 1,16,64 on an NPU, and else 16.")
+    ] = None,
     gate_dtype: flags.GateDtype = "fp32",
     checkpoint: Annotated[Path | None, typer.Option(help="Run a whole layer of this Hugging Face folder.")] = None,
-    layer: Annotated[int | None, typer.Option(help="That layer's number.")] = None,
-    quant: Annotated[str, typer.Option(help="For that layer: w8a8, or none for 16-bit weights.")] = "w8a8",
-    seed: int = 0,
+    layer: Annotated[int | None, typer.Option(help="Number of the checkpoint's layer to run.")] = None,
+    quant: Annotated[str, typer.Option(help="Format of the experts: w8a8, or none for 16-bit weights.")] = "w8a8",
+    seed: Annotated[int, typer.Option(help="Seed for the random weights and tokens.")] = 0,
+    op: Annotated[str, typer.Option(help=f"One of {flags.OPS}.")] = "moe_fusion",
+    soc: flags.Soc = None,
     device: flags.Device = None,
+    report: flags.Report = None,
 ) -> None:
-    """Run moe_fusion with seeded weights, or a checkpoint's layer, and compare. Uses the NPU if there is one."""
-    from pypto_moe.tools.common.options import out
-    from pypto_moe.tools.run.runs import run_fusion, run_layer
+    """Check an op, or a checkpoint's layer. On an NPU, also check the installation and time the op beside torch_npu."""
+    from pypto_moe.tools.common import options
+    from pypto_moe.tools.run import on_chip, runs
 
-    if checkpoint is None:
-        if layer is not None or quant != "w8a8":
-            raise ValueError("--layer and --quant need --checkpoint")
-        run_fusion(model, tp, tokens, gate_dtype, seed, device)
-    elif layer is None:
+    if checkpoint is None and layer is not None:
+        raise ValueError("--layer needs --checkpoint")
+    if checkpoint is not None and layer is None:
         raise ValueError("--checkpoint needs --layer")
-    elif (model, tp, gate_dtype) != (None, None, "fp32"):
-        raise ValueError("--model, --tp and --gate-dtype describe seeded weights, so they cannot go with --checkpoint")
+    if checkpoint is not None and (model, tp, gate_dtype, op) != (None, None, "fp32", "moe_fusion"):
+        raise ValueError(
+            "--model, --op, --tp and --gate-dtype describe random weights, so they cannot go with --checkpoint"
+        )
+    require_writable(report)
+    counts = options.token_counts(tokens) if tokens else None
+    npu, chip = options.target(soc, device)
+    if checkpoint is not None and layer is not None:
+        rows = [runs.run_layer(checkpoint, layer, quant, count, seed, npu, chip) for count in counts or [16]]
+        is_right = runs.conclude(rows, chip, report)
     else:
-        run_layer(checkpoint, layer, quant, tokens, seed, device)
-    out.print("OK          matches the reference", style="green")
+        name = options.model_name(op, model)
+        subjects = [
+            options.workload(op, name, count, tp, gate_dtype, quant=quant)
+            for count in counts or (on_chip.TOKENS if npu else [16])
+        ]
+        if npu:
+            is_right = on_chip.run(subjects, name, seed, npu, chip, report)
+        else:
+            is_right = runs.conclude([runs.run_op(subject, name, seed, chip) for subject in subjects], chip, report)
+    if not is_right:
+        raise typer.Exit(1)

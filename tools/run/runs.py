@@ -1,51 +1,70 @@
-"""The two things that `run` runs, and what it prints of each."""
+"""`run` of an op on the CPU, and of a checkpoint's layer anywhere."""
 
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
-import typer
 
 from pypto_moe.interfaces.cpu import host
 from pypto_moe.interfaces.layer.checkpoint.source import Checkpoint
 from pypto_moe.interfaces.ops import checks
+from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 from pypto_moe.tools.common import options
 from pypto_moe.tools.common.options import out
-from pypto_moe.tools.common.presets import find_model
 from pypto_moe.tools.run.layer_check import check_layer
 from pypto_moe.tools.workloads import accuracy, measure
-from pypto_moe.tools.workloads.device import replay_us
+from pypto_moe.tools.workloads.base import Workload
 
 SHOWN_TOKENS = 4
 LOADS_PER_LINE = 16
-CPU_PLACES = {
-    "interpreter": "the CPU, in PyPTO's interpreter",
-    "emulator": "the CPU, in the emulator, as the code that PyPTO generates for an Ascend 910",
-}
+
+Row = dict[str, Any]
 
 
 def _place(npu: torch.device | None, chip: Chip) -> str:
-    return f"{npu} (Ascend {chip})" if npu else CPU_PLACES[host.runner()]
+    if npu:
+        return f"{npu} (Ascend {chip})"
+    if host.runner() == "emulator":
+        return f"the CPU, in the emulator, as the code that PyPTO generates for an Ascend {chip}"
+    return "the CPU, in PyPTO's interpreter"
 
 
-def _require_match(errors: accuracy.Accuracy) -> None:
-    if failures := accuracy.failures(errors):
+def row_of(tokens: int, errors: accuracy.Accuracy) -> Row:
+    values = {name: error.value for name, error in errors.items()}
+    return {"tokens": tokens, "errors": values, "failures": accuracy.failures(errors)}
+
+
+def conclude(rows: list[Row], chip: Chip, report: Path | None) -> bool:
+    options.write_report(report, "run", chip, rows)
+    if failures := [failure for row in rows for failure in row["failures"]]:
         out.print(f"MISMATCH    {'; '.join(failures)}", style="red")
-        raise typer.Exit(1)
+    else:
+        out.print("OK          matches the reference", style="green")
+    return not failures
 
 
-def run_layer(folder: Path, layer: int, quant: str, tokens: int, seed: int, device: int | None) -> None:
+def title(subject: Workload, model: str) -> str:
+    shape, sizes = subject.model, subject.arguments(values=False)
+    width = "no shared expert" if sizes.get("w2") is None else f"I={sizes['w2'].shape[-2]}"
+    return (
+        f"{subject.op}  {model} {subject.parallelism} (H={shape.hidden}, E={shape.experts}, K={shape.top_k}, {width})"
+    )
+
+
+def run_layer(
+    folder: Path, layer: int, quant: str, tokens: int, seed: int, npu: torch.device | None, chip: Chip
+) -> Row:
     checks.one_of("--quant", quant, ("w8a8", "none"))
     checks.integer("--tokens", tokens, 1, MAX_TOKENS)
-    npu, chip = options.target(None, device)
     source = Checkpoint(folder.expanduser(), layer)
     shape = source.config
     sizes = f"H={shape.hidden}, E={shape.experts}, K={shape.top_k}, I={shape.intermediate}"
     out.print(f"MoELayer    {source.where} ({sizes}), --quant {quant}, {tokens} random tokens", soft_wrap=True)
     source.log_conversions(wanted := None if quant == "none" else quant)
-    with options.progress() as progress:
+    with options.progress() as progress, dispatch.modelling(chip):
         check = check_layer(source, wanted, tokens, seed, npu, progress.track)
     load = check.load
     out.print(f"ran on      {_place(npu, chip)}")
@@ -54,35 +73,24 @@ def run_layer(folder: Path, layer: int, quant: str, tokens: int, seed: int, devi
     out.print(f"load        {sum(map(bool, load))} of {len(load)} experts got tokens, at most {max(load)} each")
     for first in range(0, len(load), LOADS_PER_LINE):
         out.print(f"{first:10}: " + " ".join(f"{count:3}" for count in load[first : first + LOADS_PER_LINE]))
-    _require_match(check.errors)
+    return row_of(tokens, check.errors)
 
 
-def run_fusion(model: str | None, tp: int | None, tokens: int, gate_dtype: str, seed: int, device: int | None) -> None:
-    model = options.model_name("moe_fusion", model)
-    shape = find_model(model)
-    subject = options.workload("moe_fusion", shape, tokens, tp, gate_dtype)
-    npu, chip = options.target(None, device)
-    on_host = subject.arguments(seed)
-    arguments = subject.to_device(on_host, npu or "cpu")
-    shared = "no shared expert" if on_host["w2"] is None else f"I={len(on_host['w2'])}"
-    sizes = f"H={shape.hidden}, E={shape.experts}, K={shape.top_k}, {shared}"
-    out.print(f"moe_fusion  {model} {subject.parallelism} ({sizes}), {tokens} tokens")
-
-    started = time.perf_counter()
-    result = subject.call(arguments)
-    weights, ids = (tensor.cpu() for tensor in result[:2])
-    out.print(f"ran on      {_place(npu, chip)}; the first call took {time.perf_counter() - started:.1f} s")
-    for token in range(min(tokens, SHOWN_TOKENS)):
-        chosen = "  ".join(f"{i:3d}:{w:.2f}" for i, w in zip(ids[token].tolist(), weights[token].tolist(), strict=True))
-        out.print(f"{'' if token else 'experts':12}token {token}  {chosen}", soft_wrap=True)
-
-    errors = subject.check(on_host, result)
-    parts = {"weights": "weights", "ffn": "FFN"}
-    worst = ", ".join(f"{label} {errors[name].value:.1e}" for name, label in parts.items() if name in errors)
-    out.print(f"error       {errors['ids'].value:.0f} rows with wrong ids; worst row: {worst}")
-    _require_match(errors)
-    if npu:
-        out.print(f"time        {replay_us(lambda: subject.call(arguments)):.1f} us, measured under graph replay")
-    else:
-        cycles = measure.cycles(subject)
-        out.print(f"time        {cycles:,} cycles = {cycles / chip.cycles_per_us:.1f} us, modelled for an Ascend 910B1")
+def run_op(subject: Workload, model: str, seed: int, chip: Chip) -> Row:
+    """On the CPU."""
+    out.print(f"{title(subject, model)}, {subject.tokens} tokens")
+    arguments, started = subject.arguments(seed), time.perf_counter()
+    with dispatch.modelling(chip):
+        result = subject.call(arguments)
+    out.print(f"ran on      {_place(None, chip)}, in {time.perf_counter() - started:.1f} s")
+    errors = subject.check(arguments, result)
+    for token in range(min(subject.tokens, SHOWN_TOKENS) if "ids" in errors else 0):
+        chosen = zip(result[1][token].tolist(), result[0][token].tolist(), strict=True)
+        text = "  ".join(f"{expert:3d}:{weight:.2f}" for expert, weight in chosen)
+        out.print(f"{'' if token else 'experts':12}token {token}  {text}", soft_wrap=True)
+    wrong = f"{errors['ids'].value:.0f} rows with wrong ids; " if "ids" in errors else ""
+    worst = ", ".join(f"{name} {error.value:.1e}" for name, error in errors.items() if name != "ids")
+    out.print(f"error       {wrong}worst row: {worst}")
+    cycles = measure.cycles(subject, chip)
+    out.print(f"time        {cycles:,} cycles = {cycles / chip.cycles_per_us:.1f} us, modelled for an Ascend {chip}")
+    return row_of(subject.tokens, errors) | {"op": subject.op, "model": model, "modelled_cycles": cycles}

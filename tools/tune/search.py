@@ -17,6 +17,7 @@ from typing import Any, Protocol, runtime_checkable
 from pypto_moe.interfaces.cpu import host, toolchain
 from pypto_moe.interfaces.runtime import npu, tilings
 from pypto_moe.interfaces.runtime.cache import CacheError
+from pypto_moe.interfaces.runtime.npu import compiles, variants
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.space import Choose, build_tiling, default_tiling
@@ -30,7 +31,12 @@ from pypto_moe.tools.workloads.base import Workload
 REACH = 4  # options on either side of the default that a choice may move
 NUDGE_SHARE = 0.6  # of the moves, which go to the next option; the others go anywhere within reach
 MAX_REPEATS = 500  # this many known tilings in a row end the search
-SCHEDULING_OPTIONS = {"device_sched_mode": (0, 1, 2, 3), "stitch_function_max_num": (8, 16, 32, 64, 128)}
+SCHEDULING_OPTIONS = {
+    "launch_early_mode": (1, 2),
+    "launch_sched_aicpu_num": (1, 2, 3, 4),
+    "device_sched_mode": (0, 1, 2, 3),
+    "stitch_function_max_num": (8, 16, 32, 64, 128),
+}
 SCHEDULING_SHARE = 0.25  # of a search's time on a chip
 LEAST_GAIN = 0.02  # of a scheduling option: less is noise, and not worth a larger workspace
 
@@ -49,6 +55,9 @@ class Judge(Protocol):
 @runtime_checkable
 class SchedulingJudge(Judge, Protocol):
     """A judge to which scheduling options make a difference."""
+
+    def options(self) -> list[str]:
+        """Those that this kernel may vary, on this chip and this PyPTO."""
 
     def under(self, scheduling: Scheduling) -> Judge: ...
 
@@ -89,6 +98,12 @@ class DeviceJudge:
 
     def __init__(self, workload: Workload, problem: Problem, index: int, scheduling: Scheduling | None = None) -> None:
         self.job, self.case = (index, workload, problem, scheduling or Scheduling()), workload.parallelism
+
+    def options(self) -> list[str]:
+        _, workload, problem, _ = self.job
+        kernel = next(launch.kernel for launch in workload.launches(npu.chip()) if launch.problem == problem)
+        compiles.redirect_output()
+        return variants.allowed(kernel, npu.chip())
 
     def under(self, scheduling: Scheduling) -> "DeviceJudge":
         index, workload, problem, _ = self.job
@@ -193,9 +208,9 @@ def _with_best_scheduling(
         entry = _verified(judge.under(scheduling), tiling, cycles)
         return entry and dataclasses.replace(entry, scheduling=scheduling)
 
-    winner = best.tiling
+    winner, allowed = best.tiling, judge.options()
     for option, values in SCHEDULING_OPTIONS.items():
-        for value in values:
+        for value in values if option in allowed else ():
             if has_time():
                 best = better(winner, best.scheduling._replace(**{option: value}), LEAST_GAIN) or best
     if in_use.scheduling.options():  # never end up slower than today

@@ -17,7 +17,6 @@ from pypto_moe.tools.verify.verification import Verdict
 from pypto_moe.tools.workloads import WORKLOADS, MoeFusion
 from pypto_moe.tools.workloads import device as device_tools
 from pypto_moe.tools.workloads.base import Workload
-from pypto_moe.tools.workloads.decode import LogitsAndShared
 
 
 class Variant(NamedTuple):
@@ -34,7 +33,6 @@ def _identity(launch: Launch, nz: bool) -> tuple[Any, ...]:
 def _options(form: Workload) -> str:
     shown = {
         " transposed": form.transposed,
-        " without top-k": isinstance(form, LogitsAndShared),
         " with logits": isinstance(form, MoeFusion) and form.gives_logits,
         f" hashed by {form.index_dtype}": form.model.hash_vocabulary,
     }
@@ -55,18 +53,20 @@ def variants(
         checks.one_of("--op", op, tuple(WORKLOADS))
         kind = WORKLOADS[op]
         types = itertools.product(kind.quants, ("fp32", "bf16"), ("bf16", "fp16"), (True, False))
-        for (quant, gate_dtype, dtype, nz), count in itertools.product(
-            types if every_type else [next(types)], counts or kind.token_ranges
+        sizes = [(count, False) for count in counts or kind.token_ranges]
+        sizes += [(count, True) for count in kind.eager_ranges if not counts]
+        for (quant, gate_dtype, dtype, nz), (count, is_eager) in itertools.product(
+            types if every_type else [next(types)], sizes
         ):
             subject = options.workload(op, model, count, tp, gate_dtype, quant=quant, dtype=dtype)
-            subject = dataclasses.replace(subject.for_verifying(), tokens=count) if counts else subject.for_verifying()
+            subject = subject if counts else dataclasses.replace(subject, is_eager=is_eager).for_verifying()
             for form in subject.forms() if every_type else [subject]:
                 key = tuple(_identity(launch, nz) for launch in form.launches(chip))
                 if key not in seen:
                     seen.add(key)
                     details = f" {dtype} gate={gate_dtype} {'NZ' if nz else 'ND'}{_options(form)}" if every_type else ""
                     label = f"{op} {options.model_name(op, model)} {form.parallelism} T={form.tokens}{details}"
-                    yield Variant(label, form, nz)
+                    yield Variant(label + " eager" * is_eager, form, nz)
 
 
 def _on_npu(variant: Variant, index: int, verdict: Verdict) -> Verdict:

@@ -5,7 +5,7 @@ import multiprocessing
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -119,7 +119,9 @@ def before_device(workload: Workload, chip: Chip, nz: bool = True) -> Verdict:
     """The checks of generated code, unless they are untried on this PyPTO. What fails them could hang a chip."""
     verdict = Verdict()
     if releases.installed() is not Release.UNTRIED:
-        _add_code_checks(verdict, workload, chip, nz, None)
+        for is_eager in (False, True):
+            _add_code_checks(verdict, replace(workload, is_eager=is_eager), chip, nz, None)
+    verdict.checks = list(dict.fromkeys(verdict.checks))
     return verdict
 
 

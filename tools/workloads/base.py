@@ -12,9 +12,9 @@ from pypto_moe.interfaces.model.config import MoEConfig
 from pypto_moe.interfaces.ops import checks
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.interfaces.runtime.npu import schedules
 from pypto_moe.kernels.chips import ASCEND_910, Chip
-from pypto_moe.kernels.tiling.problem import BUCKETS, MAX_TOKENS, Problem, bucket
-from pypto_moe.tools.workloads import stock
+from pypto_moe.kernels.tiling.problem import BUCKETS, EAGER_BUCKETS, MAX_TOKENS, Problem, bucket
 from pypto_moe.tools.workloads.accuracy import Accuracy
 
 Arguments = dict[str, Any]
@@ -61,6 +61,7 @@ class Workload(abc.ABC):
     nz_weights: ClassVar[tuple[str, ...]] = ()
     quants: ClassVar[tuple[str, ...]] = ("w8a8",)
     token_ranges: ClassVar[tuple[int, ...]] = BUCKETS  # a token count for each compiled variant
+    eager_ranges: ClassVar[tuple[int, ...]] = EAGER_BUCKETS
 
     model: MoEConfig
     tokens: int
@@ -70,6 +71,7 @@ class Workload(abc.ABC):
     quant: str = "w8a8"
     transposed: bool = False  # 16-bit weights lie as transformers stores them
     index_dtype: torch.dtype = torch.int64  # of hash routing's tensors
+    is_eager: bool = False  # gets the variant of an eager call where the CPU tools would take that of a capture
 
     def __post_init__(self) -> None:
         checks.integer("--tokens", self.tokens, 1, MAX_TOKENS)
@@ -110,7 +112,7 @@ class Workload(abc.ABC):
         return getattr(pypto_moe, self.op)(**arguments)
 
     def call_through(self, arguments: Arguments, handler: Callable[[Launch], object], chip: Chip = ASCEND_910) -> Any:
-        with dispatch.intercept(handler, chip):
+        with dispatch.intercept(handler, chip), schedules.as_captured(not self.is_eager):
             return self.call(arguments)
 
     def launches(self, chip: Chip = ASCEND_910) -> list[Launch]:
@@ -137,8 +139,9 @@ class Workload(abc.ABC):
 
     def for_verifying(self) -> "Workload":
         """The same kernel variants with few tokens, ending in a padded block."""
-        tokens = max((previous for previous in self.token_ranges[:-1] if previous < self.tokens), default=0) + 1
-        return replace(self, tokens=min(tokens + 2, bucket(tokens, self.token_ranges)))
+        ranges = self.eager_ranges if self.is_eager else self.token_ranges
+        tokens = max((previous for previous in ranges[:-1] if previous < self.tokens), default=0) + 1
+        return replace(self, tokens=min(tokens + 2, bucket(tokens, ranges)))
 
     def for_interpreting(self) -> "Workload":
         """The nearest workload that the interpreter can follow through the passes, in minutes and in memory."""
@@ -151,7 +154,7 @@ class Workload(abc.ABC):
     @property
     def has_golden(self) -> bool:
         """Whether `torch_npu` computes the same."""
-        return self.quant == "w8a8" and stock.computes(self.model)
+        return self.for_stock() is not None
 
     @property
     def note(self) -> str | None:
@@ -160,7 +163,7 @@ class Workload(abc.ABC):
 
     def for_stock(self) -> "Workload | None":
         """The same work in a form that `torch_npu` takes, if there is one."""
-        return self if self.quant == "w8a8" and stock.computes(self.model) else None
+        return self if self.quant in ("w8a8", "none") else None
 
     def for_tuning(self, problem: Problem) -> "Workload":
         return replace(self, tokens=problem.typical_tokens)

@@ -7,7 +7,6 @@ import torch
 
 from pypto_moe import reference
 from pypto_moe.interfaces.ops import checks
-from pypto_moe.interfaces.ops.moe_fusion import logits_and_shared
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.tools.workloads import accuracy
 from pypto_moe.tools.workloads.accuracy import Accuracy
@@ -138,10 +137,6 @@ class MoeFusion(SharedExpert):
         return self.model.shared_width // self.tp
 
     @property
-    def has_golden(self) -> bool:
-        return super().has_golden and not self.gives_logits
-
-    @property
     def stages(self) -> tuple[int, ...]:
         return super().stages if self.intermediate else (self._as(Gate).stages[0] + 1,)
 
@@ -173,28 +168,29 @@ class MoeFusion(SharedExpert):
         return super().arithmetic_us(arguments, chip) + self._as(Gate).arithmetic_us(arguments, chip)
 
     def forms(self) -> list[Workload]:
-        return [*super().forms(), replace(self, gives_logits=True), *_hashed(self), self._as(LogitsAndShared)]
+        return [*super().forms(), replace(self, gives_logits=True), *_hashed(self)]
 
     def unfused(self) -> list[Workload]:
         return [self._as(kind) for kind in (Gate, SelectExperts, SharedExpert)[: 3 if self.intermediate else 2]]
 
 
 class LogitsAndShared(MoeFusion):
-    """The form of that kernel with no top-k, which the vLLM plugin calls."""
+    """The form of that kernel with no top-k."""
 
-    has_golden = False
+    op = "logits_and_shared"
 
     def draw(self, draw: Draw) -> Arguments:
         return self._as(Gate).draw(draw) | SharedExpert.draw(self, draw)
 
-    def call(self, arguments: Arguments) -> Any:
-        return logits_and_shared(**arguments)
+    def compare(self, arguments: Arguments, actual: Any, expected: Any) -> Accuracy:
+        errors = SharedExpert.compare(self, arguments, actual[1], expected[1])
+        return errors | {"logits": accuracy.fp32_error(actual[0], expected[0])}
 
-    def check(self, arguments: Arguments, actual: Any) -> Accuracy:
-        shared = {name: value for name, value in arguments.items() if name != "gate_weight"}
-        logits = reference.gate(arguments["hidden_states"], arguments["gate_weight"])
-        errors = self._as(SharedExpert).check(shared, actual[1]) if self.intermediate else {}
-        return errors | {"logits": accuracy.fp32_error(actual[0], logits)}
+    def compulsory_bytes(self, arguments: Arguments) -> int:
+        return SharedExpert.compulsory_bytes(self, arguments) + self.tokens * self.model.experts * 4
+
+    def forms(self) -> list[Workload]:
+        return SharedExpert.forms(self)
 
     def unfused(self) -> list[Workload]:
         return [part for part in super().unfused() if not isinstance(part, SelectExperts)]

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from pypto_moe.interfaces.cpu import host
 from pypto_moe.interfaces.cpu.results import Profile
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.interfaces.runtime.npu import compiles, launcher
+from pypto_moe.interfaces.runtime.npu.schedules import as_captured
 from pypto_moe.kernels.chips import ASCEND_910, Chip
-from pypto_moe.tools.workloads import device
+from pypto_moe.tools.workloads import device, stock
 from pypto_moe.tools.workloads.base import Arguments, Workload
 
 
@@ -61,21 +64,30 @@ def measured(workload: Workload, target: torch.device, chip: Chip) -> dict[str, 
         "unfused_cycles": round(sum(replay_us(part, target) for part in workload.unfused()) * chip.cycles_per_us)
         or None,
     }
-    if (rival := workload.for_stock()) is None:
-        return row
+    figures = rival(workload, target, device.replay_us)
+    if "stock_us" in figures:
+        figures["stock_cycles"] = round(figures.pop("stock_us") * chip.cycles_per_us)
+    return row | figures
+
+
+def rival(workload: Workload, target: torch.device, timer: Callable[[Callable[[], Any]], float]) -> dict[str, Any]:
+    """`stock_us` with any `stock_caveats`, or else the `stock_error` that says why there is no such time."""
+    if (subject := workload.for_stock()) is None:
+        return {"stock_error": f"vLLM-Ascend has no torch_npu sequence for --quant {workload.quant}"}
     try:
-        arguments = rival.to_device(rival.arguments(), target)
-        row["stock_cycles"] = round(device.stock_us(rival, arguments) * chip.cycles_per_us)
+        arguments = subject.to_device(subject.arguments(), target)
+        figures = {"stock_us": timer(stock.rival(subject.op, arguments))}
     except RuntimeError as error:  # the stock ops take fewer shapes than ours
-        row["stock_error"] = str(error)
-    return row
+        return {"stock_error": str(error)}
+    return figures | ({"stock_caveats": caveats} if (caveats := stock.caveats(subject.op, arguments)) else {})
 
 
-def host_us(workload: Workload, target: torch.device | None = None) -> float:
-    """Median time from the public call to the point where PyPTO's launcher would take over."""
+def host_us(workload: Workload, target: torch.device | None, chip: Chip) -> float:
+    """Median time of an eager call, up to where PyPTO takes over. Without an NPU, it lacks torch_npu's queries."""
     arguments = workload.to_device(workload.arguments(values=False), target or "cpu")
+    compiles.redirect_output()
     samples = []
-    with dispatch.intercept(lambda launch: None):
+    with dispatch.intercept(lambda launch: launcher.prepare(launch, chip, rehearses=False), chip), as_captured(False):
         for _ in range(2000):
             started = time.perf_counter()
             workload.call(arguments)

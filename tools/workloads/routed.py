@@ -11,7 +11,7 @@ from pypto_moe.interfaces.ops import checks
 from pypto_moe.kernels import specs
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.specs import Number
-from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Problem
+from pypto_moe.kernels.tiling.problem import EAGER_EXPERT_BUCKETS, EXPERT_BUCKETS, Problem
 from pypto_moe.tools.common.names import ROUTINGS, SCHEMES
 from pypto_moe.tools.workloads import accuracy, stock
 from pypto_moe.tools.workloads.accuracy import Accuracy
@@ -79,6 +79,7 @@ class FusedExperts(Routed):
     op = "fused_experts"
     quants = tuple(SCHEMES)
     token_ranges = EXPERT_BUCKETS
+    eager_ranges = EAGER_EXPERT_BUCKETS
 
     @property
     def nz_weights(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -147,7 +148,7 @@ class GroupedMatmul(Routed):
     quants = ("w8a8", "w4a8", "w4a8-npu")  # int4 as `repack_int4` and as torch_npu lay it out
     rows_draw_alone = True
     stages = (2, 3)
-    token_ranges = (72,)
+    token_ranges = eager_ranges = (72,)
 
     k_groups: int = 1
 

@@ -10,9 +10,10 @@ from pypto_moe.interfaces.layer.checkpoint.families import BIAS
 from pypto_moe.interfaces.layer.checkpoint.named_tensors import NamedTensors
 from pypto_moe.interfaces.layer.checkpoint.quantization import Module, Quantization, Scheme
 from pypto_moe.interfaces.layer.checkpoint.stored_matrix import COMPANIONS, StoredMatrix, scale_of
-from pypto_moe.interfaces.layer.messages import some, warn_once
+from pypto_moe.interfaces.layer.messages import some
 from pypto_moe.interfaces.layer.source import ALL, PROJECTIONS, Gates, Projection, Source
 from pypto_moe.interfaces.ops import checks
+from pypto_moe.interfaces.runtime.log import warn_once
 
 SHARED_GATE = "shared_expert_gate.weight"
 STACKS = ("experts.gate_up_proj", "experts.down_proj")

@@ -1,7 +1,8 @@
 """The Ascend NPU, as torch_npu shows it. `launcher` runs kernels on it."""
 
 import functools
-import importlib
+import importlib.util
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from pypto_moe.interfaces.runtime.launch import KernelError
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950, Chip
 
+DEVICE_VARIABLE = "TILE_FWK_DEVICE_ID"
 FORMAT_ND = 2
 FORMAT_NZ = 29
 ROW_MAJOR_FORMATS = (0, 2, 30)  # NCHW, ND and NCDHW differ in name only
@@ -25,11 +27,20 @@ def backend() -> Any:
     return importlib.import_module("torch_npu")
 
 
-def available() -> bool:
+def is_expected() -> bool:
+    """Whether this machine is set up for an NPU, so that its absence is a fault."""
+    return bool(os.environ.get(DEVICE_VARIABLE)) or importlib.util.find_spec("torch_npu") is not None
+
+
+def why_unreachable() -> str | None:
     try:
-        return bool(backend().npu.is_available())
-    except (ImportError, OSError, RuntimeError):  # not installed, or installed without CANN
-        return False
+        return None if backend().npu.is_available() else "torch_npu finds no device"
+    except Exception as error:  # without CANN, its import fails in many ways
+        return f"torch_npu does not load: {error}"
+
+
+def is_capturing() -> bool:
+    return bool(backend().npu.is_current_stream_capturing())
 
 
 @functools.cache
@@ -44,6 +55,10 @@ def chip() -> Chip:
 
 def storage_format(tensor: torch.Tensor) -> int:
     return int(backend().get_npu_format(tensor))
+
+
+def is_nz(tensor: torch.Tensor) -> bool:
+    return holds(tensor) and storage_format(tensor) == FORMAT_NZ
 
 
 def as_nd(tensor: torch.Tensor) -> torch.Tensor:
@@ -78,3 +93,11 @@ def peak_bytes(call: Callable[[], object]) -> int:
     call()
     runtime.synchronize()  # a fault on the device shows only now
     return int(runtime.max_memory_allocated() - before)
+
+
+def bytes_outside_torch() -> int:
+    """Of the device's memory in use, what torch does not account for. PyPTO's compiled variants are there."""
+    runtime = backend().npu
+    runtime.synchronize()
+    free, total = runtime.mem_get_info()
+    return int(total - free - runtime.memory_reserved())

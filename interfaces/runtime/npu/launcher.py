@@ -1,76 +1,64 @@
 """Launches kernels on an Ascend NPU through PyPTO's public entry point."""
 
-import atexit
-import functools
-import os
-import shutil
-import tempfile
 import threading
+from typing import Any
 
 import torch
 
-from pypto_moe.interfaces.runtime import cache
-from pypto_moe.interfaces.runtime.files import cache_dir, probe
+from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
-from pypto_moe.interfaces.runtime.npu import (
-    FORMAT_NZ,
-    backend,
-    padding,
-    reservations,
-    schedules,
-    storage_format,
-    variants,
-)
-from pypto_moe.kernels.catalog import SCRATCH
-from pypto_moe.kernels.tiling.table import Scheduling
+from pypto_moe.interfaces.runtime.npu import ai_cpus, compiles, padding, reservations, variants
+from pypto_moe.kernels.chips import Chip
 
 # PyPTO keeps a launch's arguments in shared objects and calls back into Python while it uses them.
 _lock = threading.Lock()
 _device_in_use: torch.device | None = None
 
 
-@functools.cache
-@cache.writing()
-def redirect_output() -> None:
-    """PyPTO would leave its build files in the working and home directories."""
-    probe(cache_dir())
-    folder = tempfile.mkdtemp(dir=cache_dir(), prefix="npu-")
-    owner = os.getpid()
-    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
-    os.environ.setdefault("TILE_FWK_OUTPUT_DIR", folder)
-    os.environ.setdefault("PYPTO_HOME", folder)
+def prepare(launch: Launch, chip: Chip, rehearses: bool = True) -> tuple[Any, list[torch.Tensor], dict[str, Any]]:
+    """The jit function and its arguments. Only the rehearsal of a new routed variant needs a chip."""
+    scheduling = launch.choice.scheduling if launch.choice else None
+    kernel = variants.scheduled(launch.kernel, chip, scheduling, launch.options.get("keeps_schedule", False))
+    if padding.occur():
+        launch = padding.padded(launch)
+    elif launch.kernel.has_scratch:  # only loops that pass rows to one another need a table
+        kernel = reservations.with_room(kernel, launch, rehearses)
+    return kernel, launch.arguments(), launch.keywords
 
 
 def _queue(launch: Launch) -> None:
-    scheduling = launch.choice.scheduling if launch.choice else Scheduling()
-    is_kept = schedules.is_kept(launch)
-    if is_kept:
-        launch = launch.with_options(keeps_schedule=True)
-    kernel = variants.scheduled(launch.kernel, scheduling, is_kept)
-    layouts = {name: storage_format(weight) for name, weight in launch.cube_weights().items()}
-    if padding.occur():
-        launch = padding.padded(launch, [name for name, layout in layouts.items() if layout == FORMAT_NZ])
-    elif SCRATCH in launch.kernel.tensors.values():  # only loops that pass rows to one another need a table
-        kernel = reservations.with_room(kernel, launch, tuple(layouts.values()))
-    kernel(*launch.arguments(), **launch.keywords)
+    kernel, arguments, keywords = prepare(launch, npu.chip())
+    kernel(*arguments, **keywords)
+
+
+def _claim(device: torch.device) -> None:
+    """PyPTO registers a compiled kernel on one device, and does not key its cache by device."""
+    global _device_in_use
+    if _device_in_use is not None:
+        raise ValueError(
+            f"This process runs kernels on {_device_in_use}, got tensors on {device}. Use one process per NPU."
+        )
+    compiles.redirect_output()
+    ai_cpus.share()
+    _device_in_use = device
 
 
 def run(launch: Launch) -> None:
     """Queue the kernel on the current stream of its tensors' device."""
-    global _device_in_use
-    device = launch.first.device
+    device, runtime = launch.first.device, npu.backend().npu
     with _lock:
-        # PyPTO registers a compiled kernel on one device and does not key its cache by device.
-        if _device_in_use is None:
-            _device_in_use = device
-        elif device != _device_in_use:
-            raise ValueError(
-                f"This process runs kernels on {_device_in_use}, got tensors on {device}. Use one process per NPU."
-            )
-        redirect_output()
+        if device != _device_in_use:
+            _claim(device)
         try:
-            # PyPTO takes its stream and its workspace from the current device.
-            with backend().npu.device(device.index):
+            if runtime.current_device() == device.index:
                 _queue(launch)
+            else:  # PyPTO takes its stream and its workspace from the current device
+                with runtime.device(device.index):
+                    _queue(launch)
         except Exception as error:
-            raise KernelError(f"{launch.kernel} failed on {device}: {error}{launch.suspected_entry()}") from error
+            advice = compiles.note_failure() if compiles.started else ""
+            raise KernelError(
+                f"{launch.kernel} failed on {device}: {error}{advice}{launch.suspected_entry()}"
+            ) from error
+        if compiles.started:
+            compiles.note_success(launch)

@@ -9,6 +9,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.catalog import GATE, GROUPED_MATMUL, MOE_FUSION, SCRATCH, SHARED_EXPERT
@@ -27,7 +28,8 @@ def _unit(tensor: Tensor) -> int:
 
 def _for_columns(tensor: Tensor) -> int:
     """The rows that a load of the last row runs on into."""
-    return ceil_div(-tensor.shape[-1] % _unit(tensor), tensor.shape[-1])
+    columns = tensor.shape[-1]
+    return ceil_div(-columns % _unit(tensor), columns)
 
 
 def _for_weight(weight: Tensor, k_groups: int = 1) -> int:
@@ -38,7 +40,7 @@ def spare_rows(launch: Launch, nz: Collection[str]) -> dict[str, int]:
     """For each tensor that the cube loads row-major, the rows that must exist after it. `nz` names the NZ weights."""
     tensors, tiling, x = launch.tensors, launch.tiling, launch.first
     spare = {name: _for_weight(weight) for name, weight in launch.cube_weights().items() if name not in nz}
-    if launch.kernel in (GATE, SHARED_EXPERT, MOE_FUSION):
+    if launch.kernel.name in (GATE.name, SHARED_EXPERT.name, MOE_FUSION.name):
         # The cube loads an operand as it is if the other has its type, or is widened to it.
         gate_weight, w13 = tensors.get("gate_weight"), tensors.get("w13")
         is_gate_operand = gate_weight is not None and x.dtype in (gate_weight.dtype, torch.float32)
@@ -47,7 +49,7 @@ def spare_rows(launch: Launch, nz: Collection[str]) -> dict[str, int]:
             spare["hidden_states"] = last_block + round_up(tiling.block, _unit(x)) - len(x) + _for_columns(x)
         if gate_weight is not None and gate_weight.dtype in (x.dtype, torch.float32):
             spare["gate_weight"] = _for_weight(gate_weight)
-    elif launch.kernel == GROUPED_MATMUL:
+    elif launch.kernel.name == GROUPED_MATMUL.name:
         spare["x"] = round_up(tiling.block, ALIGNMENT) + _for_columns(x)  # a group can start at any row
         if launch.options["repacked"]:
             spare["w"] = _for_weight(tensors["w"], len(tensors["scale"]) // len(tensors["w"]))
@@ -70,11 +72,14 @@ def roomy_weight(weight: Tensor, k_groups: int = 1) -> Tensor:
     return with_room(weight, _for_weight(weight, k_groups)) if occur() else weight
 
 
-def padded(launch: Launch, nz: Collection[str]) -> Launch:
+def padded(launch: Launch, nz: Collection[str] | None = None) -> Launch:
+    """`nz` names the NZ weights, where their tensors do not tell."""
     if not occur():
         return launch
+    nz = [name for name, weight in launch.cube_weights().items() if npu.is_nz(weight)] if nz is None else nz
     roomy = {
         name: with_room(launch.tensors[name], rows, keep_values=launch.kernel.tensors[name] is not SCRATCH)
         for name, rows in spare_rows(launch, nz).items()
+        if rows
     }
-    return launch.with_tensors(**roomy)
+    return launch.with_tensors(**roomy) if roomy else launch

@@ -7,15 +7,17 @@ kernel. PyPTO holds every compiled kernel, and so its table, until the process e
 """
 
 import contextlib
+import functools
 from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 
+from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.interfaces.runtime.npu import variants
-from pypto_moe.kernels.catalog import OUTPUT, SCRATCH
+from pypto_moe.kernels.catalog import OUTPUT, SCRATCH, Kernel
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 
 # Where a launch does not name its most rows. A table for MAX_ROWS can take hundreds of megabytes.
@@ -94,15 +96,23 @@ def _reserve(kernel: Any, launch: Launch, written: dict[str, torch.Tensor], need
             rows = max(rows // 2, needed)
 
 
-def with_room(kernel: Any, launch: Launch, layouts: tuple[int, ...]) -> Any:
-    """A copy of `kernel` whose table is large enough for the launch. `layouts` are the NPU formats of its weights."""
-    dynamic = variants.dynamic_axes(launch.kernel)
-    signature = [(name, t.dtype, t.shape[dynamic[name] :]) for name, t in launch.having().items()]
-    variant = kernel, *launch.keywords.values(), layouts, *signature
-    written = {name: tensor for name, tensor in launch.having(SCRATCH, OUTPUT).items() if dynamic[name]}
+@functools.cache
+def _growing(kernel: Kernel) -> list[str]:
+    dynamic = variants.dynamic_axes(kernel)
+    return [name for name, role in kernel.tensors.items() if role in (SCRATCH, OUTPUT) and dynamic[name]]
+
+
+def with_room(kernel: Any, launch: Launch, rehearses: bool) -> Any:
+    """A copy of `kernel` whose table is large enough for the launch."""
+    dynamic, tensors = variants.dynamic_axes(launch.kernel), launch.tensors
+    signature = [(name, t.dtype, t.shape[dynamic[name] :]) for name, t in tensors.items() if t is not None]
+    variant = kernel, *launch.keywords.values(), *map(npu.is_nz, launch.cube_weights().values()), *signature
+    written = {name: tensor for name in _growing(launch.kernel) if (tensor := tensors.get(name)) is not None}
     needed = max(tensor.shape[0] for tensor in written.values())
     expected = max(needed, launch.most_rows or min(int(needed * _growth.get()), MAX_ROWS))
     reservation = _reservations.get(variant)
+    if not rehearses:
+        return kernel
     if reservation is None or reservation.rows < (needed if launch.most_rows else expected):
         wanted = expected if launch.most_rows else max(expected, MIN_ROWS, min(HEADROOM * needed, MAX_ROWS))
         reservation = _reservations[variant] = _reserve(variants.copy_of(kernel), launch, written, needed, wanted)

@@ -1,45 +1,33 @@
-"""Which launches get a kept schedule.
+"""Whether a call is for a captured graph, which decides the compiled variant that it gets.
 
-A schedule lists a launch's tasks in order. The NPU's control CPU can work it out during each launch, or PyPTO can build
-it once for an exact shape and keep it. That stalls the host, and takes device memory that is never freed. So only the
-token counts that are announced for graph capture get one, up to a limit.
+A schedule lists a launch's tasks in order. PyPTO can build it once for an exact shape and keep it, which stalls the
+host and takes device memory for good. A captured launch is worth that, and worth a tiling for its own range of token
+counts. Eager calls come in every length, so they share two variants, which leave the schedule to the NPU's control CPU.
 """
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 
-from pypto_moe.interfaces.runtime.launch import Launch
+import torch
 
-KEPT_BYTES = 750_000  # of device memory, for each
-MAX_KEPT = 80  # for each op of a layer, so that the four decode ops together take 240 MB
-MAX_KEPT_TOKENS = 512  # a schedule grows with the number of blocks
+from pypto_moe.interfaces.runtime import npu
 
-_keeping: ContextVar[bool | None] = ContextVar("keeping", default=None)
-_kept: dict[Hashable, set[int]] = {}
+_pretence: ContextVar[bool | None] = ContextVar("pretence", default=None)
 
 
 @contextlib.contextmanager
-def keeping(wanted: bool = True) -> Iterator[None]:
-    """This thread's launches get a kept schedule, which later ones of their shapes share. With False, they use none."""
-    token = _keeping.set(wanted)
+def as_captured(wanted: bool = True) -> Iterator[None]:
+    """This thread's calls get the variants of a capture, without one. With False, they get those of eager calls."""
+    token = _pretence.set(wanted)
     try:
         yield
     finally:
-        _keeping.reset(token)
+        _pretence.reset(token)
 
 
-def is_kept(launch: Launch) -> bool:
-    num_tokens, wanted = launch.first.shape[0], _keeping.get()
-    if (
-        "keeps_schedule" not in launch.options
-        or launch.problem is None
-        or num_tokens > MAX_KEPT_TOKENS
-        or wanted is False
-    ):
-        return False
-    layer = launch.kernel, launch.problem[2:], *launch.options.values(), *[t.dtype for t in launch.arguments()]
-    counts = _kept.setdefault(layer, set())
-    if wanted and len(counts) < MAX_KEPT:
-        counts.add(num_tokens)
-    return num_tokens in counts
+def is_captured(tensor: torch.Tensor) -> bool:
+    """The CPU tools get the variants of a capture, since those are the ones whose speed counts."""
+    if (pretended := _pretence.get()) is not None:
+        return pretended
+    return not npu.holds(tensor) or npu.is_capturing()

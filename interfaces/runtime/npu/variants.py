@@ -4,10 +4,12 @@ import functools
 from typing import Any
 
 from pypto_moe.interfaces.runtime.launch import load_kernel
+from pypto_moe.interfaces.runtime.npu import compiles
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.catalog import Kernel
+from pypto_moe.kernels.chips import ASCEND_950, Chip
 from pypto_moe.kernels.releases import Release
-from pypto_moe.kernels.tiling.table import Scheduling
+from pypto_moe.kernels.tiling.table import NEVER_EARLY, Scheduling
 
 SCHEDULE_ROOM = 7_700_000  # bytes, as for PyPTO's own moe_fusion. Only the used part reaches the device
 
@@ -17,21 +19,35 @@ def copy_of(kernel: Any, **runtime_options: int) -> Any:
 
     from pypto_moe.kernels.jit import front_end_options
 
-    return pypto.frontend.jit(
-        kernel._original_func,
-        runtime_options=kernel._runtime_options | runtime_options,
-        pass_options=kernel._pass_options,
-        **front_end_options(),
+    return compiles.watched(
+        pypto.frontend.jit(
+            kernel._original_func,
+            runtime_options=kernel._runtime_options | runtime_options,
+            pass_options=kernel._pass_options,
+            **front_end_options(),
+        )
     )
 
 
+def allowed(kernel: Kernel, chip: Chip) -> list[str]:
+    """The scheduling options that may be chosen freely."""
+    if releases.installed() is Release.WHEEL:
+        return [name for name in Scheduling._fields if not name.startswith("launch_")]
+    is_late = chip == ASCEND_950 or "launch_early_mode" in load_kernel(kernel)._runtime_options
+    return [name for name in Scheduling._fields if not (is_late and name == "launch_early_mode")]
+
+
 @functools.cache
-def scheduled(description: Kernel, scheduling: Scheduling, keeps_schedule: bool) -> Any:
+def scheduled(kernel: Kernel, chip: Chip, scheduling: Scheduling | None, keeps_schedule: bool) -> Any:
     """The jit function with these options."""
-    kernel, options = load_kernel(description), scheduling.options()
-    if keeps_schedule and releases.installed() is Release.WHEEL:  # it keeps none unless it is given room
-        options["stitch_cfgcache_size"] = SCHEDULE_ROOM
-    return copy_of(kernel, **options) if options else kernel
+    tuned = scheduling.options() if scheduling else {}
+    options = {name: value for name, value in tuned.items() if name in allowed(kernel, chip)}
+    if releases.installed() is Release.WHEEL:
+        if keeps_schedule:  # it keeps none unless it is given room
+            options["stitch_cfgcache_size"] = SCHEDULE_ROOM
+    elif chip == ASCEND_950:  # PyPTO's later source turns the early start of the schedulers off on this chip
+        options["launch_early_mode"] = NEVER_EARLY
+    return copy_of(load_kernel(kernel), **options)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from support import checkpoints
 
 
 @pytest.mark.any_pypto
-@pytest.mark.skipif(npu.available(), reason="this machine has an NPU")
+@pytest.mark.skipif(npu.is_expected(), reason="this machine has an NPU")
 @pytest.mark.parametrize("name", ["npu", "npu:1"])
 def test_the_error_names_the_cause_and_the_mend(tmp_path, name):
     checkpoints.save(tmp_path)

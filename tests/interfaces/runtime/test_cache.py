@@ -11,7 +11,7 @@ import torch
 import pypto_moe
 from pypto_moe.interfaces.cpu import toolchain
 from pypto_moe.interfaces.runtime import cache, files
-from pypto_moe.interfaces.runtime.npu import launcher
+from pypto_moe.interfaces.runtime.npu import compiles
 
 DAMAGE = {
     "emptied": lambda path: path.write_bytes(b""),
@@ -77,7 +77,7 @@ def test_a_cache_that_takes_no_files(monkeypatch, folder, runner):
 
 def test_such_a_cache_on_an_npu(launches, monkeypatch):
     monkeypatch.setenv("PYPTO_MOE_CACHE", "/proc")
-    launcher.redirect_output.cache_clear()
+    compiles.redirect_output.cache_clear()
     with pytest.raises(pypto_moe.KernelError, match=r"cache /proc \(.+\)\. Set PYPTO_MOE_CACHE"):
         dot()
 

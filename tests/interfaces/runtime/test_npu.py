@@ -61,11 +61,12 @@ def test_the_host_only_allocates_and_makes_views(launches, kind, tokens):
 
 
 @pytest.mark.parametrize(("tokens", "rows"), [(3, 16), (16, 16), (17, 32)])
-def test_what_pypto_loads_in_whole_tiles_has_room(launches, monkeypatch, tokens, rows):
+def test_what_pypto_loads_in_whole_tiles_has_room(launches, torch_npu, monkeypatch, tokens, rows):
     monkeypatch.setattr(releases, "installed", lambda: Release.WHEEL)
     workload = MoeFusion(changed(SMALL, intermediate=88), tokens, gate_dtype=torch.bfloat16)
     arguments = workload.to_device(workload.arguments(), "cpu")
-    workload.call(arguments)
+    with torch_npu.capturing():
+        workload.call(arguments)
     x, w2 = launches[0].named["hidden_states"], launches[0].named["w2"]
     assert torch.equal(x, arguments["hidden_states"]) and x.untyped_storage().nbytes() == rows * SMALL.hidden * 2
     assert (x.data_ptr() == arguments["hidden_states"].data_ptr()) == (tokens == rows)
@@ -79,7 +80,7 @@ def test_nothing_compiles_or_grows_after_warmup(launches, max_tokens):
     pypto_moe.warmup(layer, torch.empty(0, 192, dtype=torch.bfloat16), max_tokens=max_tokens, tokens=[24])
     assert 24 in [len(launch.tensors[0]) for launch in launches]
     warm = set(launches.compiled)
-    assert len({launch.variant for launch in launches if "ffn_res" in launch.named}) <= 12
+    assert len({launch.variant for launch in launches if "ffn_res" in launch.named}) <= 3
     for tokens in [*range(1, 600), 1024, 1025, 2048, 10240, MAX_TOKENS]:
         if tokens <= max_tokens:
             layer(torch.empty(tokens, 192, dtype=torch.bfloat16))
@@ -139,7 +140,7 @@ def test_the_launcher_gets_a_reshaped_weight_tiled_for_its_own_shape(launches):
     arguments = workload.arguments()
     stacked = arguments["w13"].flatten(0, 1).clone()
     workload.call(arguments | {"w13": pypto_moe.to_nz(stacked.view_as(arguments["w13"]))})
-    assert torch.equal(stand_in.as_the_cube_reads(launches[0].named["w13"]), arguments["w13"])
+    assert torch.equal(stand_in.as_the_cube_reads(launches[-1].named["w13"]), arguments["w13"])
     with pytest.raises(ValueError, match="w13 must be a whole NZ tensor, got a reshape"):
         workload.call(arguments | {"w13": pypto_moe.to_nz(stacked).view_as(arguments["w13"])})
 

@@ -5,7 +5,7 @@ import torch
 
 import pypto_moe
 from pypto_moe.interfaces.runtime.npu import reservations
-from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, MAX_TOKENS
+from pypto_moe.kernels.tiling.problem import EAGER_EXPERT_BUCKETS, MAX_TOKENS
 from pypto_moe.tools.workloads import FusedExperts
 from support.cases import SMALL
 from support.models import changed
@@ -27,7 +27,7 @@ def test_growing_batches_of_routed_experts(launches, experts, top_k):
         workload = FusedExperts(model, tokens)
         workload.call(workload.arguments(values=False))
     assert launches.freed_in_use == []
-    assert sum(compiled.table_rows > 0 for compiled in launches.compiled.values()) == len(EXPERT_BUCKETS)
+    assert sum(compiled.table_rows > 0 for compiled in launches.compiled.values()) == len(EAGER_EXPERT_BUCKETS)
 
 
 def products(launches):

@@ -7,15 +7,16 @@ import torch
 
 import pypto_moe
 from pypto_moe.interfaces.cpu import host
-from pypto_moe.interfaces.runtime import tilings
+from pypto_moe.interfaces.runtime import dispatch, tilings
 from pypto_moe.interfaces.runtime.npu import schedules
+from pypto_moe.kernels import releases
 from pypto_moe.kernels.catalog import OUTPUT
-from pypto_moe.kernels.chips import ASCEND_910
+from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 from pypto_moe.kernels.tiling.table import Entry, Scheduling, table_text
 from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, MoeFusion
 from support.cases import DECODE, SMALL
-from support.launcher import SCHEDULE_MB, reads_values
+from support.launcher import reads_values
 from support.models import changed
 
 CAPTURED = [1, 2, 4, 6, 10, 12, 14, *range(8, 257, 8), *range(272, 513, 16)]  # as vLLM-Ascend does
@@ -45,43 +46,61 @@ def any_lengths():
 
 
 @pytest.mark.usefixtures("each_version")
-@pytest.mark.parametrize("named", [None, CAPTURED, range(1, 700)], ids=["cold", "vllm", "all"])
-def test_no_length_builds_a_schedule_and_memory_is_bounded(launches, named):
-    layer = layer_of(*DECODE, FusedExperts)
-    if named:
-        pypto_moe.warmup(layer, EXAMPLE, tokens=named)
-    built, compiled = launches.schedules, len(launches.compiled)
+@pytest.mark.parametrize("kind", [*DECODE, FusedExperts])
+def test_eager_calls_of_any_length_share_two_variants_and_build_no_schedule(launches, kind):
+    layer = layer_of(kind)
     for count in any_lengths():
         serve(layer, [count])
         launches.clear()
-    assert launches.schedules == built and built * SCHEDULE_MB < 256
-    assert not named or len(launches.compiled) == compiled
+    assert launches.schedules == 0 and len(launches.compiled) == (4 if kind is FusedExperts else 2)  # it has 2 kernels
 
 
 @pytest.mark.usefixtures("each_version")
-def test_sizes_named_for_capture_keep_their_schedules(launches):
-    layer = layer_of(*DECODE)
-    pypto_moe.warmup(layer, EXAMPLE, tokens=[*CAPTURED, 8192])
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_capture_keeps_its_schedule_and_its_own_tiling(launches, torch_npu, is_named):
+    layer, sizes = layer_of(MoeFusion), [*CAPTURED, 1024]
+    if is_named:
+        pypto_moe.warmup(layer, EXAMPLE, tokens=sizes)
     launches.clear()
-    serve(layer, CAPTURED)
-    assert all(launch.is_kept for launch in launches) and launches.schedules == len(DECODE) * len(CAPTURED)
+    warm = len(launches.compiled)
+    for count in sizes:
+        with torch_npu.capturing():
+            serve(layer, [count])
+        assert launches[-1].is_kept and launches[-1].kernel.kwargs["tiling"] == on_cpu(count).tiling
+    assert launches.schedules == len(sizes) and len(launches.compiled) == (warm if is_named else 9)
+
+
+def on_cpu(count):
+    return MoeFusion(SMALL, count).launches()[0]
 
 
 @pytest.mark.usefixtures("each_version")
-def test_a_kept_size_does_not_stand_for_its_range_in_a_later_warmup(launches):
-    layer = layer_of(MoeFusion)
-    pypto_moe.warmup(layer, EXAMPLE, max_tokens=4, tokens=[32])
-    pypto_moe.warmup(layer, EXAMPLE, max_tokens=32)
-    compiled = len(launches.compiled)
-    serve(layer, range(1, 33))
-    assert len(launches.compiled) == compiled
+def test_five_captured_sizes_and_all_eager_ones_take_six_variants(launches, torch_npu):
+    layer, sizes = layer_of(MoeFusion), [4, 8, 16, 32, 64]
+    pypto_moe.warmup(layer, EXAMPLE, max_tokens=8192, tokens=sizes)
+    assert len(launches.compiled) == 6
+    serve(layer, [*range(1, 600), 8192])
+    with torch_npu.capturing():
+        serve(layer, sizes)
+    assert len(launches.compiled) == 6
+
+
+def test_a_constant_made_in_a_capture_serves_no_eager_call(launches, torch_npu, monkeypatch):
+    """Until that graph replays, it has no values."""
+    monkeypatch.setattr(dispatch, "_counting", {})
+    layer = layer_of(FusedExperts)
+    with torch_npu.capturing():
+        serve(layer, [7])
+    captured = launches[-1].named["counting"]
+    serve(layer, [7])
+    assert launches[-1].named["counting"].data_ptr() != captured.data_ptr()
 
 
 @pytest.mark.parametrize("kind", WORKLOADS.values())
 def test_the_generated_code_stops_the_cache_where_the_launchers_books_say(kind):
     launches = kind(changed(SMALL, experts=8), 7).launches()
-    kept = [launch.with_options(keeps_schedule=True) for launch in launches if "keeps_schedule" in launch.options]
-    for launch in launches + kept:
+    eager = [launch.with_options(keeps_schedule=False) for launch in launches if "keeps_schedule" in launch.options]
+    for launch in launches + eager:
         stops = "RUNTIME_FUNCKEY_CACHESTOP" in host.generate(launch).control_flow
         assert stops == reads_values(launch.kernel.name, launch.options), launch.kernel
 
@@ -116,6 +135,21 @@ def test_tuned_scheduling_reaches_the_launcher(launches, user_table, kind):
     entry = Entry(tuned.tiling, 9000, 0.0, "device", "0.2.1", Scheduling(3, 24))
     user_table.write_text(table_text({(ASCEND_910, tuned.problem): entry}))
     tilings.reload()
-    with schedules.keeping():
+    with schedules.as_captured():
         workload.call(workload.arguments())
     assert launches[-1].options.items() >= {"device_sched_mode": 3, "stitch_function_max_num": 24}.items()
+
+
+@pytest.mark.usefixtures("each_version")
+@pytest.mark.parametrize("chip", [ASCEND_910, ASCEND_950], ids=str)
+@pytest.mark.parametrize("early_mode", [None, 1])
+def test_the_launch_options_reach_only_a_pypto_and_a_chip_that_take_them(launches, torch_npu, chip, early_mode):
+    torch_npu.npu.get_soc_version = lambda: 260 if chip == ASCEND_950 else 220
+    workload = MoeFusion(SMALL, 7)
+    (tuned,) = workload.launches(chip)
+    scheduling = Scheduling(launch_early_mode=early_mode, launch_sched_aicpu_num=2)
+    with tilings.on_trial(chip, tuned.problem, tuned.tiling, scheduling), torch_npu.capturing():
+        workload.call(workload.arguments())
+    found = [launches[-1].options.get(name) for name in ("launch_early_mode", "launch_sched_aicpu_num")]
+    is_wheel = releases.installed() is releases.Release.WHEEL
+    assert found == ([None, None] if is_wheel else [2 if chip == ASCEND_950 else early_mode, 2])

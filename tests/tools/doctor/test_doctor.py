@@ -8,7 +8,7 @@ from pypto_moe.interfaces.cpu import toolchain
 from pypto_moe.interfaces.runtime import environment
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.releases import Release
-from pypto_moe.tools.doctor import command as doctor
+from pypto_moe.tools.doctor import findings as doctor
 
 
 def test_a_torch_npu_that_cannot_load(tmp_path):
@@ -103,9 +103,11 @@ def test_the_aarch64_compiler_and_the_headers(install_cann, monkeypatch):
         return [finding.subject for finding in doctor._device_toolchain() if finding.remedy]
 
     home = install_cann("9.1.0")
-    assert wrong() == ["aarch64 g++", "pto headers"]
-    for path in (home / doctor.AARCH64_COMPILER, home / "include/pto/pto-inst.hpp"):
-        path.parent.mkdir(parents=True)
+    monkeypatch.setenv("PATH", str(home / "bin"))
+    tools = ["make", "bisheng", "ld.lld", "objcopy"]
+    assert wrong() == ["aarch64 g++", *tools, "pto headers"]
+    for name in (doctor.AARCH64_COMPILER, "include/pto/pto-inst.hpp", *(f"bin/{tool}" for tool in tools)):
+        (path := home / name).parent.mkdir(parents=True, exist_ok=True)
         path.touch(0o755)
     assert wrong() == []
     monkeypatch.setenv("PTO_TILE_LIB_CODE_PATH", str(home / "elsewhere"))

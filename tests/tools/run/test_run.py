@@ -1,3 +1,6 @@
+import json
+from importlib import metadata
+
 import pytest
 
 from pypto_moe import reference
@@ -27,6 +30,20 @@ def test_every_preset(command, monkeypatch, preset, cpu):
     monkeypatch.setenv("PYPTO_MOE_CPU", cpu)
     done = command("run", "--model", preset)
     assert done.status == 0 and "OK" in done.out and cpu in done.out
+
+
+def test_several_token_counts_of_another_op_and_chip(command, small, tmp_path):
+    flags = ["--op", "logits_and_shared", "--quant", "none", "--soc", "950", "--tokens", "1,5", "--report"]
+    done = command("run", *small, *flags, tmp_path / "report.json")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert done.status == 0 and "Ascend 950" in done.out and report["soc"] == "950"
+    assert [(row["tokens"], sorted(row["errors"])) for row in report["results"]] == [
+        (n, ["ffn", "logits"]) for n in (1, 5)
+    ]
+
+
+def test_the_version(command):
+    assert command("--version").out == f"pypto-moe {metadata.version('pypto-moe')}\n"
 
 
 def test_a_mismatch_fails(command, small, monkeypatch):
@@ -70,7 +87,7 @@ def test_a_layer_of_a_trained_model(command, quant):
         ("run --model glm", "--model must be one of glm-4.5"),
         ("run --tp 7", "--tp must divide"),
         ("run --tokens 0", "--tokens must be from 1"),
-        ("run --layer 3", "need --checkpoint"),
+        ("run --layer 3", "needs --checkpoint"),
         ("run --checkpoint nowhere --layer 3", "nowhere is none"),
         ("run --device 1", "there is none"),
         ("bench --tokens 1,x", "whole numbers"),

@@ -48,11 +48,14 @@ class ChipJudge(Judge):
         super().__init__()
         self.scheduling, self.timed = scheduling or Scheduling(), [] if timed is None else timed
 
+    def options(self):
+        return ["device_sched_mode", "stitch_function_max_num"]
+
     def under(self, scheduling):
         return ChipJudge(scheduling, self.timed)
 
     def cycles(self, tiling):
-        mode, depth = self.scheduling
+        mode, depth, *_ = self.scheduling
         cycles = super().cycles(tiling)
         if mode == 3:
             raise KernelError("crashed")
@@ -120,6 +123,30 @@ def test_a_chip_searches_the_scheduling_and_resumes():
         entry = run(judge := ChipJudge())
         assert (entry.tiling.block, entry.scheduling, entry.cycles) == (4, Scheduling(2, 32), 84)
         assert bool(judge.timed) != is_resumed
+
+
+def test_a_chip_tries_the_launch_options_that_are_allowed(monkeypatch):
+    class Launching(ChipJudge):
+        def options(self):
+            return ["launch_sched_aicpu_num"]
+
+        def under(self, scheduling):
+            tried.append(scheduling)
+            return super().under(scheduling)
+
+    tried = []
+    run(Launching())
+    assert {each.launch_sched_aicpu_num for each in tried} == {1, 2, 3, 4}
+    assert {each.launch_early_mode for each in tried} == {None}
+
+
+@pytest.mark.usefixtures("cann_9")
+@pytest.mark.parametrize(("soc", "may_start_early"), [(220, True), (260, False)])
+def test_which_launch_options_are_allowed(torch_npu, soc, may_start_early):
+    torch_npu.npu.get_soc_version = lambda: soc
+    (launch,) = (workload := SharedExpert(SMALL, 1)).launches()
+    options = search.DeviceJudge(workload, launch.problem, 0).options()
+    assert "launch_sched_aicpu_num" in options and ("launch_early_mode" in options) == may_start_early
 
 
 def test_the_scheduling_in_use_stays_if_it_is_faster(user_table):

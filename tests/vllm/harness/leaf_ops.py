@@ -3,6 +3,15 @@
 import torch
 
 from support import stand_in
+from support.stand_in import (
+    by_expert,
+    group_sizes,
+    grouped_product,
+    npu_grouped_matmul,
+    npu_moe_init_routing_v2,
+    npu_moe_token_permute,
+    npu_moe_token_unpermute,
+)
 
 
 def npu_moe_gating_top_k(x, k, *, renorm=0, routed_scaling_factor=1.0, **options):
@@ -25,12 +34,9 @@ def moe_gating_top_k_hash(*, x, k, bias, input_ids, tid2eid, group_count, norm_t
     return (weights / weights.sum(1, keepdim=True) * routed_scaling_factor).to(x.dtype), ids.int(), scores
 
 
-def npu_clipped_swiglu(x, *, interleaved=False, alpha=1.0, limit=0.0, bias=0.0):
-    assert not interleaved
-    gate, up = x.float().chunk(2, -1)
-    if limit:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return (gate * torch.sigmoid(alpha * gate) * (up + bias)).to(x.dtype)
+def _swiglu(x, alpha=1.0, limit=0.0, bias=0.0):
+    """In vllm-ascend's own ops, a limit of 0 is none."""
+    return stand_in.npu_clipped_swiglu(x, alpha=alpha, limit=limit or torch.inf, bias=bias, interleaved=False)
 
 
 def npu_dequant_swiglu_quant(
@@ -38,67 +44,19 @@ def npu_dequant_swiglu_quant(
 ):
     assert activate_left and quant_mode == 1 and weight_scale.dtype == torch.float32
     product = x * weight_scale * activation_scale[:, None]
-    return stand_in.npu_dynamic_quant(npu_clipped_swiglu(product, alpha=glu_alpha, limit=clamp_limit, bias=glu_bias))
+    return stand_in.npu_dynamic_quant(_swiglu(product, alpha=glu_alpha, limit=clamp_limit, bias=glu_bias))
 
 
 def shared_expert_gate_add(shared, gate, routed):
     return (gate.float().sigmoid() * shared + routed).to(shared.dtype)
 
 
-def npu_moe_token_permute(tokens, indices, num_out_tokens=None):
-    """Each slot's token, sorted by expert, and the row that each slot went to."""
-    order = indices.flatten().argsort(stable=True)
-    return tokens[order // indices[0].numel()], order.argsort().int()
-
-
-def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs=None, restore_shape=None):
-    rows = permuted_tokens[sorted_indices.long()]
-    if probs is None:
-        return rows
-    weighted = rows.float().unflatten(0, probs.shape) * probs[..., None]
-    return weighted.where(probs[..., None] != 0, 0).sum(1).to(rows.dtype)
-
-
-def npu_moe_init_routing_v2(x, ids, *, scale=None, active_expert_range, quant_mode=-1, expert_num, **_):
-    first, end = active_expert_range
-    if quant_mode == 1:
-        x, scale = stand_in.npu_dynamic_quant(x)
-    local = (ids >= first) & (ids < end)
-    keys = torch.where(local, ids, expert_num)
-    rows, places = npu_moe_token_permute(x, keys)
-    counts = ids[local].bincount(minlength=end)[first:]
-    scales = None if scale is None else npu_moe_token_permute(scale, keys)[0]
-    return rows, torch.where(local.flatten(), places, -1), counts, scales
-
-
-def _by_expert(tensors):
-    """One tensor for all experts, or with balancing a list of one for each."""
-    return torch.stack(tensors) if len(tensors) > 1 else tensors[0]
-
-
-def _counts(group_list, group_list_type):
-    return group_list if group_list_type == 1 else group_list.diff(prepend=group_list.new_zeros(1))
-
-
-def _grouped_product(x, weight, counts, weight_scale=None, x_scale=None, bias=None):
-    experts, x = torch.repeat_interleave(counts), x.float()
-    if weight.dtype == torch.int32:  # eight signed nibbles, lowest first. The op takes 8 from x, and `bias` undoes it
-        weight, x = ((weight[..., None] << torch.arange(28, -1, -4, dtype=torch.int32)) >> 28).flatten(-2), x - 8
-    product = (x[: len(experts), None] @ weight[experts].float())[:, 0]
-    if weight_scale is not None:
-        if weight_scale.dtype == torch.int64:  # fp32 bits in the low half
-            weight_scale = weight_scale.int().view(torch.float32)
-        product = product * weight_scale.reshape(len(weight), -1)[experts]
-        product = (product if bias is None else product + bias[experts]) * x_scale[: len(experts), None]
-    return torch.nn.functional.pad(product, (0, 0, 0, len(x) - len(experts)))
-
-
 def grouped_matmul_swiglu_quant_v2(
     *, x, weight, weight_scale, x_scale, group_list, group_list_type, swiglu_limit, weight_assist_matrix=None, **_
 ):
-    counts, bias = _counts(group_list, group_list_type), weight_assist_matrix and _by_expert(weight_assist_matrix)
-    product = _grouped_product(x, _by_expert(weight), counts, _by_expert(weight_scale), x_scale, bias)
-    return stand_in.npu_dynamic_quant(npu_clipped_swiglu(product, limit=swiglu_limit))
+    counts, bias = group_sizes(group_list, group_list_type), weight_assist_matrix and by_expert(weight_assist_matrix)
+    product = grouped_product(x, by_expert(weight), counts, by_expert(weight_scale), x_scale, bias)
+    return stand_in.npu_dynamic_quant(_swiglu(product, limit=swiglu_limit))
 
 
 def grouped_matmul_swiglu_quant_weight_nz_tensor_list(*, bias=None, **arguments):
@@ -108,14 +66,6 @@ def grouped_matmul_swiglu_quant_weight_nz_tensor_list(*, bias=None, **arguments)
 
 def grouped_matmul_swiglu_quant_weight_nz(*, weight, weight_scale, **arguments):
     return grouped_matmul_swiglu_quant_weight_nz_tensor_list(weight=[weight], weight_scale=[weight_scale], **arguments)
-
-
-def npu_grouped_matmul(
-    *, x, weight, group_list, group_list_type, scale=None, per_token_scale=None, bias=None, output_dtype=None, **_
-):
-    factors = (tensors and _by_expert(tensors) for tensors in (scale, per_token_scale, bias))
-    product = _grouped_product(x[0], _by_expert(weight), _counts(group_list, group_list_type), *factors)
-    return [product.to(output_dtype or x[0].dtype)]
 
 
 def _from_all_ranks(tensor):
@@ -174,7 +124,6 @@ def dispatch_ffn_combine(
 
 
 TORCH_NPU = (
-    npu_clipped_swiglu,
     npu_grouped_matmul,
     npu_moe_distribute_combine_v2,
     npu_moe_distribute_dispatch_v2,

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 import vllm.plugins
 from vllm import envs
-from vllm.config import set_current_vllm_config
+from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.distributed import (
     destroy_model_parallel,
     ensure_model_parallel_initialized,
@@ -29,6 +29,7 @@ from harness.host import Groups
 from harness.models import without_attention
 from pypto_moe.interfaces.cpu import host
 from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime.npu import schedules
 from pypto_moe.kernels.catalog import OUTPUT, SCRATCH
 from pypto_moe.kernels.chips import ASCEND_910
 
@@ -114,7 +115,8 @@ class Server:
             x = x.chunk(group.world_size)[group.rank_in_group]
         takes_ids = "input_ids" in inspect.signature(self.block.forward).parameters
         self.launches, npu.calls[:] = [], []
-        with self.batch(tokens, **context), dispatch.intercept(self.interpret):
+        is_graph = context.get("aclgraph_runtime_mode", CUDAGraphMode.NONE) != CUDAGraphMode.NONE
+        with self.batch(tokens, **context), dispatch.intercept(self.interpret), schedules.as_captured(is_graph):
             result = block(x.clone(), _input_ids(len(x))) if takes_ids else block(x.clone())
         self.stock_calls = list(npu.calls)
         return group.all_gather(result, 0)[:tokens] if is_share else result

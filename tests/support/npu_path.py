@@ -1,12 +1,14 @@
 """The NPU path, down to the call of PyPTO's native launcher. CPU tensors pose as the device's."""
 
+import os
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from pypto_moe.interfaces.runtime import npu
-from pypto_moe.interfaces.runtime.npu import launcher, reservations, schedules, variants
+from pypto_moe.interfaces.runtime.log import warn_once
+from pypto_moe.interfaces.runtime.npu import compiles, launcher, reservations, variants
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.releases import Release
 from support.launcher import STREAM, Launcher
@@ -14,7 +16,7 @@ from support.launcher import STREAM, Launcher
 
 @pytest.fixture
 def launches(torch_npu, monkeypatch):
-    launcher.redirect_output()
+    compiles.redirect_output()
     import pypto
     from pypto.frontend.parser.entry import JitCallableWrapper
 
@@ -30,7 +32,10 @@ def launches(torch_npu, monkeypatch):
     )
     monkeypatch.setattr(npu, "holds", lambda tensor: True)
     monkeypatch.setattr(launcher, "_device_in_use", None)
-    monkeypatch.setattr(schedules, "_kept", {})
+    monkeypatch.setattr(JitCallableWrapper, "compile", lambda kernel, tensors, definitions: None)
+    monkeypatch.setattr(compiles, "seconds", [])
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    warn_once.cache_clear()
     monkeypatch.setattr(reservations, "_reservations", {})
     variants.scheduled.cache_clear()
     yield native

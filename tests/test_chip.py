@@ -1,0 +1,72 @@
+"""The short list of device tests. Each has a process of its own, and compiles one variant of each of its kernels."""
+
+import pytest
+import torch
+
+from pypto_moe.interfaces.runtime import npu
+from pypto_moe.kernels.chips import ASCEND_950
+from pypto_moe.tools.common.names import GROUPED_MATMUL
+from pypto_moe.tools.common.presets import PRESETS, find_model
+from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, Gate, GroupedMatmul, LogitsAndShared, MoeFusion, device
+from support.cases import DECODE, SMALL, assert_accurate
+
+ON_CHIP = pytest.mark.soc("910", "950")
+GLM, QWEN, GROUPED = PRESETS["glm-4.5"], PRESETS["qwen3-30b-a3b"], find_model(GROUPED_MATMUL)
+EAGER, REPLAY = device.check_eager, device.check_replay
+
+# Most token counts end in a partial block.
+CASES = {
+    **{f"{kind.op}-eager": (EAGER, kind(GLM, 35, 8)) for kind in (*DECODE, LogitsAndShared)},
+    **{f"{kind.op}-replay": (REPLAY, kind(GLM, 16, 8)) for kind in (*DECODE, LogitsAndShared)},
+    **{f"{name}-replay": (REPLAY, MoeFusion(model, 7, 8)) for name, model in PRESETS.items()},
+    "prefill-eager": (EAGER, MoeFusion(GLM, 1026, 8)),
+    "one-token-replay": (REPLAY, MoeFusion(GLM, 1, 8)),
+    "16-bit-replay": (REPLAY, MoeFusion(GLM, 19, 8, gate_dtype=torch.bfloat16, quant="none")),
+    "fp16-eager": (EAGER, MoeFusion(GLM, 3, 8, dtype=torch.float16)),
+    **{
+        f"fused_experts-{quant}-{tokens}-{name}": (check, FusedExperts(QWEN, tokens, ep=8, quant=quant))
+        for quant in ("w8a8", "none")
+        for name, check, tokens in (("eager", EAGER, 35), ("replay", REPLAY, 3), ("replay", REPLAY, 35))
+    },
+    "grouped_matmul-eager": (EAGER, GroupedMatmul(GROUPED, 7)),
+    "grouped_matmul-replay": (REPLAY, GroupedMatmul(GROUPED, 72, routing="random")),
+    "grouped_matmul-int4-replay": (REPLAY, GroupedMatmul(GROUPED, 7, quant="w4a8")),
+}
+
+
+@ON_CHIP
+@pytest.mark.parametrize("case", CASES)
+def test_against_the_reference_and_torch_npu(chip_device, case):
+    check, workload = CASES[case]
+    assert_accurate(check(workload, chip_device))
+
+
+@ON_CHIP
+@pytest.mark.parametrize("kind", [MoeFusion, FusedExperts])
+def test_a_capture_with_no_warm_up(chip_device, kind):
+    workload, runtime = kind(SMALL, 7), npu.backend().npu
+    on_host = workload.arguments()
+    on_device, graph = workload.to_device(on_host, chip_device), runtime.NPUGraph()
+    with runtime.graph(graph):
+        result = workload.call(on_device)
+    graph.replay()
+    assert_accurate(workload.check(on_host, result))
+
+
+@ON_CHIP
+@pytest.mark.sweep
+def test_more_eager_launches_than_cann_has_events(chip_device):
+    """PyPTO creates an event for each eager launch and never destroys it. CANN allows 65,536."""
+    workload = Gate(SMALL, 3)
+    on_host = workload.arguments()
+    on_device = workload.to_device(on_host, chip_device)
+    for _ in range(70_000):
+        result = workload.call(on_device)
+    assert_accurate(workload.check(on_host, result))
+
+
+@pytest.mark.any_pypto
+def test_the_list_covers_every_op_in_few_variants():
+    counts = [len(workload.launches(ASCEND_950)) for _, workload in CASES.values()]
+    assert {workload.op for _, workload in CASES.values()} == set(WORKLOADS) and 20 <= len(CASES) <= 78
+    assert sum(counts) + 3 <= 60 and max(counts) * ASCEND_950.variant_bytes <= 4e9
