@@ -31,6 +31,18 @@ def _quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
 
+def _mx_linear(x: Tensor, w: Tensor, w_scale: Tensor, rounds_up: bool) -> Tensor:
+    """Each 32 values of a row share a power of two. The result has the type of `x`."""
+    blocks = x.cpu().double().unflatten(1, (-1, 32))
+    peak = blocks.abs().amax(-1, keepdim=True)
+    exponent = (peak / 448).log2().ceil() if rounds_up else peak.log2().floor() - 8
+    scale = exponent.clamp(min=-127).exp2()
+    rounded = (blocks / scale).clamp(-448, 448).float().to(torch.float8_e4m3fn).double() * scale
+    exponents = w_scale.view(torch.uint8).cpu().mT.flatten(0, 1).double() - 127
+    weight = w.cpu().double() * exponents.exp2().repeat_interleave(32, 0)
+    return (rounded.flatten(1) @ weight).to(x)
+
+
 def _shared_linear(x: Tensor, w: Tensor, w_scale: Tensor | None) -> Tensor:
     if w_scale is None:
         return _exact_matmul(x.to(w.dtype), w)
@@ -45,8 +57,15 @@ def _swiglu(x: Tensor, activation: Activation) -> Tensor:
     return gate / (torch.exp(-activation.swiglu_alpha * gate) + 1) * (up + activation.swiglu_beta)
 
 
+def _situ(x: Tensor, activation: Activation) -> Tensor:
+    (gate, up), beta, linear_beta = x.chunk(2, dim=-1), activation.situ_beta, activation.situ_linear_beta
+    up = up if linear_beta is None else linear_beta * torch.tanh(up / linear_beta)
+    return beta * torch.tanh(gate / beta) * torch.sigmoid(gate) * up
+
+
 ACTIVATIONS: dict[str, Callable[[Tensor, Activation], Tensor]] = {
     "swiglu": _swiglu,
+    "situ": _situ,
     "gelu": lambda x, activation: torch.nn.functional.gelu(x),
 }
 SCORING_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -122,10 +141,15 @@ def ffn_shared_expert_quant(
     ffn_res: Tensor | None = None,
     *,
     shared_gate_weight: Tensor | None = None,
+    mx_round_up: bool = False,
     **activation: Any,
 ) -> Tensor:
-    inner = activate(_shared_linear(hidden_states.float(), w13, w13_scale), Activation.from_keywords(**activation))
-    result = _shared_linear(inner, w2, w2_scale)
+    spec = Activation.from_keywords(**activation)
+    if w13.dtype == torch.float8_e4m3fn and w13_scale is not None and w2_scale is not None:
+        inner = activate(_mx_linear(hidden_states, w13, w13_scale, mx_round_up).float(), spec)
+        result = _mx_linear(inner.to(hidden_states.dtype), w2, w2_scale, mx_round_up).float()
+    else:
+        result = _shared_linear(activate(_shared_linear(hidden_states.float(), w13, w13_scale), spec), w2, w2_scale)
     if shared_gate_weight is not None:
         result = result * _exact_matmul(hidden_states, shared_gate_weight.reshape(-1, 1)).sigmoid()
     return _deliver(result.to(hidden_states.dtype), ffn_res)
@@ -155,6 +179,7 @@ def moe_fusion(
     input_ids: Tensor | None = None,
     shared_gate_weight: Tensor | None = None,
     router_logits_out: Tensor | None = None,
+    mx_round_up: bool = False,
     **activation: Any,
 ) -> tuple[Tensor, Tensor, Any]:
     weights, ids = select_experts(
@@ -171,6 +196,7 @@ def moe_fusion(
     result = ffn_shared_expert_quant(
         *(hidden_states, w13, w13_scale, w2, w2_scale, ffn_res),
         shared_gate_weight=shared_gate_weight,
+        mx_round_up=mx_round_up,
         **activation,
     )
     return weights, ids, result
@@ -186,13 +212,16 @@ def logits_and_shared(
     w2_scale: Tensor | None,
     *,
     shared_gate_weight: Tensor | None = None,
+    mx_round_up: bool = False,
     **activation: Any,
 ) -> tuple[Tensor, Any]:
     logits = gate(hidden_states, gate_weight)
     if w13 is None or w2 is None:
         return logits, None
     shared = w13, w13_scale, w2, w2_scale
-    return logits, ffn_shared_expert_quant(hidden_states, *shared, shared_gate_weight=shared_gate_weight, **activation)
+    return logits, ffn_shared_expert_quant(
+        hidden_states, *shared, shared_gate_weight=shared_gate_weight, mx_round_up=mx_round_up, **activation
+    )
 
 
 def moe_fusion_pto(
@@ -211,6 +240,8 @@ def moe_fusion_pto(
         up, down = share_layer.gate_up_proj, share_layer.down_proj
         if up.weight.dtype == torch.int8:
             ffn = [up.weight, up.weight_scale.flatten(), down.weight, down.weight_scale.flatten()]
+        elif up.weight.dtype == torch.float8_e4m3fn:
+            ffn = [up.weight, up.weight_scale, down.weight, down.weight_scale]
         elif up.weight.shape[1] == down.weight.shape[0] == hidden_states.shape[1]:  # as torch.nn.Linear has them
             ffn = [up.weight.T, None, down.weight.T, None]
         else:

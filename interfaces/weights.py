@@ -8,6 +8,7 @@ from pypto_moe.interfaces.ops.strides import reinterpreted
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.npu import padding
 from pypto_moe.interfaces.runtime.nz import fits_nz
+from pypto_moe.kernels.specs import MX_STEP
 
 
 def _check_matrices(weight: Tensor) -> None:
@@ -33,6 +34,20 @@ def quantize_per_channel(weight: Tensor) -> tuple[Tensor, Tensor]:
     if not scales.isfinite().all():
         raise ValueError("weight must be finite, got NaN or Inf")
     return quantized.view(weight.shape), scales.view(*weight.shape[:-2], weight.shape[-1])
+
+
+def quantize_mx(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """A float weight [in, out] in MXFP8: its e4m3 values, and the uint8 exponents [in / 64, out, 2] of its blocks."""
+    rows, columns = checks.tensor("weight", weight, (*checks.FLOAT, torch.float64), ("in", "out"), None)
+    if rows % MX_STEP or weight.numel() == 0:
+        raise ValueError(f"weight must have a multiple of {MX_STEP} rows, got shape {list(weight.shape)}")
+    blocks = weight.detach().float().reshape(-1, MX_STEP // 2, columns)
+    if not blocks.isfinite().all():
+        raise ValueError("weight must be finite, got NaN or Inf")
+    codes = ((blocks.abs().amax(1, keepdim=True).view(torch.int32) >> 23) - 8).clamp(min=0)  # 448 is 1.75 * 2 ** 8
+    inverse = ((254 - codes) << 23).view(torch.float32)
+    values = (blocks * inverse).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return values.view(rows, columns), codes.to(torch.uint8).view(-1, 2, columns).mT.contiguous()
 
 
 def to_nz(weight: Tensor) -> Tensor:

@@ -20,6 +20,16 @@ class Chip(NamedTuple):
     def __str__(self) -> str:
         return self.name
 
+    def with_cores(self, cube_cores: int) -> "Chip":
+        """Another model of this chip. A 910B3 has 20 cube cores, and some 950s have 32."""
+        share = cube_cores / self.cube_cores
+        peaks = self.ops_per_us_8bit * share, self.ops_per_us_16bit * share
+        return self._replace(cube_cores=cube_cores, ops_per_us_8bit=peaks[0], ops_per_us_16bit=peaks[1])
+
+    @property
+    def is_950(self) -> bool:
+        return self.name == "950"
+
 
 # The 910B1 and the 950PR.
 ASCEND_910 = Chip("910", 24, 192 * 1024, 128 * 1024, 1800, 1.6e6, 727e6, 364e6, 8192, 32768, 200_000_000, has_fp8=False)

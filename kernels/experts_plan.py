@@ -16,7 +16,7 @@ The sort keeps few cores busy. Where all experts quantise a token alike, the oth
 import pypto
 
 from pypto_moe.kernels.blocks.quant import quantize
-from pypto_moe.kernels.blocks.rows import Rows, running_sum, tile_rows, to_fp32
+from pypto_moe.kernels.blocks.rows import ONE_ROW, Rows, running_sum, tile_rows, to_fp32
 from pypto_moe.kernels.jit import across_inputs, fixed, given, jit_options, known_at_launch, per_token
 from pypto_moe.kernels.sizes import MAX_REDUCTION_ROWS, VECTOR_ELEMENTS, round_up, tile_columns
 
@@ -97,7 +97,10 @@ def experts_plan(
         totals = Rows(capacity - 1, 1, 1).load(rank)
         blocks = pypto.cast(pypto.div(totals, float(block)), pypto.DT_INT32, pypto.CastMode.CAST_CEIL)
         counts = pypto.mul(to_fp32(blocks), float(block))
-        last = running_sum(counts, 1)
+        # PyPTO 9.2 transposes 16 columns at a time for this sum, and would read past a tile that has fewer.
+        pypto.set_vec_tile_shapes(1, round_up(experts + 1, 16))
+        last = ONE_ROW.columns(running_sum(ONE_ROW.padded(counts, round_up(experts + 1, 16)), 1), 0, experts + 1)
+        _tile(max(experts + 1, top_k))
         row = pypto.add(rank, pypto.sub(last, counts))
         pypto.assemble(pypto.transpose(rank, 0, 1), [0, 0], ranks)
         pypto.assemble(pypto.cast(pypto.gather(row, 1, columns), pypto.DT_INT32), [0, 0], slot_rows)

@@ -4,7 +4,7 @@ import pypto
 
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
 from pypto_moe.kernels.blocks.shared_expert import SharedExpert
-from pypto_moe.kernels.jit import can_combine, fixed, jit_options, loop_end, per_token, weight
+from pypto_moe.kernels.jit import can_combine, fixed, jit_options, loop_end, per_token, scales, weight
 from pypto_moe.kernels.specs import Activation, Format
 from pypto_moe.kernels.tiling.classes import FfnTiling
 
@@ -13,16 +13,16 @@ from pypto_moe.kernels.tiling.classes import FfnTiling
 def ffn_shared_expert_quant(
     hidden_states: per_token(),
     w13: weight(),
-    w13_scale: fixed(),
+    w13_scale: scales(),
     w2: weight(),
-    w2_scale: fixed(),
+    w2_scale: scales(),
     shared_gate_weight: fixed(),
     ffn_res: per_token(),
     any_int32: fixed(),
     keeps_schedule: bool,
     format: Format,
     activation: Activation,
-    transposed: tuple[bool, bool],
+    transposed: tuple[bool, ...],  # w13, w2 and, in MXFP8, their scales
     tiling: FfnTiling,
 ):
     pypto.experimental.set_operation_options(combine_axis=can_combine(w2))

@@ -6,6 +6,7 @@ from typing import Any
 import pypto
 
 from pypto_moe.kernels.releases import Release, installed
+from pypto_moe.kernels.sizes import ALIGNMENT
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 from pypto_moe.kernels.tiling.table import NEVER_EARLY
 
@@ -58,9 +59,10 @@ def given(tensor: pypto.Tensor) -> pypto.Tensor | None:
 def can_combine(*matrices: pypto.Tensor) -> bool:
     """Whether a kernel with these weights may set `combine_axis`, which lays a column of row sums out as a row.
 
-    PyPTO does the same to any block that is one column wide, and then mixes up the two layouts.
+    PyPTO does the same to any tile that is one column wide, such as the last of 33 columns, and then mixes up the two
+    layouts.
     """
-    return all(min(matrix.shape[-2:]) > 1 for matrix in matrices if given(matrix) is not None)
+    return all(size % ALIGNMENT != 1 for matrix in matrices if given(matrix) is not None for size in matrix.shape[-2:])
 
 
 def across_inputs(tiles: int) -> dict[int, int]:
@@ -85,6 +87,11 @@ def table() -> pypto.Tensor:
 def fixed(rank: int = 2) -> pypto.Tensor:
     """A row-major tensor of fixed shape."""
     return pypto.Tensor([pypto.STATIC] * rank, format=pypto.TileOpFormat.TILEOP_ND)
+
+
+def scales() -> pypto.Tensor:
+    """A row-major tensor of fixed shape, whose number of axes depends on the format."""
+    return pypto.Tensor([pypto.STATIC, ...], format=pypto.TileOpFormat.TILEOP_ND)
 
 
 def weight(rank: int = 2) -> pypto.Tensor:

@@ -9,7 +9,7 @@ from pypto_moe.kernels.blocks.matmul import gate_products
 from pypto_moe.kernels.blocks.router import Router
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
 from pypto_moe.kernels.blocks.shared_expert import SharedExpert
-from pypto_moe.kernels.jit import can_combine, fixed, given, jit_options, loop_end, per_token, table, weight
+from pypto_moe.kernels.jit import can_combine, fixed, given, jit_options, loop_end, per_token, scales, table, weight
 from pypto_moe.kernels.specs import Activation, Format, Routing
 from pypto_moe.kernels.tiling.classes import FusionTiling, GateTiling
 
@@ -22,9 +22,9 @@ def moe_fusion(
     tid2eid: fixed(),
     input_ids: table(),  # one or two words each, so that int32 and int64 share a compiled kernel
     w13: weight(),
-    w13_scale: fixed(),
+    w13_scale: scales(),
     w2: weight(),
-    w2_scale: fixed(),
+    w2_scale: scales(),
     shared_gate_weight: fixed(),
     topk_weights: per_token(),
     topk_ids: per_token(),
@@ -36,7 +36,7 @@ def moe_fusion(
     columns: tuple[int, int],
     format: Format,
     activation: Activation,
-    transposed: tuple[bool, bool],
+    transposed: tuple[bool, ...],  # w13, w2 and, in MXFP8, their scales
     tiling: FusionTiling | GateTiling,  # the second without a shared expert
 ):
     pypto.experimental.set_operation_options(combine_axis=can_combine(gate_weight, w2))

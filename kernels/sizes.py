@@ -3,6 +3,7 @@
 ALIGNMENT = 32  # elements: 32 bytes even of int8
 MAX_TILE_COLUMNS = 8192  # one fp32 row and its temporaries fit the vector buffer
 VECTOR_ELEMENTS = 12 * 1024  # fp32 elements of a tile whose temporaries still fit the vector buffer
+MX_TILE_COLUMNS = 1024  # their scales fill 32 bytes
 MAX_REDUCTION_ROWS = 128  # the chip allows 255
 COMBINE_BLOCK = 32  # tokens whose routed results are added up in one loop trip
 SORTED_ROWS = 4096  # rows of the grouped matmul that one task sorts by token. The chip sorts less than 22 KB
@@ -27,3 +28,14 @@ def tile_columns(width: int, most: int = MAX_TILE_COLUMNS) -> int:
 def widened_rows(height: int, width: int) -> int:
     """Rows of a strip that covers an 8-bit weight in as few equal loop trips as fit."""
     return min(round_up(ceil_div(height, ceil_div(height * width, WIDENED_ELEMENTS)), ALIGNMENT), height)
+
+
+def mx_tile(rows: int, width: int) -> tuple[int, int]:
+    """A vector tile that quantises to MXFP8.
+
+    PyPTO pads a row's scales to 32 bytes, and some pto headers write them without that padding. The two agree if a
+    tile has one row, or a multiple of 1,024 columns.
+    """
+    if width % MX_TILE_COLUMNS:
+        return 1, round_up(ceil_div(width, ceil_div(width, 4 * MX_TILE_COLUMNS)), 64)
+    return rows, MX_TILE_COLUMNS * min(width // MX_TILE_COLUMNS, max(8 // rows, 1))

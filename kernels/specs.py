@@ -9,6 +9,8 @@ from dataclasses import dataclass, fields
 from enum import Enum
 from typing import Any, NamedTuple, TypeVar
 
+MX_STEP = 64  # MX scales come in pairs, each for 32 values
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -19,7 +21,11 @@ class ActivationKind(NamedTuple):
 
 SCORING_FUNCTIONS = ("sigmoid", "softmax", "sqrtsoftplus")
 GROUP_SCORES = ("top2_sum", "max")
-ACTIVATIONS = {"swiglu": ActivationKind(True, ("silu", "swish")), "gelu": ActivationKind(False)}
+ACTIVATIONS = {
+    "swiglu": ActivationKind(True, ("silu", "swish")),
+    "gelu": ActivationKind(False),
+    "situ": ActivationKind(True, ("situ",)),
+}
 
 
 def require_member(what: str, name: object, members: Collection[object]) -> None:
@@ -71,11 +77,14 @@ class Activation:
     swiglu_limit: float | None = None
     swiglu_alpha: float = 1.0
     swiglu_beta: float = 0.0
+    situ_beta: float = 4.0
+    situ_linear_beta: float | None = None
 
     def __post_init__(self) -> None:
         require_member("activation", self.name, ACTIVATIONS)
-        if self.swiglu_limit is not None and not self.swiglu_limit > 0:
-            raise ValueError(f"swiglu_limit must be positive or None, got {self.swiglu_limit}")
+        for number in ("swiglu_limit", "situ_beta", "situ_linear_beta"):
+            if (value := getattr(self, number)) is not None and not value > 0:
+                raise ValueError(f"{number} must be positive{' or None' * (number != 'situ_beta')}, got {value}")
         for number, default in ACTIVATION_NUMBERS.items():
             if (owner := number.partition("_")[0]) != self.name and getattr(self, number) != default:
                 raise ValueError(f"activation must be {owner!r} with {number}, got {self.name!r}")
@@ -114,6 +123,7 @@ class Number(Enum):
     INT8 = "int8"
     FP8 = "fp8"  # e4m3, which only a 950's cube reads
     SOFT_FP8 = "fp8_bytes"  # e4m3 values that vector code hands to the cube as FLOAT16
+    MXFP8 = "mxfp8"  # e4m3 with a power of two for each 32 values along the inner axis, which only a 950 reads
     FLOAT16 = "half"  # bf16 or fp16, like the hidden states
 
 
@@ -124,11 +134,12 @@ class Format:
     name: str
     weight: Number
     activation: Number
+    rounds_up: bool = False  # the exponent of an MX block of activations
 
     @property
     def cube_bytes(self) -> int:
         """Of one element, as the cube reads it."""
-        return 1 if self.activation in (Number.INT8, Number.FP8) else 2
+        return 1 if self.activation in (Number.INT8, Number.FP8, Number.MXFP8) else 2
 
     @property
     def allows_nz(self) -> bool:
@@ -137,6 +148,8 @@ class Format:
 
     def scale_shape(self, *weight_shape: int) -> tuple[int, ...] | None:
         """For a weight [..., in, out]. None if it has no scales."""
+        if self.weight is Number.MXFP8:
+            return weight_shape[0] // MX_STEP, weight_shape[1], 2
         return None if self.weight is Number.FLOAT16 else (*weight_shape[:-2], weight_shape[-1])
 
     @property
@@ -150,4 +163,6 @@ FP8 = Format(name="fp8", weight=Number.FP8, activation=Number.FP8)
 SOFT_FP8 = Format(name="soft-fp8", weight=Number.SOFT_FP8, activation=Number.SOFT_FP8)
 FP8_A16 = Format(name="fp8-a16", weight=Number.SOFT_FP8, activation=Number.FLOAT16)
 UNQUANTIZED = Format(name="none", weight=Number.FLOAT16, activation=Number.FLOAT16)
-FORMATS = {format.name: format for format in (W8A8, W8A16, FP8, SOFT_FP8, FP8_A16, UNQUANTIZED)}
+MXFP8 = Format(name="mxfp8", weight=Number.MXFP8, activation=Number.MXFP8)
+MXFP8_ROUNDED_UP = Format(name="mxfp8-up", weight=Number.MXFP8, activation=Number.MXFP8, rounds_up=True)
+FORMATS = {format.name: format for format in (W8A8, W8A16, FP8, SOFT_FP8, FP8_A16, MXFP8, UNQUANTIZED)}

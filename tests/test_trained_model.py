@@ -60,6 +60,18 @@ def test_moe_fusion(layer):
     assert_close(shared, lambda: block.experts(x.float(), torch.zeros(len(x), 1).long(), torch.ones(len(x), 1)))
 
 
+def test_what_mxfp8_costs(layer):
+    """By the reference, since only a later PyPTO has the kernel. test_mxfp8.py holds the kernel to it."""
+    block, x = layer
+    weights = block.experts.gate_up_proj[0].T, block.experts.down_proj[0].T
+    exact = block.experts(x.float(), torch.zeros(len(x), 1).long(), torch.ones(len(x), 1))
+    for quantize in (pypto_moe.quantize_per_channel, pypto_moe.quantize_mx):
+        result = pypto_moe.reference.ffn_shared_expert_quant(x, *quantize(weights[0]), *quantize(weights[1]))
+        errors = (result.float() - exact).norm(dim=1) / exact.norm(dim=1)
+        print(f"{quantize.__name__}: median {errors.median():.2%}, worst {errors.max():.2%}")
+        assert errors.max() < 0.2
+
+
 @pytest.mark.parametrize("quant", ["w8a8", "none"])
 def test_fused_experts(layer, quant):
     block, x = layer

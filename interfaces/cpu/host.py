@@ -14,7 +14,7 @@ from pypto_moe.interfaces.runtime.launch import KernelError, Launch
 from pypto_moe.interfaces.runtime.npu import padding
 from pypto_moe.interfaces.runtime.nz import fits_nz
 from pypto_moe.kernels.catalog import OUTPUT, SCRATCH
-from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950, Chip
+from pypto_moe.kernels.chips import ASCEND_910, CHIPS, Chip
 from pypto_moe.kernels.specs import require_member
 
 RUNNERS = ("interpreter", "emulator")
@@ -91,7 +91,7 @@ def _checkpoints(trace: Trace, chip: Chip) -> list[str]:
         # takes the first call's.
         return ["InferDynShape"]
     # For a 950, the next pass moves in-buffer views, which emit no code, behind their readers.
-    return ["InferDynShape", "InferParamIndex", "OoOSchedule" if chip == ASCEND_950 else "CodegenPreproc"]
+    return ["InferDynShape", "InferParamIndex", "OoOSchedule" if chip.is_950 else "CodegenPreproc"]
 
 
 def verify(launch: Launch, chip: Chip = ASCEND_910, nz: bool = True) -> tuple[Trace, Compiled]:
@@ -133,16 +133,18 @@ def compile_fully(launch: Launch, chip: Chip = ASCEND_910, nz: bool = True) -> C
 def generate(launch: Launch, chip: Chip = ASCEND_910, nz: bool = True) -> Program:
     """The code that the chip would get. PyPTO generates it once for each variant of a kernel."""
     _require_full_compile()
-    folder = pool.call("generate", chip, launch=_without_values(launch), nz=nz_weights(launch, nz), chip=chip)
-    return program.load(launch.kernel.name, folder)
+    folder = pool.call(
+        "generate", chip, launch=_without_values(launch), nz=nz_weights(launch, nz), chip=CHIPS[chip.name]
+    )
+    return program.load(launch.kernel.name, chip, folder)
 
 
-def emulate(launch: Launch, nz: bool = True) -> Emulated:
-    """Run the code that a 910 would get, and write the launch's outputs. Any finding raises, and writes none."""
+def emulate(launch: Launch, nz: bool = True, chip: Chip = ASCEND_910) -> Emulated:
+    """Run the code that the chip would get, and write the launch's outputs. Any finding raises, and writes none."""
     if reason := requirements.missing():
         raise KernelError(reason)
     as_nz = nz_weights(launch, nz)
-    return execution.run(generate(launch, ASCEND_910, nz), padding.padded(launch, as_nz), as_nz)
+    return execution.run(generate(launch, chip, nz), padding.padded(launch, as_nz), as_nz)
 
 
 def model(launch: Launch, chip: Chip = ASCEND_910, nz: bool = True) -> Profile:
@@ -160,7 +162,5 @@ def runner() -> str:
 def run(launch: Launch, chip: Chip = ASCEND_910) -> None:
     if runner() == "interpreter":
         interpret(launch, chip)
-    elif chip == ASCEND_910:
-        emulate(launch)
     else:
-        raise KernelError("The emulator models a 910 only. Unset PYPTO_MOE_CPU to use the interpreter.")
+        emulate(launch, chip=chip)

@@ -163,7 +163,7 @@ def generate(folder: Path, launch: Launch, nz: tuple[str, ...], chip: Chip) -> P
         pypto_impl.SetPassDefaultConfig("print_program", True)
         _compile(launch, nz, host_options={"compile_stage": pypto.CompStage.CODEGEN_INSTRUCTION})
         program.save(artifacts.generated_code(folder), list(launch.kernel.tensors), draft)
-        program.load(launch.kernel.name, draft)  # what cannot be read is not kept
+        program.load(launch.kernel.name, chip, draft)  # what cannot be read is not kept
 
     return cache.cached(f"generated/{_variant(launch, nz, chip)}", make)
 

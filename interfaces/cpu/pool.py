@@ -21,7 +21,7 @@ from pypto_moe.interfaces.runtime import cache
 from pypto_moe.interfaces.runtime.files import cache_dir
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
 from pypto_moe.kernels import releases
-from pypto_moe.kernels.chips import ASCEND_950, Chip
+from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.releases import Release
 
 MAX_WORKERS = min(len(os.sched_getaffinity(0)), 8)
@@ -40,10 +40,11 @@ class Worker:
 
     def __init__(self, chip: Chip) -> None:
         overrides = toolchain.overrides()
-        search_path = [str(toolchain.pypto_for_950())] if chip == ASCEND_950 else []
+        search_path = [str(toolchain.pypto_for_950())] if chip.is_950 else []
         search_path += [os.path.abspath(entry) for entry in sys.path]
         self.chip = chip
         self.folder = Path(tempfile.mkdtemp(dir=cache_dir(), prefix="worker-"))
+        (self.folder / "settings.json").write_text(toolchain.settings_for(chip))
         environment = {
             **os.environ,
             **dict.fromkeys(("TILE_FWK_OUTPUT_DIR", "ASCEND_PROCESS_LOG_PATH", "PYPTO_HOME"), str(self.folder)),
@@ -51,6 +52,7 @@ class Worker:
             "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # the interpreter spends half its time on page faults
             "PYPTO_MOE_CACHE": str(cache_dir()),  # a relative path would mean another folder to the worker
             "PYTHONPATH": os.pathsep.join(search_path),
+            "TILEFWK_CONFIG_PATH": str(self.folder / "settings.json"),
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
         }
         environment.pop("ASCEND_HOME_PATH", None)

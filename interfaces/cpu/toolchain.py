@@ -18,6 +18,7 @@ from pypto_moe.interfaces.runtime.cache import cached
 from pypto_moe.interfaces.runtime.files import cache_dir
 from pypto_moe.interfaces.runtime.launch import KernelError
 from pypto_moe.kernels import releases
+from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.releases import Release
 
 LIBRARY = "libtile_fwk_calculator.so"
@@ -111,11 +112,27 @@ def _copy_as_950(folder: Path) -> None:
     configs = shutil.copytree(releases.folder(), folder / "pypto") / "lib/configs"
     settings = json.loads((configs / "tile_fwk_config.json").read_text())
     dialects.installed().describe_950(configs, settings["global"])
-    simulation = settings["global"]["simulation"]
-    simulation["args"] = [arg.replace("deviceArch=A2A3", "deviceArch=A5") for arg in simulation["args"]]
     (configs / "tile_fwk_config.json").write_text(json.dumps(settings))
 
 
 def pypto_for_950() -> Path:
     """A folder to import PyPTO from, with a private copy that describes a 950. As installed, it describes a 910B."""
     return cached(f"pypto-{pypto_build()}-950-{sys.implementation.cache_tag}", _copy_as_950)
+
+
+def settings_for(chip: Chip) -> str:
+    """PyPTO's settings, with this chip in its cost model. Left alone, that has 24 cube cores for any chip."""
+    package = pypto_for_950() / "pypto" if chip.is_950 else releases.folder()
+    settings = json.loads((package / "lib/configs/tile_fwk_config.json").read_text())
+    each = next(count for count in (4, 3, 2, 1) if chip.cube_cores % count == 0)  # its schedulers share cores evenly
+    model = {
+        "deviceArch": "A5" if chip.is_950 else "A2A3",
+        "aicpuMachineNumber": chip.cube_cores // each,
+        "cubeMachineNumberPerAICPU": each,
+        "vecMachineNumberPerAICPU": 2 * each,
+        "coreMachineNumberPerAICPU": 3 * each,
+    }
+    simulation = settings["global"]["simulation"]
+    others = [text for text in simulation["args"] if "deviceArch" not in text]
+    simulation["args"] = others + [f"Model.{name}={value}" for name, value in model.items()]
+    return json.dumps(settings)

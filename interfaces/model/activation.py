@@ -38,8 +38,18 @@ def _swiglu_numbers(function: Function) -> dict[str, Any]:
     }
 
 
+def _situ_numbers(function: Function) -> dict[str, Any]:
+    tiny = 2.0**-10  # where tanh is a straight line
+    at_tiny, at_large = function(_rows([BEYOND_ANY_LIMIT, tiny], [BEYOND_ANY_LIMIT, BEYOND_ANY_LIMIT])).double()
+    beta, linear_beta = tidy(at_tiny / tiny), tidy(at_large / at_tiny * tiny)
+    return {
+        "situ_beta": beta if 0 < beta < BEYOND_ANY_LIMIT else 1.0,
+        "situ_linear_beta": linear_beta if 0 < linear_beta < BEYOND_ANY_LIMIT / 2 else None,
+    }
+
+
 # For each activation that has numbers, what they would be if the function were that activation.
-NUMBERS: dict[str, Callable[[Function], dict[str, Any]]] = {"swiglu": _swiglu_numbers}
+NUMBERS: dict[str, Callable[[Function], dict[str, Any]]] = {"swiglu": _swiglu_numbers, "situ": _situ_numbers}
 
 
 def measure(function: Function, is_gated: bool = True) -> Activation | None:

@@ -20,11 +20,12 @@ def _ffn_shared_expert_quant(
     shared_gate_weight: Tensor | None,
     ffn_res: Tensor,
     activation: str,
+    mx_round_up: bool,
 ) -> None:
     num_tokens, hidden = hidden_states.shape
     if num_tokens == 0:
         return
-    tensors, options = ffn.shared_launch(w13, w13_scale, w2, w2_scale, shared_gate_weight, activation)
+    tensors, options = ffn.shared_launch(w13, w13_scale, w2, w2_scale, shared_gate_weight, activation, mx_round_up)
     tensors["hidden_states"] = strides.activation("hidden_states", hidden_states)
     tensors["ffn_res"] = strides.dense("ffn_res", ffn_res)
     sizes = hidden, 0, w2.shape[0], ffn.shared_operands(options)
@@ -33,11 +34,18 @@ def _ffn_shared_expert_quant(
 
 @checks.remembered
 def _check_inputs(
-    hidden_states: Tensor, w13: Any, w13_scale: Any, w2: Any, w2_scale: Any, gate: Any, activation: str
+    hidden_states: Tensor,
+    w13: Any,
+    w13_scale: Any,
+    w2: Any,
+    w2_scale: Any,
+    gate: Any,
+    activation: str,
+    mx_round_up: Any,
 ) -> tuple[int, int]:
     """Returns the output's shape."""
     shape = checks.token_matrix("hidden_states", hidden_states, checks.FLOAT16, "H", checks.MAX_WIDTH)
-    ffn.check_shared(hidden_states, w13, w13_scale, w2, w2_scale, gate, activation)
+    ffn.check_shared(hidden_states, w13, w13_scale, w2, w2_scale, gate, activation, mx_round_up)
     return shape
 
 
@@ -52,10 +60,11 @@ def ffn_shared_expert_quant(
     ffn_res: Tensor | None = None,
     *,
     shared_gate_weight: Tensor | None = None,
+    mx_round_up: bool = False,
     **activation: Any,
 ) -> Tensor:
-    """The network with `w13` [H, 2I] and `w2` [I, H]: W8A8 if they are int8, and otherwise in 16 bits."""
+    """The network with `w13` [H, 2I] and `w2` [I, H]: W8A8 if they are int8, MXFP8 if they are fp8, or 16-bit."""
     weights, spec = (w13, w13_scale, w2, w2_scale, shared_gate_weight), ffn.check_activation(**activation)
-    shape = _check_inputs(hidden_states, *weights, spec)
+    shape = _check_inputs(hidden_states, *weights, spec, mx_round_up)
     result = checks.output("ffn_res", ffn_res, hidden_states.dtype, shape, hidden_states.device)
-    return _ffn_shared_expert_quant(hidden_states, *weights, result, spec, ffn_res is not None)[0]
+    return _ffn_shared_expert_quant(hidden_states, *weights, result, spec, bool(mx_round_up), ffn_res is not None)[0]

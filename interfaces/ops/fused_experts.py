@@ -44,7 +44,7 @@ def _variant(
 def _weight(name: str, weight: Tensor, format: Format) -> tuple[Tensor, bool]:
     """The weight as the kernel takes it, and whether it is transposed."""
     if format.allows_nz:
-        return strides.stored_weight(name, weight)
+        return strides.stored_weight(name, weight, may_be_transposed=format is specs.UNQUANTIZED)
     return strides.dense(name, weight).view(torch.int8), False
 
 
@@ -191,8 +191,8 @@ def _check_inputs(
     checks.size("w2", "rows", intermediate, checks.MAX_WIDTH)
     up_width = unflatten(Activation, activation).up_width(intermediate)
     checks.tensor("w13", w13, (w2.dtype,), (num_experts, hidden, up_width), device)
-    check_scale("w13_scale", w13_scale, w13)
-    check_scale("w2_scale", w2_scale, w2)
+    check_scale("w13_scale", w13_scale, w13, format_of(w2.dtype))
+    check_scale("w2_scale", w2_scale, w2, format_of(w2.dtype))
 
     quantize = checks.flag("quantize_activations", quantize_activations) and has_scales(w2)
     for name, smooth, width in (

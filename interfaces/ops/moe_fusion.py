@@ -31,6 +31,7 @@ def _moe_fusion(
     router_logits_out: Tensor | None,
     routing: str,
     activation: str,
+    mx_round_up: bool,
 ) -> None:
     (num_tokens, hidden), num_experts = hidden_states.shape, gate_weight.shape[0]
     if num_tokens == 0:
@@ -39,7 +40,7 @@ def _moe_fusion(
     shared: dict[str, Tensor | None] = {}
     options, intermediate = ffn.NO_SHARED_EXPERT, 0
     if w13 is not None and w2 is not None:
-        shared, options = ffn.shared_launch(w13, w13_scale, w2, w2_scale, shared_gate_weight, activation)
+        shared, options = ffn.shared_launch(w13, w13_scale, w2, w2_scale, shared_gate_weight, activation, mx_round_up)
         intermediate = w2.shape[0]
     tensors = {
         "hidden_states": strides.activation("hidden_states", hidden_states),
@@ -67,6 +68,7 @@ def _check_inputs(
     w2_scale: Any,
     shared_gate_weight: Any,
     activation: str,
+    mx_round_up: Any,
 ) -> tuple[int, int, int]:
     """Returns T, H and E."""
     num_tokens, hidden = checks.token_matrix("hidden_states", hidden_states, checks.FLOAT16, "H", checks.MAX_WIDTH)
@@ -74,7 +76,7 @@ def _check_inputs(
     if bias is not None:
         checks.tensor("e_score_bias", bias, checks.FP32_OR_BF16, (num_experts,), hidden_states.device)
     if any(tensor is not None for tensor in (w13, w13_scale, w2, w2_scale, shared_gate_weight)):
-        ffn.check_shared(hidden_states, w13, w13_scale, w2, w2_scale, shared_gate_weight, activation)
+        ffn.check_shared(hidden_states, w13, w13_scale, w2, w2_scale, shared_gate_weight, activation, mx_round_up)
     return num_tokens, hidden, num_experts
 
 
@@ -103,6 +105,7 @@ def moe_fusion(
     input_ids: Tensor | None = None,
     shared_gate_weight: Tensor | None = None,
     router_logits_out: Tensor | None = None,
+    mx_round_up: bool = False,
     **activation: Any,
 ) -> tuple[Tensor, Tensor, Any]:
     """`gate`, `select_experts` and `ffn_shared_expert_quant` as one kernel.
@@ -110,7 +113,9 @@ def moe_fusion(
     Returns weights, ids and `ffn_res`, which is None if the shared expert's four tensors are.
     """
     shared, spec = (w13, w13_scale, w2, w2_scale, shared_gate_weight), ffn.check_activation(**activation)
-    num_tokens, hidden, num_experts = _check_inputs(hidden_states, gate_weight, e_score_bias, *shared, spec)
+    num_tokens, hidden, num_experts = _check_inputs(
+        hidden_states, gate_weight, e_score_bias, *shared, spec, mx_round_up
+    )
     slots, routing = router.check_routing(
         num_experts,
         has_bias=e_score_bias is not None,
@@ -134,7 +139,7 @@ def moe_fusion(
         checks.output("router_logits_out", router_logits_out, torch.float32, (num_tokens, num_experts), device)
     has_given_output = not (topk_weights is topk_ids is ffn_res is router_logits_out is None)
     weights, ids, result, _ = _moe_fusion(
-        *inputs, *shared, weights, ids, result, router_logits_out, routing, spec, has_given_output
+        *inputs, *shared, weights, ids, result, router_logits_out, routing, spec, bool(mx_round_up), has_given_output
     )
     return weights, ids, result
 
@@ -150,13 +155,14 @@ def logits_and_shared(
     w2_scale: Tensor | None,
     *,
     shared_gate_weight: Tensor | None = None,
+    mx_round_up: bool = False,
     **activation: Any,
 ) -> tuple[Tensor, Any]:
     """The same launch without the top-k, for a caller that routes elsewhere. Returns fp32 logits and `ffn_res`."""
     shared, spec = (w13, w13_scale, w2, w2_scale, shared_gate_weight), ffn.check_activation(**activation)
-    num_tokens, hidden, num_experts = _check_inputs(hidden_states, gate_weight, None, *shared, spec)
+    num_tokens, hidden, num_experts = _check_inputs(hidden_states, gate_weight, None, *shared, spec, mx_round_up)
     logits = hidden_states.new_empty(num_tokens, num_experts, dtype=torch.float32)
     result = None if w2 is None else hidden_states.new_empty(num_tokens, hidden)
     inputs = hidden_states, gate_weight, None, None, None, *shared
-    _, _, result, logits = _moe_fusion(*inputs, None, None, result, logits, NO_ROUTING, spec, False)
+    _, _, result, logits = _moe_fusion(*inputs, None, None, result, logits, NO_ROUTING, spec, bool(mx_round_up), False)
     return logits, result

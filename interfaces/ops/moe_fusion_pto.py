@@ -29,7 +29,8 @@ def shared_weights(layer: Any) -> list[Any]:
         scales = [getattr(linear, "weight_scale", None) for linear in (layer.gate_up_proj, layer.down_proj)]
         if scales[0] is None or scales[1] is None:
             raise TypeError(f"share_layer must have a weight_scale in gate_up_proj and down_proj, which are {up.dtype}")
-        return [up, scales[0].flatten(), down, scales[1].flatten()]
+        up_scale, down_scale = (scale if scale.dim() == 3 else scale.flatten() for scale in scales)  # MX has three axes
+        return [up, up_scale, down, down_scale]
     # vLLM-Ascend turns int8 weights to [in, out] and leaves these as [out, in]. No pair of shapes fits both readings.
     is_out_by_in = down.dim() == 2 and up.shape == (2 * down.shape[1], down.shape[0])
     return [up.mT, None, down.mT, None] if is_out_by_in else [up, None, down, None]

@@ -62,10 +62,16 @@ def weight(name: str, tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def stored_weight(name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, bool]:
-    """A matmul weight as it lies in memory, and whether that is [..., out, in], which a 16-bit one may be."""
-    is_transposed = not tensor.is_contiguous() and tensor.element_size() == 2 and tensor.mT.is_contiguous()
+def stored_weight(name: str, tensor: torch.Tensor, may_be_transposed: bool) -> tuple[torch.Tensor, bool]:
+    """A matmul weight as it lies in memory, and whether that is [..., out, in]."""
+    is_transposed = may_be_transposed and not tensor.is_contiguous() and tensor.mT.is_contiguous()
     return weight(name, tensor.mT if is_transposed else tensor), is_transposed
+
+
+def mx_scale(name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, bool]:
+    """MX scales as they lie in memory, and whether that is [out, in / 64, 2]."""
+    is_transposed = not tensor.is_contiguous() and tensor.transpose(0, 1).is_contiguous()
+    return dense(name, tensor.transpose(0, 1) if is_transposed else tensor).view(torch.float8_e8m0fnu), is_transposed
 
 
 def reinterpreted(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

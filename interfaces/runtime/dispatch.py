@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
@@ -11,12 +12,13 @@ from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.interfaces.runtime.npu import launcher
 from pypto_moe.kernels.catalog import OUTPUT
-from pypto_moe.kernels.chips import ASCEND_910, Chip
+from pypto_moe.kernels.chips import ASCEND_910, CHIPS, Chip
+from pypto_moe.kernels.specs import require_member
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 
 _interceptor: ContextVar[tuple[Callable[[Launch], object], Chip] | None] = ContextVar("interceptor", default=None)
 _errors: ContextVar[list[Exception] | None] = ContextVar("errors", default=None)
-_modelled: ContextVar[Chip] = ContextVar("modelled", default=ASCEND_910)
+_modelled: ContextVar[Chip | None] = ContextVar("modelled", default=None)
 _counting: dict[torch.device, torch.Tensor] = {}
 
 
@@ -51,11 +53,18 @@ def modelling(chip: Chip) -> Iterator[None]:
         _modelled.reset(token)
 
 
+def default_chip() -> Chip:
+    """The chip that CPU tensors are run for."""
+    name = os.environ.get("PYPTO_MOE_SOC") or ASCEND_910.name
+    require_member("PYPTO_MOE_SOC", name, CHIPS)
+    return CHIPS[name]
+
+
 def target_chip(tensor: torch.Tensor) -> Chip:
     """The chip to choose tilings for."""
     if interceptor := _interceptor.get():
         return interceptor[1]
-    return npu.chip() if npu.holds(tensor) else _modelled.get()
+    return npu.chip() if npu.holds(tensor) else _modelled.get() or default_chip()
 
 
 def sees_values(tensor: torch.Tensor) -> bool:

@@ -88,7 +88,9 @@ def load_kernel(kernel: Kernel) -> Any:
 
     from pypto_moe.kernels.jit import RELEASE
 
-    if RELEASE is Release.WHEEL:  # this pass only reorders code for a 950, and before CANN 9.1 it fails on a gather
-        pypto.pypto_impl.SetPassConfig("PVC2_OOO", "TuneSyncForVF", "disable_pass", True)
+    if RELEASE is Release.WHEEL:
+        # For a 950 it marks tiles as used for the last time that are read again, and tile fusion may then never write
+        # them. So we turn that fusion off.
+        pypto.pypto_impl.SetPassGlobalConfig("enable_vf", False)
     module, _, name = kernel.name.rpartition(":")
     return getattr(importlib.import_module(module or f"pypto_moe.kernels.{name}"), name)

@@ -7,7 +7,7 @@ def fits_nz(weight: torch.Tensor) -> bool:
     """Whether PyPTO accepts this weight in the NZ layout."""
     rows, columns = weight.shape[-2:]
     return (
-        weight.dtype in (torch.int8, torch.bfloat16, torch.float16)
+        weight.dtype in (torch.int8, torch.float8_e4m3fn, torch.bfloat16, torch.float16)
         and rows % 16 == 0
         and columns * weight.element_size() % 32 == 0
     )

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pypto_moe.interfaces.runtime.files import user_table_path
-from pypto_moe.kernels.chips import Chip
+from pypto_moe.kernels.chips import CHIPS, Chip
 from pypto_moe.kernels.tiling.problem import Problem
-from pypto_moe.kernels.tiling.space import default_tiling
+from pypto_moe.kernels.tiling.space import default_tiling, suits
 from pypto_moe.kernels.tiling.table import SHIPPED, Scheduling, Table, read_table
 
 
@@ -51,8 +51,12 @@ def tables() -> list[tuple[str, Table]]:
 
 @functools.cache
 def choose(chip: Chip, problem: Problem) -> Choice:
-    entries = ((table.get((chip, problem)), origin) for origin, table in tables())
-    found = (Choice(chip, problem, entry.tiling, origin, entry.scheduling) for entry, origin in entries if entry)
+    entries = ((table.get((CHIPS[chip.name], problem)), origin) for origin, table in tables())
+    found = (
+        Choice(chip, problem, entry.tiling, origin, entry.scheduling)
+        for entry, origin in entries
+        if entry and (origin != "shipped" or suits(chip, problem, entry.tiling))
+    )
     choice = _on_trial.get((chip, problem)) or next(found, None)
     choice = choice or Choice(chip, problem, default_tiling(chip, problem), "default")
     if os.environ.get("PYPTO_MOE_SHOW_TILING"):

@@ -11,9 +11,9 @@ from pypto_moe.kernels.tiling.classes import MatmulTiling
 L0_TILE_BYTES = 32 * 1024  # with half of L0A or L0B for a tile, the next one loads while this one multiplies
 
 
-def set_cube_tiles(tiling: MatmulTiling, dtype: pypto.DataType) -> None:
+def set_cube_tiles(tiling: MatmulTiling, dtype: pypto.DataType, k_step: int = ALIGNMENT) -> None:
     room = L0_TILE_BYTES // (max(tiling.m, tiling.n, ALIGNMENT) * pypto.bytes_of(dtype))
-    steps = range(ALIGNMENT, max(room, ALIGNMENT) + 1, ALIGNMENT)
+    steps = range(k_step, max(room, k_step) + 1, k_step)
     k0 = max(step for step in steps if tiling.k % step == 0)
     pypto.set_cube_tile_shapes([tiling.m, tiling.m], [k0, tiling.k], [tiling.n, tiling.n])
 

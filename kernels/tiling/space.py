@@ -7,8 +7,17 @@ before it. `default_tiling` takes the preferred option each time, and the tuner 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from pypto_moe.kernels.chips import ASCEND_910, Chip
-from pypto_moe.kernels.sizes import ALIGNMENT, MAX_REDUCTION_ROWS, VECTOR_ELEMENTS, ceil_div, round_up, tile_columns
+from pypto_moe.kernels.chips import ASCEND_910, CHIPS, Chip
+from pypto_moe.kernels.sizes import (
+    ALIGNMENT,
+    MAX_REDUCTION_ROWS,
+    MX_TILE_COLUMNS,
+    VECTOR_ELEMENTS,
+    ceil_div,
+    round_up,
+    tile_columns,
+)
+from pypto_moe.kernels.specs import MX_STEP, Number
 from pypto_moe.kernels.tiling.classes import (
     FfnTiling,
     FusionTiling,
@@ -67,6 +76,7 @@ def _matmul(
     item_bytes: int,
     tasks: float,
     wanted_splits: int | None = 1,
+    k_unit: int = ALIGNMENT,
 ) -> MatmulTiling:
     """Tiles for a [block, inner] x [inner, outer] product that is best spread over about `tasks` cores.
 
@@ -77,14 +87,15 @@ def _matmul(
     split_options = [s for s in (1, 2, 4, 5, 8, 10) if s == 1 or (wanted_splits and inner >= 512 * s)]
     splits = space.pick(f"{name}.splits", split_options, wanted_splits or 1)
     step = max(16, ALIGNMENT // item_bytes)
-    widest = min(space.chip.accumulator_buffer // 4 // padded_m, L0_BYTES // (ALIGNMENT * item_bytes)) // step * step
+    widest = min(space.chip.accumulator_buffer // 4 // padded_m, L0_BYTES // (k_unit * item_bytes)) // step * step
     widths = {
-        min(round_up(ceil_div(outer, parts), step), widest) for parts in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24)
+        min(round_up(ceil_div(outer, parts), step), widest)
+        for parts in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, space.chip.cube_cores)
     }
     n = space.pick(f"{name}.n", widths, outer * splits / tasks)
 
     depth = round_up(ceil_div(inner, splits), ALIGNMENT)
-    k_step = 128 if depth > 512 else ALIGNMENT
+    k_step = 128 if depth > 512 else k_unit
     deepest = L1_BYTES // ((padded_m + n) * item_bytes) // k_step * k_step
     fewest_loads = ceil_div(depth, deepest)
     loads = fewest_loads * space.pick(f"{name}.loads", (1, 2), 1)
@@ -120,7 +131,30 @@ def _is_light(problem: Problem) -> bool:
     return problem.format.cube_bytes == 2 and problem.intermediate <= 512 and problem.typical_tokens > 32
 
 
+def _mx_ffn(space: Space, problem: Problem) -> FfnTiling:
+    """Each vector task is joined to each cube task after it, and the scheduler pays for each join. So both are few."""
+    hidden, intermediate, block = problem.hidden, problem.intermediate, _block(space, problem)
+    cores = min(_cores_per_block(space, problem, block), 22)
+    tasks = min(cores, max(hidden * intermediate / 100_000, block / 4))
+    down = _matmul(space, "down", block, intermediate, hidden, 1, tasks, None, MX_STEP)
+    return FfnTiling(
+        block,
+        quant_rows=_task_rows(space, "quant_rows", block, MX_TILE_COLUMNS, 8, 16 * 1024),
+        up=_matmul(
+            space, "up", block, hidden, problem.up_width, 1, tasks * 1.2 if tasks < cores else tasks, None, MX_STEP
+        ),
+        act_rows=_task_rows(space, "act_rows", block, MX_TILE_COLUMNS, 4, 8 * 1024),
+        down=down,
+        out_rows=_task_rows(space, "out_rows", block, down.n, block, 16 * 1024),
+        out_columns=down.n,
+        vector_merge=space.pick("merge", (1, 2, 4), 2 if intermediate % MX_TILE_COLUMNS or block > 16 else 1),
+        cube_merge=1,
+    )
+
+
 def _ffn(space: Space, problem: Problem) -> FfnTiling:
+    if problem.format.weight is Number.MXFP8:
+        return _mx_ffn(space, problem)
     hidden, intermediate, item_bytes = problem.hidden, problem.intermediate, problem.format.cube_bytes
     block = _block(space, problem)
     cores = _cores_per_block(space, problem, block)
@@ -227,3 +261,19 @@ def build_tiling(chip: Chip, problem: Problem, choose: Choose) -> Any:
 
 def default_tiling(chip: Chip, problem: Problem) -> Any:
     return build_tiling(chip, problem, lambda name, options, preferred: preferred)
+
+
+def _cube_tasks(problem: Problem, tiling: Any) -> list[int]:
+    """For each matmul of a router or a shared expert, its tasks over all blocks."""
+    widths = {"gate": problem.experts, "up": problem.up_width, "down": problem.hidden}
+    matmuls = [(getattr(tiling, name), width) for name, width in widths.items() if hasattr(tiling, name)]
+    blocks, merged = ceil_div(problem.typical_tokens, tiling.block), getattr(tiling, "cube_merge", 1)
+    return [blocks * ceil_div(ceil_div(width, matmul.n) * matmul.splits, merged) for matmul, width in matmuls]
+
+
+def suits(chip: Chip, problem: Problem, tiling: Any) -> bool:
+    """Whether a tiling for the chip's usual model is also good on this one: no single round of tasks becomes two."""
+    usual = CHIPS[chip.name].cube_cores
+    return chip.cube_cores >= usual or not any(
+        chip.cube_cores < tasks <= usual for tasks in _cube_tasks(problem, tiling)
+    )

@@ -22,12 +22,13 @@ class TableError(ValueError):
 
 
 class Scheduling(NamedTuple):
-    """Runtime options of PyPTO, by its names, that only a chip can time. None leaves the kernel's own."""
+    """Options of PyPTO, by its names, that only a chip can time. None leaves the kernel's own."""
 
     device_sched_mode: int | None = None
     stitch_function_max_num: int | None = None
     launch_early_mode: int | None = None  # these two came with CANN 9.1
     launch_sched_aicpu_num: int | None = None
+    auto_mix_partition: int | None = None  # from 9.1, for a 950. It is an option of PyPTO's passes
 
     def options(self) -> dict[str, int]:
         return {name: value for name, value in self._asdict().items() if value is not None}
@@ -38,6 +39,7 @@ SCHEDULING_RANGES = {
     "stitch_function_max_num": range(1, 1025),
     "launch_early_mode": range(3),
     "launch_sched_aicpu_num": range(1, 8),
+    "auto_mix_partition": range(2),
 }
 NEVER_EARLY = 2
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pypto_moe.interfaces.runtime.launch import KernelError as KernelError
     from pypto_moe.interfaces.warmup import warmup as warmup
     from pypto_moe.interfaces.weights import pack_int4 as pack_int4
+    from pypto_moe.interfaces.weights import quantize_mx as quantize_mx
     from pypto_moe.interfaces.weights import quantize_per_channel as quantize_per_channel
     from pypto_moe.interfaces.weights import repack_int4 as repack_int4
     from pypto_moe.interfaces.weights import to_nz as to_nz
@@ -38,6 +39,7 @@ _HOMES = {
     "moe_fusion_pto": "ops.moe_fusion_pto",
     "pack_int4": "weights",
     "repack_int4": "weights",
+    "quantize_mx": "weights",
     "quantize_per_channel": "weights",
     "reference": "reference",
     "register_transformers": "layer.transformers.experts",

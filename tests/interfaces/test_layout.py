@@ -50,8 +50,8 @@ import pypto
 from pypto_moe import moe_fusion
 from pypto_moe.interfaces.runtime import npu
 
-torch_npu = mock.MagicMock(**{"npu.get_soc_version.return_value": 220, "get_npu_format.return_value": 2})
-npu.holds = lambda tensor: True
+torch_npu = mock.MagicMock(**{"get_npu_format.return_value": 2})
+npu.holds, npu.chip = lambda tensor: True, lambda: npu.ASCEND_910
 with (
     mock.patch.dict("sys.modules", torch_npu=torch_npu) as modules,
     mock.patch("pypto.frontend.parser.entry.JitCallableWrapper.__call__") as launch,

@@ -29,6 +29,7 @@ CASES = {
     "one expert": SelectExperts(changed(PLAIN, experts=1, top_k=1, scoring="softmax"), 7),
     "a table of one column": SelectExperts(changed(PLAIN, top_k=1, hash_vocabulary=37), 7, index_dtype=torch.int32),
     "an FFN of one column": SharedExpert(changed(PLAIN, hidden=1, intermediate=1), 19),
+    "a last tile of one column": MoeFusion(changed(PLAIN, hidden=33), 2),
     "a gated shared expert with empty tiles": MoeFusion(changed(PLAIN, gated_shared=True), 5),
 }
 

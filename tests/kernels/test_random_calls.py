@@ -5,6 +5,9 @@ import torch
 
 import pypto_moe
 from pypto_moe import reference
+from pypto_moe.interfaces.ops.formats import has_mx
+from pypto_moe.interfaces.runtime.npu import schedules
+from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from pypto_moe.tools.workloads import accuracy
 from support import draws
 from support.cases import assert_accurate
@@ -12,7 +15,7 @@ from support.emulation import as_generated_code
 
 pytestmark = pytest.mark.emulator
 
-IN_CI, IN_THE_SWEEP = len(draws.OPS), 500
+IN_THE_SWEEP = 500
 OUTPUTS = ("topk_weights", "topk_ids", "ffn_res", "router_logits_out")
 
 
@@ -31,25 +34,30 @@ def errors_of(call, actual):
     expected = getattr(reference, call.op)(**{name: value for name, value in given.items() if name not in outputs})
     if call.op == "select_experts":
         return accuracy.routing(given["router_logits"], given["e_score_correction_bias"], given, actual, expected)
+    is_fp8 = given.get("w2") is not None and given["w2"].dtype == draws.FP8 and given.get("quantize_activations", True)
+    tolerance = accuracy.FP8_TOLERANCE if is_fp8 else accuracy.FFN_TOLERANCE
     if call.op != "moe_fusion":
-        is_fp8 = "w2" in given and given["w2"].dtype == draws.FP8 and given["quantize_activations"]
-        tolerance = accuracy.FP8_TOLERANCE if is_fp8 else accuracy.FFN_TOLERANCE
         return {"out": error_of(actual, expected, tolerance if "w2" in given else accuracy.FP32_TOLERANCE)}
     logits = reference.gate(given["hidden_states"], given["gate_weight"])
     errors = accuracy.routing(logits, given["e_score_bias"], given, actual[:2], expected[:2])
     if given["router_logits_out"] is not None:
         errors["logits"] = error_of(given["router_logits_out"], logits, accuracy.FP32_TOLERANCE)
     if given["w2"] is not None:
-        errors["ffn"] = error_of(actual[2], expected[2], accuracy.FFN_TOLERANCE)
+        errors["ffn"] = error_of(actual[2], expected[2], tolerance)
     return errors
 
 
-@pytest.mark.parametrize(
-    "seed", [seed if seed < IN_CI else pytest.param(seed, marks=pytest.mark.sweep) for seed in range(IN_THE_SWEEP)]
-)
-def test_a_random_call(seed):
-    call = draws.call_of(seed)
+def calls():
+    """A 910 gets the seeds from 0, and a 950 those from 1,000."""
+    for chip, first, in_ci in ((ASCEND_910, 0, len(draws.OPS)), (ASCEND_950, 1000, 5)):
+        for seed in range(first, first + IN_THE_SWEEP):
+            yield pytest.param(chip, seed, marks=() if seed < first + in_ci else pytest.mark.sweep, id=f"{chip}-{seed}")
+
+
+@pytest.mark.parametrize(("chip", "seed"), list(calls()))
+def test_a_random_call(chip, seed):
+    call = draws.call_of(seed, has_mx(chip))
     print(call)
-    with as_generated_code(call.nz):
+    with as_generated_code(call.nz, chip), schedules.as_captured(not call.is_eager):
         actual = getattr(pypto_moe, call.op)(**call.arguments)
     assert_accurate(errors_of(call, actual))

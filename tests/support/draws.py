@@ -22,6 +22,7 @@ class Call:
     op: str
     arguments: dict
     nz: bool
+    is_eager: bool
 
     def __str__(self):
         def shown(value):
@@ -30,12 +31,13 @@ class Call:
             return f"{str(value.dtype)[6:]}{list(value.shape)}{'' if value.is_contiguous() else ' strided'}"
 
         given = (f"{name}={shown(value)}" for name, value in self.arguments.items() if value is not None)
-        return f"{self.op}({', '.join(given)}) with {'NZ' if self.nz else 'ND'} weights"
+        return f"{self.op}({', '.join(given)}) with {'NZ' if self.nz else 'ND'} weights{', eagerly' * self.is_eager}"
 
 
 class Dice(random.Random):
-    def __init__(self, seed):
+    def __init__(self, seed, has_mx):
         super().__init__(seed)
+        self.has_mx = has_mx
         self.tensors = Draw(seed, values=True)
 
     def chance(self, odds=0.5):
@@ -114,9 +116,15 @@ def _routing(dice, tokens, experts, bias_name):
     return arguments
 
 
-def _swiglu(dice):
-    if dice.chance(0.6):
+def _gated_activation(dice):
+    if dice.chance(0.45):
         return {}
+    if dice.chance(0.4):
+        return {
+            "activation": "situ",
+            "situ_beta": dice.choice([4.0, 0.5]),
+            "situ_linear_beta": dice.choice([None, 25.0, 1.0]),
+        }
     options = {"swiglu_limit": [None, 0.7, 10.0], "swiglu_alpha": [1.0, 1.702], "swiglu_beta": [0.0, 1.0]}
     return {name: dice.choice(values) for name, values in options.items()}
 
@@ -133,12 +141,26 @@ def _layers(dice, weight_dtype, stack, hidden, up_width, intermediate):
     return arguments
 
 
+def _mx_layers(dice, hidden, intermediate):
+    arguments = {"mx_round_up": dice.chance()}
+    for name, shape in (("w13", (hidden, 2 * intermediate)), ("w2", (intermediate, hidden))):
+        weight, scale = dice.tensors.mx_weight(*shape, transposed=dice.chance())
+        scale = scale.contiguous() if dice.chance(0.2) else scale
+        arguments |= {name: weight, f"{name}_scale": scale.view(dice.choice([torch.uint8, torch.float8_e8m0fnu]))}
+    return arguments
+
+
 def _shared_expert(dice, x, intermediate):
     (tokens, hidden), weight_dtype = x.shape, dice.choice([torch.int8, x.dtype])
     gate = _gate_weight(dice, 1, hidden)
+    is_mx = dice.has_mx and hidden % 64 == intermediate % 64 == 0 and dice.chance(0.9)
     return (
-        _layers(dice, weight_dtype, (), hidden, 2 * intermediate, intermediate)
-        | _swiglu(dice)
+        (
+            _mx_layers(dice, hidden, intermediate)
+            if is_mx
+            else _layers(dice, weight_dtype, (), hidden, 2 * intermediate, intermediate)
+        )
+        | _gated_activation(dice)
         | {"shared_gate_weight": dice.maybe(dice.choice([gate, gate[0]]), 0.3)}
         | {"ffn_res": dice.output(tokens, hidden, x.dtype)}
     )
@@ -146,12 +168,15 @@ def _shared_expert(dice, x, intermediate):
 
 def _dense_sizes(dice):
     """T, H, E and I."""
-    return dice.sizes(
+    tokens, hidden, experts, intermediate = dice.sizes(
         t=lambda t, h, e, i: (TOKENS, ELEMENTS / max(h, e, i), PRODUCTS / h / (e + 3 * i)),
         h=lambda t, h, e, i: (WIDTH, ELEMENTS / max(t, e, i), PRODUCTS / t / (e + 3 * i)),
         e=lambda t, h, e, i: (EXPERTS, ELEMENTS / max(t, h), PRODUCTS / t / h),
         i=lambda t, h, e, i: (WIDTH, ELEMENTS / max(t, h), PRODUCTS / t / h / 3),
     )
+    if dice.has_mx and dice.chance():  # sizes that MXFP8 takes
+        return min(tokens, 2100), hidden + -hidden % 64, experts, intermediate + -intermediate % 64
+    return tokens, hidden, experts, intermediate
 
 
 def gate(dice):
@@ -222,7 +247,7 @@ def fused_experts(dice):
         "topk_weights": dice.strided(dice.tensors.scale(tokens, top_k, around=1, dtype=dice.choice(FLOATS))),
         "topk_ids": dice.strided(ids.to(dice.choice(INDICES))),
         **table,
-        **(_swiglu(dice) if is_gated else {"activation": "gelu"}),
+        **(_gated_activation(dice) if is_gated else {"activation": "gelu"}),
         "quantize_activations": dice.chance(0.75),
     }
     if arguments["quantize_activations"] and weight_dtype.itemsize == 1:
@@ -293,9 +318,9 @@ def _with_odd_strides(value):
     )
 
 
-def call_of(seed):
-    dice, op = Dice(seed), OPS[seed % len(OPS)]
+def call_of(seed, has_mx=False):
+    dice, op = Dice(seed, has_mx), OPS[seed % len(OPS)]
     arguments, nz = op(dice), dice.chance()
     if dice.chance():
         arguments = {name: _with_odd_strides(value) for name, value in arguments.items()}
-    return Call(op.__name__, arguments, nz)
+    return Call(op.__name__, arguments, nz, dice.chance(0.3))

@@ -9,6 +9,7 @@ import torch
 
 from pypto_moe.interfaces.cpu import host
 from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.tools.verify import code_rules
 from support import launches
 from support.cases import assert_accurate
@@ -17,20 +18,20 @@ SOURCE = ast.parse(Path(__file__).with_name("miscompiled_kernels.py").read_text(
 NAMES = {node.name: [a.arg for a in node.args.args] for node in SOURCE.body if isinstance(node, ast.FunctionDef)}
 
 
-def as_generated_code(nz=True):
+def as_generated_code(nz=True, chip=ASCEND_910):
     """Each launch must obey the rules, and then runs in the emulator, which raises on any finding."""
 
     def run(launch):
-        assert code_rules.violations(host.generate(launch, nz=nz), launch) == []
-        host.emulate(launch, nz)
+        assert code_rules.violations(host.generate(launch, chip, nz), launch) == []
+        host.emulate(launch, nz, chip)
 
-    return dispatch.intercept(run)
+    return dispatch.intercept(run, chip)
 
 
-def assert_sound(workload, nz=True, valid=None, **changes):
+def assert_sound(workload, nz=True, valid=None, chip=ASCEND_910, **changes):
     """`valid` are the changes that the reference gets in place of `changes`."""
     arguments = workload.arguments()
-    with as_generated_code(nz):
+    with as_generated_code(nz, chip):
         result = workload.call(arguments | changes)
     assert_accurate(workload.check(arguments | (valid or changes), result))
 

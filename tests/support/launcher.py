@@ -3,6 +3,7 @@
 It follows `KernelBinary` and `KernelLauncher::DoLaunch` in PyPTO's runtime bindings. The Python side is PyPTO's own.
 """
 
+import itertools
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -46,7 +47,7 @@ class Launcher(list):
         named = {definition.name: tensor for definition, tensor in zip(definitions, tensors, strict=True)}
         from_tensor = {definition.name for definition in definitions if not definition.explicit_format}
         static = [
-            (t.dtype, *(size for size, axis in zip(t.shape, d.shape, strict=True) if axis is not pypto.DYNAMIC))
+            (t.dtype, *(size for size, axis in itertools.zip_longest(t.shape, d.shape) if axis is not pypto.DYNAMIC))
             for d, t in zip(definitions, tensors, strict=True)
         ]
         layouts = [npu.storage_format(named[name]) for name in sorted(from_tensor)]

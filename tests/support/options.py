@@ -11,6 +11,7 @@ PLAIN = model_of(hidden=256, experts=24, top_k=6, intermediate=96, factor=1.5)
 LIMITED = changed(PLAIN, swiglu_limit=0.7, swiglu_alpha=1.702, swiglu_beta=1.0)
 HASHED = changed(PLAIN, scoring="sqrtsoftplus", hash_vocabulary=1000)
 GATED = changed(LIMITED, gated_shared=True)
+SITU = changed(changed(PLAIN, activation="situ"), situ_beta=0.8, situ_linear_beta=1.5)
 ROUTED = changed(LIMITED, experts=4, top_k=2)
 
 TOGETHER = {
@@ -33,6 +34,8 @@ APART = {
     "fp16-in-place": SharedExpert(
         changed(GATED, hidden=200, intermediate=24), 5, dtype=FP16, quant="none", transposed=True
     ),
+    "situ": MoeFusion(SITU, 19),
+    "situ-routed": FusedExperts(changed(SITU, experts=4, top_k=2, situ_linear_beta=None), 2, quant="none"),
     "routed-limited": FusedExperts(ROUTED, 7),
     "decode-in-place": FusedExperts(ROUTED, 2, dtype=FP16, quant="none", transposed=True),
 }

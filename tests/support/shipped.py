@@ -30,7 +30,7 @@ MODELS = [
 def workloads_for(chip, problem):
     kind = WORKLOADS[problem.op]
     models = [model for model in MODELS if problem.hidden in (0, model.hidden)]
-    for model, tp, quant, gate_dtype, dtype in itertools.product(models, TP_SIZES, kind.quants, TYPES, TYPES):
+    for model, tp, quant, gate_dtype, dtype in itertools.product(models, TP_SIZES, kind.quants_for(chip), TYPES, TYPES):
         if dtype == torch.bfloat16 or problem.op == "gate":
             workload = kind(model, problem.typical_tokens, tp, dtype, gate_dtype, quant)
             if workload.launches(chip)[-1].problem == problem:
@@ -40,10 +40,12 @@ def workloads_for(chip, problem):
 def plugin_forms():
     """Each `moe_fusion` that the plugin calls for a preset, at one token."""
     for name, model in PRESETS.items():
+        if name == "kimi-k3":  # it gets the default rule's tilings
+            continue
         for gate_dtype in TYPES[:1] if name in FP32_GATES else TYPES:
             label = f"{name} {gate_dtype} gate"
             yield pytest.param(MoeFusion(without_shared_expert(model), 1, gate_dtype=gate_dtype), id=f"{label} alone")
-            for tp, quant in itertools.product((1, 8), MoeFusion.quants if model.shared_experts else ()):
+            for tp, quant in itertools.product((1, 8), ("w8a8", "none") if model.shared_experts else ()):
                 yield pytest.param(
                     MoeFusion(model, 1, tp, gate_dtype=gate_dtype, quant=quant), id=f"{label} tp{tp} {quant}"
                 )

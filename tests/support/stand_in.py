@@ -47,10 +47,13 @@ int[]? tuning_config=None, int? output_dtype=None, int? x_dtype=None, int? weigh
 int? per_token_scale_dtype=None) -> Tensor[]
 npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None, bool padded_mode=False, \
 int[]? restore_shape=None) -> Tensor
+npu_dynamic_mx_quant(Tensor input, *, int axis=-1, str round_mode="rint", int dst_type=296, int block_size=32, \
+int? scale_alg=0, float dst_type_max=0.0) -> (Tensor, Tensor)
 """.strip().splitlines()
 
 SCALAR_TYPES = {3: torch.int32, 5: torch.float16, 15: torch.bfloat16}
 ND, NZ = 2, 29
+E4M3, E8M0 = 24, 293  # torch's number for the first, and torch_npu's for the second
 # As in torch_npu, a layout belongs to a storage, with the shape that it was made for. The values stay row-major here,
 # for the interpreter, and `as_the_cube_reads` shows what the chip would make of them.
 formats = {}  # storage address -> NPU format and the base's shape
@@ -95,8 +98,22 @@ def npu_dynamic_quant(input, **_):
     return (input.float() * (127 / peak[:, None])).round().to(torch.int8), peak / 127
 
 
-def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, output_dtype=None, **_):
+def npu_dynamic_mx_quant(input, *, dst_type=296, scale_alg=0, **_):
+    assert dst_type == E4M3
+    blocks = input.float().unflatten(1, (-1, 2, 32))
+    mantissa, exponent = blocks.abs().amax(-1).frexp()
+    codes = torch.where(mantissa > 0, exponent + 118 + scale_alg * (mantissa > 0.875), 0).clamp(min=0)
+    values = blocks.ldexp(127 - codes[..., None]).clamp(-448, 448)
+    return values.flatten(1).to(torch.float8_e4m3fn), codes.to(torch.uint8)
+
+
+def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, output_dtype=None, **options):
     dtype = SCALAR_TYPES[output_dtype]
+    if x1.dtype == torch.float8_e4m3fn:
+        assert options == {"group_sizes": [1, 1, 32], "scale_dtype": E8M0, "pertoken_scale_dtype": E8M0}
+        left = x1.double().ldexp(pertoken_scale.flatten(1).repeat_interleave(32, 1).int() - 127)
+        right = x2.double().ldexp(scale.mT.flatten(0, 1).repeat_interleave(32, 0).int() - 127)
+        return (left @ right).to(dtype)
     # An int32 result is not scaled, and vLLM-Ascend passes an fp16 scale for one.
     assert (
         dtype == torch.int32
@@ -231,6 +248,8 @@ class Graph(list):
 
 
 class TorchNpu:
+    float8_e8m0fnu = E8M0
+
     def __init__(self):
         formats.clear()
         alive.clear()
@@ -247,6 +266,9 @@ class TorchNpu:
             Event=lambda enable_timing: event,
             synchronize=lambda: None,
             get_soc_version=lambda: 220,
+            get_device_properties=lambda index: SimpleNamespace(
+                cube_core_num=28 if self.npu.get_soc_version() == 260 else 24
+            ),
             device=self._make_current,
             config=SimpleNamespace(),
         )

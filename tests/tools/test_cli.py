@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from pypto_moe.interfaces.cpu import pool
+from pypto_moe.interfaces.cpu import pool, toolchain
 from pypto_moe.interfaces.runtime import files
 
 HELP = """
@@ -56,6 +56,8 @@ def is_running(process):
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_a_command_that_is_ended_takes_its_workers_along(tmp_path, monkeypatch, small, ending):
+    overrides = toolchain.overrides().parent
+    (tmp_path / overrides.name).symlink_to(overrides)
     monkeypatch.setenv("PYPTO_MOE_CACHE", str(tmp_path))
     stuck = tmp_path / "g++"  # PyPTO runs it by name, in the middle of a job
     stuck.write_text(f"#!/bin/sh\ntouch {tmp_path}/began\nsleep 300\n")

@@ -26,6 +26,7 @@ def bench(
     gate_dtype: flags.GateDtype = "fp32",
     input_dtype: flags.InputDtype = None,
     soc: flags.Soc = None,
+    cores: flags.Cores = None,
     device: flags.Device = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON list in place of the table.")] = False,
     host: Annotated[bool, typer.Option("--host", help="Also time our Python code in an eager call.")] = False,
@@ -47,7 +48,7 @@ def bench(
     subjects = [
         options.workload(op, model, count, tp, gate_dtype, ep, quant, input_dtype, routing, seed) for count in counts
     ]
-    npu, chip = options.target(soc, device)
+    npu, chip = options.target(soc, device, cores)
     require_writable(plot, trace, trace and trace.with_suffix(".perfetto.json"), report)
     if plot or trace:
         from pypto_moe.tools.bench import pictures  # matplotlib is slow to import

@@ -20,7 +20,7 @@ Quant = Annotated[
     str,
     typer.Option(
         help=f"For fused_experts: {', '.join(SCHEMES)}. For the grouped matmul: w8a8, w4a8 (from repack_int4), "
-        "w4a8-npu (torch_npu's layout). For a shared expert: w8a8, none."
+        "w4a8-npu (torch_npu's layout). For a shared expert: w8a8, none (16-bit), mxfp8 (on a 950)."
     ),
 ]
 Routing = Annotated[str, typer.Option(help=f"How the routed ops' experts are drawn: {', '.join(ROUTINGS)}.")]
@@ -31,5 +31,8 @@ InputDtype = Annotated[
     str | None, typer.Option(help="Type of the hidden states. Default: bf16, and the weight's type for gate.")
 ]
 Soc = Annotated[str | None, typer.Option(help="Model this chip, 910 or 950, on the CPU even if there is an NPU.")]
+Cores = Annotated[
+    int | None, typer.Option(min=1, max=64, help="Model a chip with this many cube cores, such as 20 for a 910B3.")
+]
 Device = Annotated[int | None, typer.Option(help="Index of the NPU. Default: TILE_FWK_DEVICE_ID, or 0.")]
 Report = Annotated[Path | None, typer.Option(help="Write the results and all versions to this JSON file.")]

@@ -23,6 +23,16 @@ PRESET_CONFIGS: dict[str, dict[str, object]] = {
     "deepseek-v4-flash": {"model_type": "deepseek_v4"},
     "qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe"},
     "minimax-m2": {"model_type": "minimax_m2"},
+    "kimi-k3": {  # its gate and shared expert. Its routed experts work on a projection, which no preset describes
+        "hidden_size": 7168,
+        "n_routed_experts": 896,
+        "num_experts_per_tok": 16,
+        "moe_intermediate_size": 3072,
+        "n_shared_experts": 2,
+        "hidden_act": "situ",
+        "situ_beta": 4.0,
+        "situ_linear_beta": 25.0,
+    },
 }
 TP_SIZES = (1, 2, 4, 8, 16)
 ROUTINGS = ("even", "random", "skewed")

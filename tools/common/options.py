@@ -10,9 +10,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from pypto_moe.interfaces.model.config import MoEConfig
 from pypto_moe.interfaces.ops import checks
-from pypto_moe.interfaces.runtime import environment, npu
+from pypto_moe.interfaces.runtime import dispatch, environment, npu
 from pypto_moe.interfaces.runtime.files import write_atomically
-from pypto_moe.kernels.chips import ASCEND_910, CHIPS, Chip
+from pypto_moe.kernels.chips import CHIPS, Chip
 from pypto_moe.tools.common.names import GROUPED_MATMUL
 from pypto_moe.tools.common.presets import find_model
 from pypto_moe.tools.workloads import WORKLOADS, Gate, SharedExpert, device
@@ -78,15 +78,18 @@ def model_name(op: str, model: str | None) -> str:
     return model or (GROUPED_MATMUL if op == GroupedMatmul.op else "glm-4.5")
 
 
-def target(soc: str | None, index: int | None) -> tuple[torch.device | None, Chip]:
+def target(soc: str | None, index: int | None, cores: int | None = None) -> tuple[torch.device | None, Chip]:
     """The NPU to run on, or None for the CPU tools, and the chip either way."""
-    if soc is not None:
+    if soc is not None or cores is not None:
+        soc = soc or dispatch.default_chip().name
         checks.one_of("--soc", soc, CHIPS)
         if index is not None:
-            raise ValueError("--soc models a chip on the CPU and --device runs on one: give only one of them")
-        return None, CHIPS[soc]
+            raise ValueError(
+                "--soc and --cores model a chip on the CPU, and --device runs on one: give only one of them"
+            )
+        return None, CHIPS[soc].with_cores(cores or CHIPS[soc].cube_cores)
     found = device.find(index)
-    return found, npu.chip() if found else ASCEND_910
+    return found, npu.chip() if found else dispatch.default_chip()
 
 
 def write_report(path: Path | None, command: str, chip: Chip, results: list[dict[str, Any]], **more: Any) -> None:

@@ -27,6 +27,7 @@ def tune(
     experts: Size = None,
     intermediate: Size = None,
     soc: flags.Soc = None,
+    cores: flags.Cores = None,
     device: flags.Device = None,
     budget: Annotated[
         float, typer.Option(min=0, help="Seconds for all searches. Checking the winners comes on top.")
@@ -50,7 +51,7 @@ def tune(
     )
     kind = options.workload(op, shape, 1, tp, gate_dtype, ep, quant, input_dtype, routing, seed)
     counts = options.token_counts(tokens) if tokens else [min(most, 2048) for most in kind.token_ranges]
-    npu, chip = options.target(soc, device)
+    npu, chip = options.target(soc, device, cores)
     jobs = {}
     for count in counts:
         subject = dataclasses.replace(kind, tokens=count)

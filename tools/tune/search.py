@@ -34,6 +34,7 @@ MAX_REPEATS = 500  # this many known tilings in a row end the search
 SCHEDULING_OPTIONS = {
     "launch_early_mode": (1, 2),
     "launch_sched_aicpu_num": (1, 2, 3, 4),
+    "auto_mix_partition": (1,),
     "device_sched_mode": (0, 1, 2, 3),
     "stitch_function_max_num": (8, 16, 32, 64, 128),
 }

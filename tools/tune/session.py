@@ -11,7 +11,7 @@ from filelock import FileLock
 from pypto_moe.interfaces.cpu import pool, toolchain
 from pypto_moe.interfaces.runtime import cache, tilings
 from pypto_moe.interfaces.runtime.files import cache_dir, probe, write_atomically
-from pypto_moe.kernels.chips import Chip
+from pypto_moe.kernels.chips import CHIPS, Chip
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.table import Entry, Table, read_table, table_text
 from pypto_moe.tools.common import options
@@ -26,7 +26,7 @@ def _read(path: Path) -> Table:
 
 def _is_measured(table: Table, chip: Chip, problem: Problem) -> bool:
     """Whether this problem's entry was timed on a chip. A modelled one must not replace it."""
-    entry = table.get((chip, problem))
+    entry = table.get((CHIPS[chip.name], problem))
     return entry is not None and entry.source == search.DeviceJudge.source
 
 
@@ -34,7 +34,7 @@ def _store(path: Path, chip: Chip, problem: Problem, entry: Entry) -> None:
     with FileLock(cache_dir() / "table.lock"):
         table = _read(path)
         if entry.source == search.DeviceJudge.source or not _is_measured(table, chip, problem):
-            write_atomically(path, table_text(table | {(chip, problem): entry}).encode())
+            write_atomically(path, table_text(table | {(CHIPS[chip.name], problem): entry}).encode())
     tilings.reload()
 
 

@@ -34,6 +34,11 @@ COPY = re.compile(r"T(?:Load|Store).*?(ubTensor_\d+)")
 GATHER = re.compile(r"Tgather<.*?>\((\w+)")
 MOST_BURSTS = 4095
 ROW_MAJOR_LOAD = re.compile(r"TLoad<CopyInMode::ND2NZ.*?\(\w+, (gmTensor_\d+)")
+TILE_CALL = re.compile(r"\s*(T\w+)(<.*?>)?\(((?:ub|gm|l1)Tensor_\d+.*)")
+LAST_USE = re.compile(r"LastUse\dDim<([\d, ]+)>")  # 1 for each operand that is not read again
+# Besides its first operand, an instruction writes this one.
+SCRATCH_OPERAND = {"TRowMaxSingle": 2, "TRowSumSingle": 2, "TBitSort": 2, "TMrgSort": 2, "TgatherElement": 3}
+SCRATCH_OPERAND |= {f"TWhere{operands}": 1 for operands in ("TT", "TS", "ST", "SS")}
 
 
 def rule(check: Check) -> None:
@@ -105,7 +110,8 @@ def _calls(program: Program, pattern: re.Pattern[str]) -> Iterator[tuple[list[Ti
     for leaf in program.leaves.values():
         tiles = _tiles(leaf)
         for number, line in enumerate(leaf.source.split("\n"), 1):
-            if call := pattern.match(line):
+            call = pattern.match(line)
+            if call and tiles.keys() >= set(call.groups()):  # a 950's loops over outer axes make tiles of their own
                 yield [tiles[name] for name in call.groups()], leaf.place(number)
 
 
@@ -155,6 +161,34 @@ def _padded_gathers(program: Program, launch: Launch) -> Iterator[str]:
     for (tile,), place in _calls(program, GATHER):
         if tile.columns * tile.item_bytes % 32:
             yield f"{program.kernel} gathers into rows that are no multiple of 32 bytes ({place})"
+
+
+def _reads_after_last_use(leaf: Leaf) -> Iterator[int]:
+    tiles = {tile: (address, buffer) for tile, address, buffer in inspection.TILE.findall(leaf.source)}
+    dead: set[tuple[str, str]] = set()
+    for number, line in enumerate(leaf.source.split("\n"), 1):
+        if not (call := TILE_CALL.match(line)):
+            continue
+        operands = [tiles.get(name) for name in re.findall(r"(?:ub|gm|l1)Tensor_\d+", call[3])]
+        scratch = len(operands) - 1 if call[1] == "TCompare" else SCRATCH_OPERAND.get(call[1], 0)
+        if dead.intersection(tile for place, tile in enumerate(operands) if place not in (0, scratch)):
+            yield number
+        marks = LAST_USE.search(call[2] or "")
+        dead |= {
+            tile
+            for tile, mark in zip(operands, marks[1].split(", ") if marks else (), strict=False)
+            if tile and mark == "1"
+        }
+        written = {tile[1] for place, tile in enumerate(operands) if tile and place in (0, scratch)}
+        dead = {tile for tile in dead if tile[1] not in written}
+
+
+@rule
+def _last_uses(program: Program, launch: Launch) -> Iterator[str]:
+    """PyPTO 0.2.0 marks a tile as used for the last time and reads it again. A 950's tile fusion may never write it."""
+    for leaf in program.leaves.values() if program.has_twins else ():  # PyPTO makes twins only for tile fusion
+        for line in _reads_after_last_use(leaf):
+            yield f"{program.kernel} reads a tile after its last use ({leaf.place(line)})"
 
 
 def _arguments_by_slot(program: Program) -> dict[int, int]:

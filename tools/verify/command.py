@@ -21,11 +21,11 @@ def verify(
 ) -> None:
     """Check each kernel variant: against torch_npu on an NPU; without one, by interpreter, rules and emulator."""
     from pypto_moe.interfaces.cpu import pool, toolchain
+    from pypto_moe.interfaces.cpu.emulator import requirements
     from pypto_moe.tools.common import options
     from pypto_moe.tools.common.names import TP_SIZES
     from pypto_moe.tools.common.options import out
     from pypto_moe.tools.common.presets import PRESETS
-    from pypto_moe.tools.verify import verification
     from pypto_moe.tools.verify.variants import check, variants
     from pypto_moe.tools.workloads import WORKLOADS
 
@@ -38,7 +38,7 @@ def verify(
     if not npu:
         toolchain.interpreter_library()
     out.print(f"Verifying {len(selection)} variants " + (f"on {npu}" if npu else f"for an Ascend {chip}, on the CPU"))
-    if reason := verification.why_not_emulated(chip):
+    if reason := requirements.missing():
         out.print(f"The generated code is inspected, but not emulated. {reason}", soft_wrap=True)
 
     rows: list[dict[str, Any]] = []

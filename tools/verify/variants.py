@@ -52,7 +52,7 @@ def variants(
     for op, model, tp in itertools.product(ops, models, tps):
         checks.one_of("--op", op, tuple(WORKLOADS))
         kind = WORKLOADS[op]
-        types = itertools.product(kind.quants, ("fp32", "bf16"), ("bf16", "fp16"), (True, False))
+        types = itertools.product(kind.quants_for(chip), ("fp32", "bf16"), ("bf16", "fp16"), (True, False))
         sizes = [(count, False) for count in counts or kind.token_ranges]
         sizes += [(count, True) for count in kind.eager_ranges if not counts]
         for (quant, gate_dtype, dtype, nz), (count, is_eager) in itertools.product(

@@ -14,7 +14,7 @@ from pypto_moe.interfaces.cpu import host
 from pypto_moe.interfaces.cpu.emulator import requirements
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels import releases
-from pypto_moe.kernels.chips import ASCEND_910, Chip
+from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.tools.verify import chip_rules, code_rules
@@ -50,10 +50,6 @@ class Verdict:
         self.seconds += time.perf_counter() - started
 
 
-def why_not_emulated(chip: Chip) -> str | None:
-    return requirements.missing() if chip == ASCEND_910 else "The emulator models a 910 only."
-
-
 def _tiled(launch: Launch, tilings: Tilings | None) -> Launch:
     return launch.with_tiling(tilings[launch.problem]) if tilings and launch.problem in tilings else launch
 
@@ -80,10 +76,12 @@ def _add_code_checks(verdict: Verdict, workload: Workload, chip: Chip, nz: bool,
             failures, workspace = check_code(_tiled(launch, tilings), chip, nz)
             verdict.failures += failures
             verdict.workspace_bytes = max(verdict.workspace_bytes or 0, workspace)
-    if not why_not_emulated(chip):
+    if not requirements.missing():
         with verdict.checking("emulator"):
             arguments = workload.arguments()
-            result = workload.call_through(arguments, lambda launch: host.emulate(_tiled(launch, tilings), nz), chip)
+            result = workload.call_through(
+                arguments, lambda launch: host.emulate(_tiled(launch, tilings), nz, chip), chip
+            )
             verdict.add(workload.check(arguments, result), "emulated ")
 
 

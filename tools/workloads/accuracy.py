@@ -33,8 +33,8 @@ def fp32_error(actual: Tensor, expected: Tensor) -> Error:
     return Error(row_error(actual, expected), FP32_TOLERANCE)
 
 
-def ffn_error(actual: Tensor, expected: Tensor) -> Error:
-    return Error(row_error(actual, expected), FFN_TOLERANCE)
+def ffn_error(actual: Tensor, expected: Tensor, is_fp8: bool = False) -> Error:
+    return Error(row_error(actual, expected), FP8_TOLERANCE if is_fp8 else FFN_TOLERANCE)
 
 
 def routing(

@@ -10,6 +10,7 @@ import torch
 import pypto_moe
 from pypto_moe.interfaces.model.config import MoEConfig
 from pypto_moe.interfaces.ops import checks
+from pypto_moe.interfaces.ops.formats import has_mx
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.interfaces.runtime.npu import schedules
@@ -50,6 +51,18 @@ class Draw:
             return self.normal(*stack, outputs, inputs, spread=inputs**-0.5, dtype=dtype).mT
         return self.normal(*shape, spread=inputs**-0.5, dtype=dtype)
 
+    def mx_weight(self, inputs: int, outputs: int, transposed: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """A weight [in, out] in MXFP8 and its scales, which differ from block to block."""
+        if self.values:
+            sizes = self.scale(inputs // 32, 1, outputs, around=0.8).square().mul_(inputs**-0.5)
+            weight, scale = pypto_moe.quantize_mx((self.normal(inputs // 32, 32, outputs) * sizes).flatten(0, 1))
+        else:
+            weight = torch.empty(inputs, outputs, dtype=torch.float8_e4m3fn)
+            scale = torch.empty(inputs // 64, outputs, 2, dtype=torch.uint8)
+        if transposed:
+            return weight.mT.contiguous().mT, scale.transpose(0, 1).contiguous().transpose(0, 1)
+        return weight, scale
+
     def int8_weight(self, *shape: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
         """A weight [..., in, out] and its scale, which together keep a unit spread."""
         return self.int8(*shape), self.scale(*shape[:-2], shape[-1], around=1 / (74 * shape[-2] ** 0.5), dtype=dtype)
@@ -69,7 +82,7 @@ class Workload(abc.ABC):
     dtype: torch.dtype = torch.bfloat16
     gate_dtype: torch.dtype = torch.float32
     quant: str = "w8a8"
-    transposed: bool = False  # 16-bit weights lie as transformers stores them
+    transposed: bool = False  # 16-bit or MXFP8 weights lie as [out, in]
     index_dtype: torch.dtype = torch.int64  # of hash routing's tensors
     is_eager: bool = False  # gets the variant of an eager call where the CPU tools would take that of a capture
 
@@ -97,6 +110,11 @@ class Workload(abc.ABC):
     @abc.abstractmethod
     def stages(self) -> tuple[int, ...]:
         """For each launch, the steps that must follow one another on alternating kinds of core, or behind a barrier."""
+
+    @classmethod
+    def quants_for(cls, chip: Chip) -> tuple[str, ...]:
+        """Those of `quants` that this chip and the installed PyPTO can run."""
+        return tuple(quant for quant in cls.quants if quant != "mxfp8" or has_mx(chip))
 
     def arguments(self, seed: int = 0, values: bool = True) -> Arguments:
         return self.draw(Draw(seed, values))
@@ -163,7 +181,7 @@ class Workload(abc.ABC):
 
     def for_stock(self) -> "Workload | None":
         """The same work in a form that `torch_npu` takes, if there is one."""
-        return self if self.quant in ("w8a8", "none") else None
+        return self if self.quant in ("w8a8", "none", "mxfp8") else None
 
     def for_tuning(self, problem: Problem) -> "Workload":
         return replace(self, tokens=problem.typical_tokens)
@@ -174,7 +192,7 @@ class Workload(abc.ABC):
 
     def forms(self) -> list["Workload"]:
         """This, and the same with each option that no model or flag selects."""
-        return [self, replace(self, transposed=True)] if self.quant == "none" else [self]
+        return [self, replace(self, transposed=True)] if self.quant in ("none", "mxfp8") else [self]
 
     def unfused(self) -> list["Workload"]:
         """The separate ops that do the same work."""

@@ -82,7 +82,7 @@ class SelectExperts(Workload):
 class SharedExpert(Workload):
     op = "ffn_shared_expert_quant"
     nz_weights = ("w13", "w2")
-    quants = ("w8a8", "none")
+    quants = ("w8a8", "none", "mxfp8")
 
     @property
     def intermediate(self) -> int:
@@ -91,13 +91,15 @@ class SharedExpert(Workload):
 
     @property
     def stages(self) -> tuple[int, ...]:
-        return (3 if self.quant == "none" else 5,)
+        return ({"none": 3, "mxfp8": 4}.get(self.quant, 5),)
 
     def _layer(self, name: str, draw: Draw, *shape: int) -> Arguments:
         if not self.intermediate:
             weight, scale = None, None
         elif self.quant == "none":
             weight, scale = draw.float_weight(*shape, dtype=self.dtype, transposed=self.transposed), None
+        elif self.quant == "mxfp8":
+            weight, scale = draw.mx_weight(shape[0], shape[1], self.transposed)
         else:
             weight, scale = draw.int8_weight(*shape, dtype=self.dtype)
         return {name: weight, f"{name}_scale": scale}
@@ -115,7 +117,7 @@ class SharedExpert(Workload):
         return arguments
 
     def compare(self, arguments: Arguments, actual: Any, expected: Any) -> Accuracy:
-        return {"ffn": accuracy.ffn_error(actual, expected)} if self.intermediate else {}
+        return {"ffn": accuracy.ffn_error(actual, expected, is_fp8=self.quant == "mxfp8")} if self.intermediate else {}
 
     def compulsory_bytes(self, arguments: Arguments) -> int:
         result_bytes = arguments["hidden_states"].nbytes if self.intermediate else 0

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import torch
 
 from pypto_moe import pack_int4, reference, repack_int4
-from pypto_moe.interfaces.model.comparison import row_error
 from pypto_moe.interfaces.ops import checks
 from pypto_moe.kernels import specs
 from pypto_moe.kernels.chips import Chip
@@ -116,9 +115,7 @@ class FusedExperts(Routed):
         }
 
     def compare(self, arguments: Arguments, actual: Any, expected: Any) -> Accuracy:
-        if SCHEMES[self.quant].format is specs.FP8:
-            return {"experts": accuracy.Error(row_error(actual, expected), accuracy.FP8_TOLERANCE)}
-        return {"experts": accuracy.ffn_error(actual, expected)}
+        return {"experts": accuracy.ffn_error(actual, expected, is_fp8=SCHEMES[self.quant].format is specs.FP8)}
 
     def check_interpreted(self, arguments: Arguments, actual: Any, chip: Chip) -> Accuracy:
         expected = reference.fused_experts_with(_fp8_as_interpreted) if chip.has_fp8 else reference.fused_experts

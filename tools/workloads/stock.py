@@ -79,6 +79,15 @@ def _scale_for(scale: Tensor, dtype: torch.dtype) -> Tensor:
     return scale if dtype == torch.bfloat16 else scale.float()  # a 16-bit scale must be bf16, and gives bf16
 
 
+def _mx_linear(x: Tensor, w: Tensor, w_scale: Tensor, algorithm: int) -> Tensor:
+    ops = npu.backend()
+    values, scale = ops.npu_dynamic_mx_quant(x, dst_type=torch.float8_e4m3fn, scale_alg=algorithm)
+    types = dict.fromkeys(("scale_dtype", "pertoken_scale_dtype"), ops.float8_e8m0fnu)
+    return ops.npu_quant_matmul(
+        values, w, w_scale, pertoken_scale=scale, output_dtype=x.dtype, group_sizes=[1, 1, 32], **types
+    )
+
+
 def ffn_shared_expert_quant(
     hidden_states: Tensor,
     w13: Tensor,
@@ -91,6 +100,10 @@ def ffn_shared_expert_quant(
     ops, dtype, activation = npu.backend(), hidden_states.dtype, _activation(options)
     if w13_scale is None or w2_scale is None:
         result = _activate(hidden_states @ w13, activation) @ w2
+    elif w2.dtype == torch.float8_e4m3fn:
+        algorithm = int(options.get("mx_round_up", False))
+        inner = _activate(_mx_linear(hidden_states, w13, w13_scale, algorithm), activation)
+        result = _mx_linear(inner, w2, w2_scale, algorithm)
     else:
         x, scale = ops.npu_dynamic_quant(hidden_states)
         if _fuses_activation(activation, len(w2)):
@@ -199,7 +212,8 @@ def golden(op: str, arguments: Arguments) -> Any:
 def rival(op: str, arguments: Arguments) -> Callable[[], Any]:
     """The sequence, with the casts done that vLLM-Ascend does once, when it loads a model."""
     kept_in_fp32 = ("w13_scale", "e_score_bias", "e_score_correction_bias")
-    prepared = arguments | {name: arguments[name].float() for name in kept_in_fp32 if arguments.get(name) is not None}
+    floats = [name for name in kept_in_fp32 if arguments.get(name) is not None and arguments[name].itemsize > 1]
+    prepared = arguments | {name: arguments[name].float() for name in floats}
     return lambda: SEQUENCES[op](**prepared, exact=False)
 
 
@@ -207,7 +221,8 @@ def caveats(op: str, arguments: Arguments) -> list[str]:
     """Where vLLM-Ascend has a kernel of its own that torch_npu lacks, and so is faster than this rival."""
     steps = {
         "the top-k": "scoring_func" in arguments and not _has_top_k(arguments),
-        "the activation": arguments.get("w2_scale") is not None and _activation(arguments) != Activation(),
+        "the activation": arguments.get("w2_scale") is not None
+        and (_activation(arguments) != Activation() or arguments["w2_scale"].itemsize == 1),
         "the first matmul with its activation": op == "fused_experts" and arguments.get("w2_scale") is not None,
     }
     return [

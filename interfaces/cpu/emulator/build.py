@@ -15,6 +15,7 @@ from pypto_moe.interfaces.cpu.emulator.program import Program
 from pypto_moe.interfaces.runtime import cache, files
 from pypto_moe.interfaces.runtime.launch import KernelError
 from pypto_moe.kernels import releases
+from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 
 COMMON_FLAGS = ("-std=c++17", "-fPIC")
 CORE_FLAGS = (
@@ -28,13 +29,26 @@ LEAF_FLAGS = (
     *("-fsanitize-coverage=func,trace-loads,trace-stores", "-fno-sanitize-link-runtime"),  # shows scalar accesses
     "-Dalways_inline=unused",  # one copy of each instruction compiles faster
     "-D_DEBUG",  # turns on the pto headers' asserts
-    *("-DSUPPORT_TILE_TENSOR", "-D__DAV_V220", "-DMEMORY_BASE"),
+    "-DSUPPORT_TILE_TENSOR",
 )
+# What the chip's compiler defines: for the chip, and for each kind of core.
+CHIP_MACROS = {
+    ASCEND_910.name: ("__DAV_V220", "MEMORY_BASE", "__CCE_AICORE__=220", "__NPU_ARCH__=2201"),
+    ASCEND_950.name: ("__DAV_V310", "REGISTER_BASE", "__CCE_AICORE__=310", "__NPU_ARCH__=3510", "__DAV_C310__"),
+}
+CORE_MACROS = {
+    "aiv-910": ("__AIV__", "__DAV_VEC__", "__DAV_C220_VEC__"),
+    "aic-910": ("__AIC__", "__DAV_CUBE__", "__DAV_C220_CUBE__"),
+    "aiv-950": ("__AIV__", "__DAV_VEC__", "__DAV_C310_VEC__"),
+    "aic-950": ("__AIC__", "__DAV_CUBE__", "__DAV_C310_CUBE__"),
+}
 # For each kind of generated code, the header that it is compiled against, and its flags.
 TARGETS = {
-    "aiv": ("leaf.h", (*LEAF_FLAGS, "-D__AIV__", "-D__DAV_C220_VEC__", "-D__DAV_VEC__")),
-    "aic": ("leaf.h", (*LEAF_FLAGS, "-D__AIC__", "-D__DAV_C220_CUBE__", "-D__DAV_CUBE__")),
-    "control": ("control_flow.h", GENERATED_FLAGS),
+    "control": ("control_flow.h", (*GENERATED_FLAGS, "-fbracket-depth=8192")),  # a 950's test for whole tiles is deep
+    **{
+        target: ("leaf.h", (*LEAF_FLAGS, *(f"-D{macro}" for macro in (*CHIP_MACROS[target[-3:]], *macros))))
+        for target, macros in CORE_MACROS.items()
+    },
 }
 LEAF_ENTRY = f'extern "C" void SYMBOL(const emulator::Call* call) {{ emulator::enter({translation.FUNCTION}, call); }}'
 CONTROL_ENTRY = """extern "C" void SYMBOL(const emulator::Argument* arguments, int64_t count, emulator::Scheduler* to) {
@@ -124,7 +138,7 @@ def _target_flags(compiler: str, include: Path, target: str) -> list[object]:
 def _compile(compiler: str, include: Path, target: str, sources: dict[int, str]) -> dict[int, Function]:
     """Each source defines SYMBOL. Those not yet cached are compiled together, since they share most templates."""
     folder = include.with_name(f"{include.name}-code")
-    symbols = {number: f"{target}_{toolchain.digest(source)}" for number, source in sources.items()}
+    symbols = {number: f"{target.replace('-', '_')}_{toolchain.digest(source)}" for number, source in sources.items()}
     functions = {number: Function(folder / symbol / "code.so", symbol) for number, symbol in symbols.items()}
     new = {
         function: sources[number]
@@ -156,8 +170,9 @@ def binaries(program: Program) -> Binaries:
     sources: dict[str, dict[int, str]] = {target: {} for target in TARGETS}
     sources["control"][0] = f"{translation.without_comments(program.control_flow)}\n{CONTROL_ENTRY}"
     for number, leaf in program.leaves.items():
-        sources[leaf.core][number] = f"{translation.translate(leaf)}\n{LEAF_ENTRY}"
+        sources[f"{leaf.core}-{program.chip}"][number] = f"{translation.translate(leaf)}\n{LEAF_ENTRY}"
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         compiled = {target: threads.submit(_compile, compiler, include, target, sources[target]) for target in TARGETS}
         core = threads.submit(_core, compiler)
-    return Binaries(core.result(), compiled["control"].result()[0], compiled["aiv"].result() | compiled["aic"].result())
+    leaves = {number: function for target in CORE_MACROS for number, function in compiled[target].result().items()}
+    return Binaries(core.result(), compiled["control"].result()[0], leaves)

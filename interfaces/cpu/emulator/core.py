@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pypto_moe.interfaces.cpu.emulator.build import Function
+from pypto_moe.kernels.chips import Chip
 
 Reporter = CFUNCTYPE(None, c_char_p, c_int, c_char_p, c_int64)
 RunTrip = CFUNCTYPE(c_bool, c_uint64)
@@ -45,15 +46,15 @@ def array(kind: Any, values: Sequence[Any]) -> Any:
     return (kind * len(values))(*values)
 
 
-def load(library: Path) -> ctypes.CDLL:
+def load(library: Path, chip: Chip) -> ctypes.CDLL:
     """Once for each process, and before any generated code, which links to it."""
     core = ctypes.CDLL(str(library), mode=ctypes.RTLD_GLOBAL)
-    core.emulator_map_buffers.restype = c_bool
+    core.emulator_start.argtypes, core.emulator_start.restype = (c_bool,), c_bool
     core.emulator_start_launch.argtypes = Reporter, c_int64, c_int64, POINTER(Output), c_int64
     core.emulator_start_launch.restype = POINTER(Statistics)
     core.emulator_run_task.argtypes = c_void_p, POINTER(Call), POINTER(Tensor), POINTER(c_int64), c_int64
     core.emulator_run_task.restype = c_bool
-    if not core.emulator_map_buffers():
+    if not core.emulator_start(chip.is_950):
         raise RuntimeError("the addresses of the emulator's buffers (native/core.h) are taken in this process")
     return core
 

@@ -6,19 +6,18 @@ from pypto_moe.interfaces.cpu.emulator.findings import FindingsError
 from pypto_moe.interfaces.cpu.emulator.program import Program
 from pypto_moe.interfaces.cpu.results import Emulated
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
-from pypto_moe.kernels.chips import ASCEND_910
 
 
 def run(program: Program, launch: Launch, nz: tuple[str, ...] = (), seed: int = 0) -> Emulated:
     """Write the launch's outputs, or none of them if anything is found.
 
-    The program must be generated for a 910, with the tensors in `nz` in that layout. `seed` picks the order of tasks.
+    The program must be generated with the tensors in `nz` in that layout. `seed` picks the order of tasks.
     """
     findings = inspection.unbound_addresses(program) + inspection.shared_scatter_targets(program)
     packed, binaries = image.pack(launch, nz), build.binaries(program)
     try:
         emulation = pool.call(
-            "emulate", ASCEND_910, launch=packed.launch, image=packed, code=program, binaries=binaries, seed=seed
+            "emulate", program.chip, launch=packed.launch, image=packed, code=program, binaries=binaries, seed=seed
         )
     except KernelError as crash:
         if findings:  # an unbound address can point anywhere

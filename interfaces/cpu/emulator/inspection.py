@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from pypto_moe.interfaces.cpu.emulator.findings import Finding, Kind
-from pypto_moe.interfaces.cpu.emulator.program import Leaf, Program
+from pypto_moe.interfaces.cpu.emulator.program import Leaf, Program, Root, Task
 
 DTYPES = {"float": "FP32", "half": "FP16", "bfloat16_t": "BF16", "int32_t": "INT32", "int8_t": "INT8"}
 # A pointer's type, and the attribute that names its raw tensor, which comes last in every version's macro.
@@ -23,6 +23,14 @@ def _addresses(leaf: Leaf) -> list[tuple[int, str, int]]:
     ]
 
 
+def _is_operand(root: Root, task: Task, index: int) -> bool:
+    """A reshape within the workspace is another raw tensor at the same place, and a task may name either."""
+    if index in task.operands or not 0 <= index < len(root.tensors) or root.tensors[index].role:
+        return index in task.operands
+    places = [(tensor.role, tensor.offset, tensor.size, tensor.description.split()[-1]) for tensor in root.tensors]
+    return places[index] in (places[operand] for operand in task.operands)
+
+
 def unbound_addresses(program: Program) -> list[Finding]:
     """Addresses read from an attribute that names no operand of the task, or one of another type."""
     addresses = {number: _addresses(leaf) for number, leaf in program.leaves.items()}
@@ -32,7 +40,7 @@ def unbound_addresses(program: Program) -> list[Finding]:
             for line, c_type, attribute in addresses.get(task.leaf, ()):
                 index = task.attributes[attribute] if attribute < len(task.attributes) else -1
                 description = root.tensors[index].description if 0 <= index < len(root.tensors) else "none"
-                if index not in task.operands or not description.endswith(DTYPES.get(c_type, "")):
+                if not _is_operand(root, task, index) or not description.endswith(DTYPES.get(c_type, "")):
                     message = f"a pointer to {c_type} gets the address of raw tensor {index} <{description}>"
                     place = program.leaves[task.leaf].place(line)
                     findings.append(Finding(Kind.UNBOUND_ADDRESS, program.kernel, message, place))

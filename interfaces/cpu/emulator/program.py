@@ -16,6 +16,8 @@
                                             operand's raw tensor, offsets and shapes; ?17 is entry 17 of a table of
                                             expressions that the control flow fills before each trip
     #cce-12 #CoreType:0 #FuncHash:2500      a leaf (sub-kernel), whose C++ file names the same hash
+
+For a 950, each leaf also has a twin with static shapes, which serves the loop trips whose tiles are all whole.
 """
 
 import json
@@ -25,10 +27,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pypto_moe.interfaces.runtime.launch import KernelError
+from pypto_moe.kernels.chips import Chip
 
 ENCODED = "program.tifwkbintxt"
 ARGUMENTS = "arguments.json"
 LEAVES = "kernel_aicore/*_ai[cv].cpp"
+TWINS = "kernel_aicore/*_ai[cv]_main.cpp"
 CONTROL_FLOW = ("kernel_aicpu/controlFlow_host*.cpp", "kernel_aicpu/control_flow_expr_table_*.cpp")
 CONTROL_FLOW_HEADERS = "kernel_aicpu/*.h"
 
@@ -81,6 +85,8 @@ class Leaf:
 @dataclass(frozen=True)
 class Program:
     kernel: str
+    chip: Chip
+    has_twins: bool
     arguments: list[str]  # the names of its tensors
     roots: list[Root]
     leaves: dict[int, Leaf]  # hubs have none
@@ -91,7 +97,7 @@ class Program:
 
 def save(output: Path, arguments: list[str], folder: Path) -> None:
     """Copy what `load` reads from one of PyPTO's output folders."""
-    for pattern in (ENCODED, LEAVES, *CONTROL_FLOW, CONTROL_FLOW_HEADERS):
+    for pattern in (ENCODED, LEAVES, TWINS, *CONTROL_FLOW, CONTROL_FLOW_HEADERS):
         for path in output.glob(pattern):
             copy = folder / path.relative_to(output)
             copy.parent.mkdir(exist_ok=True)
@@ -132,21 +138,24 @@ def _root(kernel: str, text: str) -> Root:
     )
 
 
-def _leaves(kernel: str, folder: Path, text: str, roots: list[Root]) -> dict[int, Leaf]:
+def _leaves(kernel: str, folder: Path, text: str, has_twins: bool) -> dict[int, Leaf]:
     found = [Leaf(path, path.stem[-3:], path.read_text()) for path in folder.glob(LEAVES)]
     if not found:
         raise KernelError(f"{kernel}: this PyPTO writes no AI-core code, since it was built without BUILD_WITH_CANN")
     by_hash = {_numbers(r"funcHash: (\d+)", leaf.source)[0]: leaf for leaf in found}
     listed = re.findall(r"#cce-(\d+) #CoreType:(\d+) #FuncHash:(\d+)", text)
-    # For a 950, each leaf has a twin for whole tiles. Tasks then count both, though the list does not.
-    has_twins = any(task.leaf > int(listed[-1][0]) for root in roots for task in root.tasks)
     leaves = {}
     for number, core_type, function_hash in listed:
         if int(core_type) in HUBS:
             continue
         if int(function_hash) not in by_hash:
             raise KernelError(f"{kernel}: PyPTO generated no AI-core code for a task of core type {core_type}")
-        leaves[2 * int(number) - 1 if has_twins else int(number)] = by_hash[int(function_hash)]
+        leaf = by_hash[int(function_hash)]
+        if has_twins:  # tasks then count both, though the list does not
+            twin = leaf.path.with_stem(f"{leaf.path.stem}_main")
+            leaves |= {2 * int(number) - 1: leaf, 2 * int(number): Leaf(twin, leaf.core, twin.read_text())}
+        else:
+            leaves[int(number)] = leaf
     return leaves
 
 
@@ -158,14 +167,17 @@ def _control_flow(folder: Path) -> str:
     return re.sub(rf'#include "({names})"', lambda line: headers.pop(line[1], ""), text)
 
 
-def load(kernel: str, folder: Path) -> Program:
+def load(kernel: str, chip: Chip, folder: Path) -> Program:
     text = (folder / ENCODED).read_text(errors="replace")
     roots = [_root(kernel, body.split("\n  }\n")[0]) for body in re.split(r"DevFunction \d+ ", text)[1:]]
+    has_twins = any(folder.glob(TWINS))
     return Program(
         kernel=kernel,
+        chip=chip,
+        has_twins=has_twins,
         arguments=json.loads((folder / ARGUMENTS).read_text()),
         roots=roots,
-        leaves=_leaves(kernel, folder, text, roots),
+        leaves=_leaves(kernel, folder, text, has_twins),
         argument_slots=_numbers(r"#input:\d+ -> #slot:(\d+)", text),
         assemble_slots=set(_numbers(r"#assembleSlot:\d+ -> #slot:(\d+)", text)),
         control_flow=_control_flow(folder),

@@ -57,7 +57,7 @@ class Scheduler:
 
     def __init__(self, program: Program, binaries: Binaries, image: Image, seed: int) -> None:
         self.program, self.launch = program, image.launch
-        self.core = core.load(binaries.core)
+        self.core = core.load(binaries.core, program.chip)
         self.leaves = {number: core.find(function) for number, function in binaries.leaves.items()}
         self.control_flow = core.find(binaries.control_flow)
         self.native_roots = [NativeRoot(root) for root in program.roots]
@@ -154,13 +154,14 @@ class Scheduler:
         addresses = core.array(c_uint64, [tensor.address for tensor in tensors])
         shared = map(ctypes.addressof, (self.expressions, native.locations, addresses))
         call = core.Call(None, *shared, self.workspace.address, self.stack.address)
+        is_whole = self.program.has_twins and self.expressions[0]  # the control flow says if all tiles are whole
         waits_for = [task.predecessors for task in root.tasks]
         ready = [number for number, count in enumerate(waits_for) if not count]
         while ready:
             number = ready.pop(self.random.randrange(len(ready)))
             if root.tasks[number].leaf in self.leaves:
                 call.attributes = ctypes.addressof(native.attributes[number])
-                self._run_task(root.tasks[number].leaf, call, table, native.operands[number])
+                self._run_task(root.tasks[number].leaf + is_whole, call, table, native.operands[number])
             for successor in root.tasks[number].successors:
                 waits_for[successor] -= 1
                 if not waits_for[successor]:

@@ -23,6 +23,7 @@ OTHER_NAMES = {
     "routed_scaling_factor": ("router_scaling_factor",),
     "shared_expert_intermediate_size": ("shared_intermediate_size",),
     "hidden_act": ("hidden_activation",),
+    **{number: (f"activation_{number}",) for number in ACTIVATION_NUMBERS},
 }
 # Flags that stand for a field: that field, and its value for false and for true.
 FLAGS = {
@@ -34,6 +35,7 @@ GROUPS = ("n_group", "topk_group")
 NOT_COMPUTED = {
     "swiglu_limits": "a SwiGLU limit for each layer",
     "swiglu_limits_shared": "a SwiGLU limit for each layer",
+    "routed_expert_hidden_size": "routed experts that work on a projection of the hidden states",
     "zero_expert_num": "identity experts",
     "moe_apply_router_weight_on_input": "routing weights on the experts' input",
 }

@@ -40,10 +40,10 @@ def _activations(twin: Any, tensors: BlockTensors) -> tuple[Activation, Activati
     elif not tensors.is_stacked:
         routed = _mlp_activation(twin.experts[0])
     if routed is None:
-        raise tensors.refusal("an activation other than SwiGLU in its experts")
+        raise tensors.refusal("an activation other than SwiGLU or SiTU in its experts")
     shared = _mlp_activation(twin.get_submodule(tensors.shared)) if tensors.shared else routed
     if shared is None:
-        raise tensors.refusal("a shared expert with another activation than its routed ones")
+        raise tensors.refusal("an activation other than SwiGLU or SiTU in its shared expert")
     return routed, shared
 
 

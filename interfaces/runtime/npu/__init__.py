@@ -46,11 +46,10 @@ def is_capturing() -> bool:
 @functools.cache
 def chip() -> Chip:
     version = backend().npu.get_soc_version()
-    if version == 260:
-        return ASCEND_950
-    if 220 <= version < 240 or 250 <= version < 260:  # Atlas A2 and A3
-        return ASCEND_910
-    raise KernelError(f"PyPTO needs an Ascend 910B, 910C or 950, but torch_npu reports SoC version {version}.")
+    if not (220 <= version < 240 or 250 <= version <= 260):  # Atlas A2, A3 and the 950
+        raise KernelError(f"PyPTO needs an Ascend 910B, 910C or 950, but torch_npu reports SoC version {version}.")
+    cores = backend().npu.get_device_properties(backend().npu.current_device()).cube_core_num
+    return (ASCEND_950 if version == 260 else ASCEND_910).with_cores(cores)
 
 
 def storage_format(tensor: torch.Tensor) -> int:

@@ -9,11 +9,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from pypto_moe.interfaces.runtime import cache, environment
+from pypto_moe.interfaces.runtime import cache, environment, npu
 from pypto_moe.interfaces.runtime.files import cache_dir, probe
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.interfaces.runtime.log import logger
-from pypto_moe.interfaces.runtime.npu import ai_cpus, chip, is_capturing
+from pypto_moe.interfaces.runtime.npu import ai_cpus
 
 started: list[float] = []  # the compiles of the launch that is under way
 seconds: list[float] = []  # of each variant that this process has compiled
@@ -57,7 +57,7 @@ def note_success(launch: Launch) -> None:
         " for graphs" if launch.options.get("keeps_schedule") else "",
         seconds[-1],
         len(seconds),
-        len(seconds) * chip().variant_bytes / 1e9,
+        len(seconds) * npu.chip().variant_bytes / 1e9,
     )
 
 
@@ -72,6 +72,6 @@ def note_failure() -> str:
     )
     if missing := [tool for tool in environment.DEVICE_TOOLS if not shutil.which(tool)]:
         advice += f" PyPTO runs {' and '.join(missing)} by name, which PATH lacks."
-    if is_capturing():
+    if npu.is_capturing():
         advice += " To compile before the capture, name this token count in pypto_moe.warmup(..., tokens=[...])."
     return advice

@@ -1,4 +1,4 @@
-"""Copies of a kernel with other runtime options. PyPTO compiles each copy apart, with device memory of its own."""
+"""Copies of a kernel with other options. PyPTO compiles each copy apart, with device memory of its own."""
 
 import functools
 from typing import Any
@@ -7,23 +7,24 @@ from pypto_moe.interfaces.runtime.launch import load_kernel
 from pypto_moe.interfaces.runtime.npu import compiles
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.catalog import Kernel
-from pypto_moe.kernels.chips import ASCEND_950, Chip
+from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.tiling.table import NEVER_EARLY, Scheduling
 
 SCHEDULE_ROOM = 7_700_000  # bytes, as for PyPTO's own moe_fusion. Only the used part reaches the device
 
 
-def copy_of(kernel: Any, **runtime_options: int) -> Any:
+def copy_of(kernel: Any, **options: int) -> Any:
     import pypto
 
     from pypto_moe.kernels.jit import front_end_options
 
+    passes = {name: options.pop(name) for name in options.keys() & {"auto_mix_partition"}}
     return compiles.watched(
         pypto.frontend.jit(
             kernel._original_func,
-            runtime_options=kernel._runtime_options | runtime_options,
-            pass_options=kernel._pass_options,
+            runtime_options=kernel._runtime_options | options,
+            pass_options=kernel._pass_options | passes,
             **front_end_options(),
         )
     )
@@ -31,10 +32,16 @@ def copy_of(kernel: Any, **runtime_options: int) -> Any:
 
 def allowed(kernel: Kernel, chip: Chip) -> list[str]:
     """The scheduling options that may be chosen freely."""
+    names = ["device_sched_mode", "stitch_function_max_num"]
     if releases.installed() is Release.WHEEL:
-        return [name for name in Scheduling._fields if not name.startswith("launch_")]
-    is_late = chip == ASCEND_950 or "launch_early_mode" in load_kernel(kernel)._runtime_options
-    return [name for name in Scheduling._fields if not (is_late and name == "launch_early_mode")]
+        return names
+    is_late = chip.is_950 or "launch_early_mode" in load_kernel(kernel)._runtime_options
+    return [
+        *names,
+        "launch_sched_aicpu_num",
+        *["launch_early_mode"] * (not is_late),
+        *["auto_mix_partition"] * chip.is_950,
+    ]
 
 
 @functools.cache
@@ -45,7 +52,7 @@ def scheduled(kernel: Kernel, chip: Chip, scheduling: Scheduling | None, keeps_s
     if releases.installed() is Release.WHEEL:
         if keeps_schedule:  # it keeps none unless it is given room
             options["stitch_cfgcache_size"] = SCHEDULE_ROOM
-    elif chip == ASCEND_950:  # PyPTO's later source turns the early start of the schedulers off on this chip
+    elif chip.is_950:  # PyPTO's later source turns the early start of the schedulers off on this chip
         options["launch_early_mode"] = NEVER_EARLY
     return copy_of(load_kernel(kernel), **options)
 

@@ -102,7 +102,7 @@ def test_other_configs(family, changes):
             "or add up experts",
         ),
         ("step3p7", {"swiglu_limits": [3.0] * 99}, "other than SwiGLU with a limit on its inputs"),
-        ("step3p7", {"swiglu_limits_shared": [16.0] * 99}, "a shared expert with another activation"),
+        ("step3p7", {"swiglu_limits_shared": [3.0] * 99}, "other than SwiGLU or SiTU in its shared expert"),
         ("deepseek_v4", {"mlp_bias": True}, "shared_experts.gate_proj.bias"),
         ("axk1", {}, "post_mlp_layernorm.weight"),
     ],

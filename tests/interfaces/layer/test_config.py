@@ -30,7 +30,7 @@ def test_the_presets_agree_with_transformers(family, preset):
 
 def test_qwen3_vl_renormalises_without_saying_so():
     document = transformers.AutoConfig.for_model("qwen3_vl_moe").to_dict()
-    assert "norm_topk_prob" not in document["text_config"] and moe_config(document).renormalize
+    assert "norm_topk_prob" not in document["text_config"] and moe_config(document).routing.renormalize
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

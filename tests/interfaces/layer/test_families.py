@@ -44,8 +44,8 @@ def test_a_field_counts_if_the_model_reads_it(tmp_path, family):
     model.save_pretrained(tmp_path)
     document = json.loads((tmp_path / "config.json").read_text())
     fields, usual = document.get("text_config", document), moe_config(document)
-    unusual = UNUSUAL | {"norm_topk_prob": not usual.renormalize}
-    unusual |= {"scoring_func": "softmax"} if usual.scoring == "sigmoid" else {}
+    unusual = UNUSUAL | {"norm_topk_prob": not usual.routing.renormalize}
+    unusual |= {"scoring_func": "softmax"} if usual.routing.scoring == "sigmoid" else {}
     for name, value in unusual.items():
         spelling = next((other for other in OTHER_NAMES.get(name, ()) if other in fields), name)
         if name in family_of(document).defaults:
@@ -64,8 +64,8 @@ def test_no_field_is_dropped(family):
     usual = moe_config(bare)
     for stated, meant in [
         ({"scoring_func": "sqrtsoftplus"}, {"scoring": "sqrtsoftplus"}),
-        ({"norm_topk_prob": not usual.renormalize}, {"renormalize": not usual.renormalize}),
-        ({"route_norm": not usual.renormalize}, {"renormalize": not usual.renormalize}),
+        ({"norm_topk_prob": not usual.routing.renormalize}, {"renormalize": not usual.routing.renormalize}),
+        ({"route_norm": not usual.routing.renormalize}, {"renormalize": not usual.routing.renormalize}),
         ({"use_routing_bias": not usual.has_bias}, {"has_bias": not usual.has_bias}),
         ({"topk_method": "noaux_tc", "n_group": 2, "topk_group": 1}, {"groups": 2, "has_bias": True}),
         ({"routed_scaling_factor": 3.25}, {"factor": 3.25}),
@@ -78,7 +78,10 @@ def test_no_field_is_dropped(family):
         except ValueError as error:
             assert any(f"{name} = " in str(error) for name in stated)
         else:
-            assert {name: getattr(config, name) for name in meant} == meant
+            found = (
+                vars(config) | vars(config.routing) | vars(config.activation) | {"shared_width": config.shared_width}
+            )
+            assert {name: found[name] for name in meant} == meant
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -108,7 +108,7 @@ def test_only_packed_weights_need_the_extra(tmp_path, monkeypatch):
     for module in [name for name in sys.modules if name.startswith("compressed_tensors")]:
         monkeypatch.setitem(sys.modules, module, None)
     assert MoELayer.from_checkpoint(tmp_path / "int8", 1).w2.dtype == torch.int8
-    with pytest.raises(ImportError, match=r"pypto-moe\[compressed-tensors\]"):
+    with pytest.raises(ImportError, match="pip install 'compressed-tensors"):
         MoELayer.from_checkpoint(tmp_path / "int4 in groups", 1)
 
 

@@ -89,7 +89,7 @@ def call(tokens):
         print(pypto_moe.gate(torch.ones(8, 1024), torch.ones(tokens, 1024))[0, 0].item())
     except pypto_moe.KernelError as error:
         print(error)
-for options, tokens in (("ro", 1), ("rw,size=1m", 512), ("size=1m", 128), ("size=256m", 1)):
+for options, tokens in (("ro", 1), ("rw,size=1m", 512), ("size=1m", 220), ("size=256m", 1)):
     subprocess.run(["mount", "-o", f"remount,{options}", sys.argv[1]], check=True)
     call(tokens)
 """
@@ -101,8 +101,8 @@ def test_a_real_disk_that_is_read_only_then_full_then_mended(tmp_path):
     mount = f"mount -t tmpfs tmpfs {tmp_path}"
     if not shutil.which("unshare") or subprocess.run([*private, mount], capture_output=True).returncode:
         pytest.skip("needs a mount namespace")
-    script = f'{mount} && ln -s "$1" {tmp_path} && PYPTO_MOE_CACHE={tmp_path} exec "$2" -c "$3" {tmp_path}'
-    arguments = "sh", toolchain.interpreter_library().parent, sys.executable, CALLS
+    script = f'{mount} && ln -s "$1" "$4" {tmp_path} && PYPTO_MOE_CACHE={tmp_path} exec "$2" -c "$3" {tmp_path}'
+    arguments = "sh", toolchain.interpreter_library().parent, sys.executable, CALLS, toolchain.overrides().parent
     done = subprocess.run([*private, script, *arguments], capture_output=True, text=True)
     causes = "Read-only file system", "No space left on device", "No space left on device"
     refusals = [f"Cannot write to the cache {tmp_path} ({cause}). {files.MEND_CACHE}" for cause in causes]
@@ -119,7 +119,7 @@ def test_two_pyptos_of_one_version_do_not_share_an_interpreter(tmp_path, monkeyp
         for file in ("frontend/parser/entry.py", "lib/calculator/src/calc_torch.cpp"):
             (package / file).parent.mkdir(parents=True)
             (package / file).write_text(source)
-        monkeypatch.setattr(toolchain, "pypto_dir", lambda: package)
+        monkeypatch.setattr(toolchain.releases, "folder", lambda: package)
         return toolchain.interpreter_library()
 
     assert library("first", "// old") == library("reinstalled", "// old") != library("second", "// new")

@@ -61,6 +61,7 @@ from unittest import mock
 import torch
 from pypto_moe import KernelError, gate
 from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.runtime.npu import compiles
 
 def launch(kernel, *tensors, **options):
     kernel.compile(tensors, None)
@@ -70,9 +71,9 @@ def compile(kernel, *arguments):
     if sys.argv[1] == "fails":
         raise IndexError("_Map_base::at")
 
-sys.modules["torch_npu"] = mock.MagicMock(**{"npu.get_soc_version.return_value": 220, "get_npu_format.return_value": 2})
-npu.holds = lambda tensor: True
-npu.compiles.redirect_output()
+sys.modules["torch_npu"] = mock.MagicMock(**{"get_npu_format.return_value": 2})
+npu.holds, npu.chip = lambda tensor: True, lambda: npu.ASCEND_910
+compiles.redirect_output()
 with mock.patch.multiple("pypto.frontend.parser.entry.JitCallableWrapper", __call__=launch, compile=compile):
     try:
         gate(torch.ones(3, 64), torch.ones(8, 64))

@@ -153,3 +153,18 @@ def test_the_launch_options_reach_only_a_pypto_and_a_chip_that_take_them(launche
     found = [launches[-1].options.get(name) for name in ("launch_early_mode", "launch_sched_aicpu_num")]
     is_wheel = releases.installed() is releases.Release.WHEEL
     assert found == ([None, None] if is_wheel else [2 if chip == ASCEND_950 else early_mode, 2])
+
+
+@pytest.mark.usefixtures("cann_9")
+def test_mixed_tasks_are_an_option_of_the_passes(launches, torch_npu):
+    torch_npu.npu.get_soc_version = lambda: 260
+    (tuned,) = (workload := MoeFusion(SMALL, 7)).launches(ASCEND_950)
+    with (
+        tilings.on_trial(ASCEND_950, tuned.problem, tuned.tiling, Scheduling(auto_mix_partition=1)),
+        torch_npu.capturing(),
+    ):
+        workload.call(workload.arguments())
+    assert (
+        launches[-1].kernel._pass_options["auto_mix_partition"] == 1
+        and "auto_mix_partition" not in launches[-1].options
+    )

@@ -43,7 +43,7 @@ def test_a_shipped_tiling_is_as_fast_as_its_table_says(chip, problem):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("model", PRESETS)
+@pytest.mark.parametrize("model", ROUTING_CYCLES)
 def test_each_presets_routing(model):
     """Presets with as many experts share a tiling of `select_experts`, so each has cycles of its own here."""
     measured = [measure.cycles(SelectExperts(PRESETS[model], tokens)) for tokens in (1, 16, 128, 1024)]
@@ -119,3 +119,9 @@ def test_the_attainable_floor_is_what_a_trivial_kernel_takes(stages):
 @pytest.mark.parametrize(("tokens", "most"), [(16, 56_000), (256, 82_000), (1024, 140_000)])
 def test_a_16_bit_shared_expert(tokens, most):
     assert measure.cycles(MoeFusion(GLM, tokens, 8, gate_dtype=torch.bfloat16, quant="none")) <= most
+
+
+@pytest.mark.parametrize("cores", [20, 28])
+def test_the_model_has_the_chips_cores(cores):
+    (profile,) = measure.profiles(SelectExperts(GLM, 4096), ASCEND_910.with_cores(cores))
+    assert len({task.core for task in profile.tasks}) == 2 * cores

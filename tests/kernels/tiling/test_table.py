@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import pypto_moe
 from pypto_moe.interfaces.cpu import host
-from pypto_moe.interfaces.runtime import tilings
+from pypto_moe.interfaces.runtime import npu, tilings
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.kernels.releases import Release
@@ -122,3 +123,10 @@ def test_a_tiling_that_only_pypto_refuses_names_its_entry(user_table):
     tilings.reload()
     with pytest.raises(pypto_moe.KernelError, match=f"{user_table} sets the tiling of {launch.problem} on the 910"):
         host.compile_fully(*SharedExpert(SMALL, 1).launches())
+
+
+def test_a_shipped_tiling_gives_way_where_it_would_take_a_second_round(torch_npu):
+    torch_npu.npu.get_device_properties = lambda index: SimpleNamespace(cube_core_num=20)
+    chip = npu.chip()
+    origins = {tilings.choose(chip, problem).origin for soc, problem in read_table(SHIPPED / "910.json")}
+    assert chip.cube_cores == 20 and origins == {"shipped", "default"}

@@ -47,7 +47,7 @@ def test_the_version(command):
 
 
 def test_a_mismatch_fails(command, small, monkeypatch):
-    monkeypatch.setattr(reference, "_swiglu", lambda x, activation: x.chunk(2, -1)[0])
+    monkeypatch.setitem(reference.ACTIVATIONS, "swiglu", lambda x, activation: x.chunk(2, -1)[0])
     done = command("run", *small)
     assert done.status == 1 and "MISMATCH    ffn error" in done.out and "OK" not in done.out
 

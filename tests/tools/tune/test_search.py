@@ -147,6 +147,7 @@ def test_which_launch_options_are_allowed(torch_npu, soc, may_start_early):
     (launch,) = (workload := SharedExpert(SMALL, 1)).launches()
     options = search.DeviceJudge(workload, launch.problem, 0).options()
     assert "launch_sched_aicpu_num" in options and ("launch_early_mode" in options) == may_start_early
+    assert ("auto_mix_partition" in options) == (soc == 260)
 
 
 def test_the_scheduling_in_use_stays_if_it_is_faster(user_table):
@@ -164,7 +165,7 @@ def test_a_candidate_is_what_calls_get_on_the_chip(torch_npu, monkeypatch):
     monkeypatch.setattr(search.verification, "before_device", choice)
     monkeypatch.setattr(search.verification, "on_device", choice)
     judge = search.DeviceJudge(SharedExpert(SMALL, 1), PROBLEM, 0).under(Scheduling(2, 32))
-    assert search._on_device(*judge.job, "tiling", timing=False) == ("tiling", "on trial", Scheduling(2, 32))
+    assert search._on_device(*judge.job, "tiling", timing=False)[2:] == ("tiling", "on trial", Scheduling(2, 32))
     assert choice().origin == "default"
 
 

@@ -1,5 +1,7 @@
 """Each rule catches a real kernel that PyPTO miscompiles, with no emulator."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -9,6 +11,8 @@ from pypto_moe.kernels.catalog import WEIGHT
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from pypto_moe.kernels.releases import Release
 from pypto_moe.tools.verify import code_rules
+from pypto_moe.tools.workloads import MoeFusion
+from support.cases import SMALL
 from support.emulation import damaged, launch_of
 
 ON_WHEEL = releases.installed() is Release.WHEEL
@@ -50,7 +54,7 @@ def broken(program, launch):
 
 
 def test_every_rule_has_a_breaker():
-    assert {rule for rule, *_ in BREAKERS} == set(code_rules.RULES)
+    assert {rule for rule, *_ in BREAKERS} | {"last_uses"} == set(code_rules.RULES)
 
 
 @pytest.mark.parametrize(("rule", "launch", "breaks"), BREAKERS, ids=lambda value: getattr(value, "kernel", ""))
@@ -64,3 +68,10 @@ def test_sound_code_passes_until_a_flag_is_set_twice(chip):
     program = host.generate(launch, chip)
     assert broken(program, launch) == set()
     assert broken(damaged(program, r"set_flag.*", r"\g<0>\n\g<0>"), launch) == {"free_flags"}
+
+
+def test_wrong_last_use_marks_count_only_with_tile_fusion():
+    (launch,) = MoeFusion(SMALL, 19).launches(ASCEND_950)
+    program = host.generate(launch, ASCEND_950)
+    assert broken(program, launch) == set() and program.has_twins != ON_WHEEL
+    assert broken(replace(program, has_twins=True), launch) == ({"last_uses"} if ON_WHEEL else set())

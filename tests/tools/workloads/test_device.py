@@ -93,9 +93,10 @@ STOCK_FORMS = {
     **{
         f"{name} {quant}": MoeFusion(model, 7, 8, quant=quant)
         for name, model in PRESETS.items()
-        for quant in MoeFusion.quants
+        for quant in ("w8a8", "none")
     },
     "bf16 gate": MoeFusion(PLAIN, 7, gate_dtype=torch.bfloat16),
+    "mxfp8": MoeFusion(changed(GATED, intermediate=64), 7, quant="mxfp8"),
     "fp16": MoeFusion(PLAIN, 7, dtype=torch.float16),
     "limited and gated": MoeFusion(GATED, 7),
     "hashed": MoeFusion(HASHED, 7),

@@ -63,6 +63,7 @@ def install():
         current_device=lambda: "cpu",
         current_stream=Stream,
         empty_cache=lambda: None,
+        get_device_properties=lambda *_: SimpleNamespace(cube_core_num=24),
         get_soc_version=lambda: 220,
         graph=device.capturing,
         is_available=lambda: False,

@@ -69,6 +69,25 @@ void load_as_strips(const void* out, const void* in, Int element_size, Matrices 
   }
 }
 
+// The same for a matrix that is stored column by column, with `in_row_stride` between those.
+void load_columns_as_strips(const void* out, const void* in, Int element_size, Matrices matrices) {
+  issue(Pipe::MTE2, "a matmul's load");
+  require_aligned(out);
+  if (matrices.count > 1) form_not_emulated("of several column-major matrices");
+  if (count_if_empty(!matrices.rows || !matrices.row_length)) return;
+  Int strips = ceil_div(matrices.row_length, BLOCK), columns = matrices.row_length / element_size;
+  Source source({in, matrices.rows * element_size, columns, matrices.in_row_stride}, /*may_overrun=*/true);
+  announce(Access::WRITE,
+           {out, (matrices.rows - 1) * matrices.out_row_stride + BLOCK, strips, matrices.out_strip_stride});
+  for (Int row = 0; row < matrices.rows; row++)
+    for (Int byte = 0; byte < strips * BLOCK; byte += element_size) {
+      char* to = bytes_at(out, byte / BLOCK * matrices.out_strip_stride + row * matrices.out_row_stride + byte % BLOCK);
+      std::memset(to, 0, element_size);
+      if (byte < matrices.row_length)
+        source.copy(to, bytes_at(in, byte / element_size * matrices.in_row_stride + row * element_size), element_size);
+    }
+}
+
 // `config` has 16 bits each for the repeats, the blocks in one, and the blocks between two.
 void fill_l1(const void* out, uint64_t config, uint32_t pattern) {
   issue(Pipe::MTE2, "create_cbuf_matrix");

@@ -1,4 +1,5 @@
-// One AI core of an Ascend 910, as generated code sees it: its registers and its instructions.
+// One AI core of an Ascend 910 or 950, as generated code sees it: its registers and its instructions.
+// The 950's vector unit is another design, and is in simd.h.
 //
 // An instruction takes effect at once, in program order. Whether the chip's pipes would keep that order is checked
 // beside it. The meaning of each is our reading of the Ascend C documentation, and of how the pto headers call it.
@@ -17,9 +18,13 @@ constexpr Int BLOCK = 32;  // the bytes in which on-chip memory is addressed and
 constexpr uint64_t BUFFER_SPACING = 1 << 24;
 constexpr uint64_t UB_BASE = 0x70000000, L1_BASE = UB_BASE + BUFFER_SPACING, L0A_BASE = L1_BASE + BUFFER_SPACING,
                    L0B_BASE = L0A_BASE + BUFFER_SPACING, L0C_BASE = L0B_BASE + BUFFER_SPACING;
+// A 950 keeps MX scales beside L0A and L0B. Those of an operand are at a sixteenth of its offset.
+constexpr uint64_t L0A_SCALES_BASE = L0C_BASE + BUFFER_SPACING, L0B_SCALES_BASE = L0A_SCALES_BASE + BUFFER_SPACING;
 
 enum class Pipe { S, V, M, MTE1, MTE2, MTE3, ALL, FIX };  // in the order of the chip's pipe_t
-enum class Type { F32, F16, BF16, S32, U32, S16, U16, S8, U8 };
+enum class Type { F32, F16, BF16, E4M3, S32, U32, S16, U16, S8, U8 };
+
+extern bool is_950;
 
 struct Registers {
   uint64_t mask[2] = {~0ULL, ~0ULL};  // a bit for each element of a repeat or, if mask_counts, a number of elements
@@ -31,6 +36,7 @@ struct Registers {
   double dequantisation_scale = 1;
   bool adds_atomically = false;
   Type atomic_type = Type::F32;
+  uint64_t strip_layout = 0;  // on a 950, where a matmul's load puts its rows
 };
 extern Registers registers;
 
@@ -84,6 +90,7 @@ struct Matrices {
 };
 void copy(const char* name, Pipe pipe, const void* out, const void* in, Bursts bursts);
 void load_as_strips(const void* out, const void* in, Int element_size, Matrices matrices);
+void load_columns_as_strips(const void* out, const void* in, Int element_size, Matrices matrices);
 void fill_l1(const void* out, uint64_t config, uint32_t pattern);
 void store_product(const void* out, const void* in, uint64_t shape, uint64_t config);
 
@@ -97,6 +104,14 @@ void load_window(Layout layout, const void* out, const void* in, Int element_siz
 void load_fractals(const void* out, const void* in, Int first, Int count, Int in_stride, Int out_gap);
 void load_transposed_squares(const void* out, const void* in, Int first, Int count, Int in_stride, Int out_gap,
                              Int half_gap);
+// The 950's load into L0A and L0B. Both sides hold strips one block wide, and all of these count fractals.
+struct Fractals {
+  Int first_row, first_strip, rows, strips, in_stride, out_stride;
+};
+void load_strips(const void* out, const void* in, Int element_size, Fractals fractals, bool transposes);
+// The same for MX scales, in blocks that hold two for each of 16 rows. `rows` counts those along m or n.
+void load_scales(const void* out, const void* in, Fractals blocks);
+void multiply_scaled(const void* out, const void* left, const void* right, Int m, Int k, Int n, bool starts_sum);
 void multiply(Type type, const void* out, const void* left, const void* right, Int m, Int k, Int n, bool pads_k,
               bool starts_sum);
 

@@ -1,7 +1,8 @@
 // The cube: from L1 into L0A and L0B, and their product in L0C.
 //
-// L0A and L0B hold fractals of 16 rows of one block. A row runs along k in both. L0A's fractals go along k first,
-// and L0B's along n. L0C holds strips of 16 columns.
+// L0A and L0B hold fractals of 16 rows of one block. A row runs along k in both. L0A's fractals go along k first
+// on a 910 and along m on a 950, and L0B's along n. L0C holds strips of 16 columns.
+#include <cmath>
 #include <cstring>
 #include <vector>
 
@@ -93,6 +94,26 @@ void unpack(const void* fractals, Int rows, Int k, Int pitch, Int row_step, Int 
   }
 }
 
+constexpr Int MX_BLOCK = 32;  // values that share a scale
+
+const char* scales_of(const void* operand) {
+  uint64_t address = reinterpret_cast<uint64_t>(operand);
+  return reinterpret_cast<char*>((address < L0B_BASE ? L0A_SCALES_BASE : L0B_SCALES_BASE) +
+                                 address % BUFFER_SPACING / 16);
+}
+
+// Multiplies unpacked rows by their scales, of which `scales` has the first row's.
+template <class Number>
+void apply_scales(const char* scales, Int rows, Int k, Int pitch, std::vector<Number>& numbers) {
+  Int pairs = ceil_div(k, 2 * MX_BLOCK);
+  for (Int row = 0; row < rows; row++)
+    for (Int block = 0; block * MX_BLOCK < k; block++) {
+      uint8_t code = scales[(row / SIDE * pairs + block / 2) * BLOCK + row % SIDE * 2 + block % 2];
+      float scale = code == 255 ? NAN : std::ldexp(1.f, code - 127);
+      for (Int index = 0; index < MX_BLOCK; index++) numbers[row * pitch + block * MX_BLOCK + index] *= scale;
+    }
+}
+
 // Adds the products of one row with 16 others to 16 sums.
 template <class Number, class Sum>
 void add_products(const Number* __restrict row, const Number* __restrict others, Int pitch, Sum* __restrict sums) {
@@ -109,14 +130,16 @@ void add_products(const Number* __restrict row, const Number* __restrict others,
   }
 }
 
-template <class Element, class Number, class Sum>
+template <class Element, class Number, class Sum, bool IS_SCALED = false>
 void multiply_as(const void* out, const void* left, const void* right, Int m, Int k, Int n, Int left_fractals,
                  bool starts_sum) {
   static std::vector<Number> x, y;
   Int pitch = ceil_div(k, 32) * 32, strips = ceil_div(n, SIDE), height = ceil_div(m, SIDE) * SIDE;
-  unpack<Element>(left, m, k, pitch, left_fractals, 1, x);
+  unpack<Element>(left, m, k, pitch, is_950 ? 1 : left_fractals, is_950 ? height / SIDE : 1, x);
+  if (IS_SCALED) apply_scales(scales_of(left), m, k, pitch, x);
   for (Int strip = 0; strip < strips; strip++) {
     unpack<Element>(bytes_at(right, strip * FRACTAL), SIDE, k, pitch, 1, strips, y);
+    if (IS_SCALED) apply_scales(scales_of(right) + strip * ceil_div(k, 2 * MX_BLOCK) * BLOCK, SIDE, k, pitch, y);
     Int columns = std::min(SIDE, n - strip * SIDE);
     for (Int row = 0; row < m; row++) {
       Sum* result = reinterpret_cast<Sum*>(bytes_at(out)) + (strip * height + row) * SIDE;
@@ -126,6 +149,18 @@ void multiply_as(const void* out, const void* left, const void* right, Int m, In
       std::copy_n(sums, columns, result);
     }
   }
+}
+
+// Returns whether there is anything to multiply.
+bool start_product(Type type, const void* out, const void* left, const void* right, Int m, Int k, Int n,
+                   Int left_fractals) {
+  issue(Pipe::M, "mad");
+  for (Int size : {m, k, n}) require_at_most("size", size, 4095);
+  if (report_if_empty(!m || !k || !n)) return false;
+  announce(Access::READ, {left, ceil_div(m, SIDE) * left_fractals * FRACTAL});
+  announce(Access::READ, {right, ceil_div(n, SIDE) * ceil_div(k * size_of(type), BLOCK) * FRACTAL});
+  announce(Access::WRITE, {out, ceil_div(m, SIDE) * ceil_div(n, SIDE) * SIDE * SIDE * 4});
+  return true;
 }
 
 void check_load(const char* name, const void* out, const void* in) {
@@ -181,22 +216,69 @@ void load_transposed_squares(const void* out, const void* in, Int first, Int cou
   }
 }
 
+void load_strips(const void* out, const void* in, Int element_size, Fractals fractals, bool transposes) {
+  check_load("load2d", out, in);
+  auto [first_row, first_strip, rows, strips, in_stride, out_stride] = fractals;
+  if (report_if_empty(!rows || !strips)) return;
+  const char* from = bytes_at(in, (first_strip * in_stride + first_row) * FRACTAL);
+  announce(Access::READ, {from, rows * FRACTAL, strips, in_stride * FRACTAL});
+  if (!transposes) {
+    announce(Access::WRITE, {out, rows * FRACTAL, strips, out_stride * FRACTAL});
+    for (Int strip = 0; strip < strips; strip++)
+      std::memcpy(bytes_at(out, strip * out_stride * FRACTAL), from + strip * in_stride * FRACTAL, rows * FRACTAL);
+    return;
+  }
+  if ((element_size == 1 && rows % 2) || (element_size == 4 && strips % 2))
+    report(kind::SUSPECT, "load2d transposes half a square");
+  with_type(plain_bits(element_size), [&](auto element) {
+    using Element = decltype(element);
+    constexpr Int WIDTH = BLOCK / sizeof element;
+    Int height = fractals.rows * SIDE, width = fractals.strips * WIDTH;
+    announce(Access::WRITE, {out, width * BLOCK, ceil_div(height, WIDTH), fractals.out_stride * FRACTAL});
+    auto place = [](Int row, Int column, Int stride) {
+      return (column / WIDTH * stride * SIDE + row) * WIDTH + column % WIDTH;
+    };
+    auto* __restrict to = reinterpret_cast<Element*>(bytes_at(out));
+    for (Int row = 0; row < height; row++)
+      for (Int strip = 0; strip < width; strip += WIDTH) {
+        const Element* block = reinterpret_cast<const Element*>(from) + place(row, strip, fractals.in_stride);
+        Element* column = to + place(strip, row, fractals.out_stride);
+        for (Int index = 0; index < WIDTH; index++) column[index * WIDTH] = block[index];
+      }
+  });
+}
+
+void load_scales(const void* out, const void* in, Fractals blocks) {
+  issue(Pipe::MTE1, "a load of scales");
+  require_aligned(in);
+  if (report_if_empty(!blocks.rows || !blocks.strips)) return;
+  const char* from = bytes_at(in, (blocks.first_row * blocks.in_stride + blocks.first_strip) * BLOCK);
+  announce(Access::READ, {from, blocks.strips * BLOCK, blocks.rows, blocks.in_stride * BLOCK});
+  announce(Access::WRITE, {out, blocks.strips * BLOCK, blocks.rows, blocks.out_stride * BLOCK});
+  for (Int row = 0; row < blocks.rows; row++)
+    std::memcpy(bytes_at(out, row * blocks.out_stride * BLOCK), from + row * blocks.in_stride * BLOCK,
+                blocks.strips * BLOCK);
+}
+
+void multiply_scaled(const void* out, const void* left, const void* right, Int m, Int k, Int n, bool starts_sum) {
+  if (!start_product(Type::E4M3, out, left, right, m, k, n, ceil_div(k, BLOCK))) return;
+  if (k % (2 * MX_BLOCK)) end_task(kind::FAULT, "mad_mx gets a k that is no multiple of 64");
+  announce(Access::READ, {scales_of(left), ceil_div(m, SIDE) * k / 2});
+  announce(Access::READ, {scales_of(right), ceil_div(n, SIDE) * k / 2});
+  multiply_as<E4m3, float, float, true>(out, left, right, m, k, n, 0, starts_sum);
+}
+
 // With `pads_k`, the rows of an fp32 left operand take up a multiple of 16 elements.
 void multiply(Type type, const void* out, const void* left, const void* right, Int m, Int k, Int n, bool pads_k,
               bool starts_sum) {
-  issue(Pipe::M, "mad");
-  for (Int size : {m, k, n}) require_at_most("size", size, 4095);
-  if (report_if_empty(!m || !k || !n)) return;
-  Int k_fractals = ceil_div(k * size_of(type), BLOCK);
-  Int left_fractals = pads_k && type == Type::F32 ? ceil_div(k, SIDE) * 2 : k_fractals;
-  announce(Access::READ, {left, ceil_div(m, SIDE) * left_fractals * FRACTAL});
-  announce(Access::READ, {right, ceil_div(n, SIDE) * k_fractals * FRACTAL});
-  announce(Access::WRITE, {out, ceil_div(m, SIDE) * ceil_div(n, SIDE) * SIDE * SIDE * 4});
-  auto run = type == Type::S8     ? multiply_as<int8_t, int16_t, int32_t>
-             : type == Type::F32  ? multiply_as<float, float, float>
-             : type == Type::F16  ? multiply_as<Fp16, float, float>
-             : type == Type::BF16 ? multiply_as<Bf16, float, float>
-                                  : nullptr;
+  Int left_fractals = pads_k && type == Type::F32 ? ceil_div(k, SIDE) * 2 : ceil_div(k * size_of(type), BLOCK);
+  if (!start_product(type, out, left, right, m, k, n, left_fractals)) return;
+  auto run = type == Type::S8               ? multiply_as<int8_t, int16_t, int32_t>
+             : type == Type::E4M3 && is_950 ? multiply_as<E4m3, float, float>
+             : type == Type::F32            ? multiply_as<float, float, float>
+             : type == Type::F16            ? multiply_as<Fp16, float, float>
+             : type == Type::BF16           ? multiply_as<Bf16, float, float>
+                                            : nullptr;
   if (!run) form_not_emulated("of this type");
   run(out, left, right, m, k, n, left_fractals, starts_sum);
 }

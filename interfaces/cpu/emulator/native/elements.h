@@ -14,6 +14,8 @@ auto with_type(Type type, Function function) {
       return function(Fp16{});
     case Type::BF16:
       return function(Bf16{});
+    case Type::E4M3:
+      return function(E4m3{});
     case Type::S32:
       return function(int32_t{});
     case Type::U32:
@@ -33,7 +35,7 @@ inline Int size_of(Type type) {
   return with_type(type, [](auto element) -> Int { return sizeof element; });
 }
 
-inline bool is_float(Type type) { return type <= Type::BF16; }
+inline bool is_float(Type type) { return type <= Type::E4M3; }
 
 // The unsigned type of that size, as which an element moves with its bits unchanged.
 inline Type plain_bits(Int size) { return size == 4 ? Type::U32 : size == 2 ? Type::U16 : Type::U8; }

@@ -5,11 +5,15 @@
 
 namespace emulator {
 
+bool is_950;
 Registers registers;
 
 extern "C" {
 
-bool emulator_map_buffers() { return map_buffers(); }
+bool emulator_start(bool as_950) {
+  is_950 = as_950;
+  return map_buffers();
+}
 
 Statistics* emulator_start_launch(Reporter reporter, Int memory_start, Int memory_end, Output* outputs, Int count) {
   start_reporting(reporter);

@@ -6,9 +6,10 @@
 
 namespace emulator {
 
-enum class Space { UB, L1, L0A, L0B, L0C, GLOBAL };
-constexpr int SPACES = 6;
-constexpr const char* SPACE_NAMES[SPACES] = {"UB", "L1", "L0A", "L0B", "L0C", "global memory"};
+enum class Space { UB, L1, L0A, L0B, L0C, L0A_SCALES, L0B_SCALES, GLOBAL };
+constexpr int SPACES = 8;
+constexpr const char* SPACE_NAMES[SPACES] = {
+    "UB", "L1", "L0A", "L0B", "L0C", "the scales of L0A", "the scales of L0B", "global memory"};
 
 enum class Access { READ, WRITE };
 

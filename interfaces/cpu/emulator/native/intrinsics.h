@@ -10,6 +10,7 @@ namespace emulator {
 
 template <class Element>
 constexpr Type type_of = std::is_same_v<Element, float>  ? Type::F32
+                         : std::is_same_v<Element, E4m3> ? Type::E4M3
                          : std::is_same_v<Element, Fp16> ? Type::F16
                          : std::is_same_v<Element, Bf16> ? Type::BF16
                          : sizeof(Element) == 4          ? (std::is_signed_v<Element> ? Type::S32 : Type::U32)
@@ -236,10 +237,12 @@ void create_cbuf_matrix(Element* out, Int config, Number value) {
 EMULATOR_CUBE_LOADS(ca, transposes ? Layout::LEFT_TRANSPOSED : Layout::LEFT)
 EMULATOR_CUBE_LOADS(cb, Layout::RIGHT)
 
-inline void mad(const void* out, emulator::Pointer left, const void* right, Int m, Int k, Int n, Int, bool pads_k,
+inline void mad(const void* out, emulator::Pointer left, const void* right, Int m, Int k, Int n, Int, bool mode,
                 bool has_bias, bool starts_sum) {
+  // A 910 pads k if `mode` is set. A 950 takes a single row as a plain vector unless it is.
   if (has_bias) emulator::not_emulated("mad with a bias");
-  emulator::multiply(left.type, out, left.address, right, m, k, n, pads_k, starts_sum);
+  if (emulator::is_950 && m == 1 && !mode) emulator::not_emulated("mad on a plain vector");
+  emulator::multiply(left.type, out, left.address, right, m, k, n, mode && !emulator::is_950, starts_sum);
 }
 inline void copy_matrix_cc_to_gm(const void* out, const void* in, uint64_t shape, uint64_t config) {
   emulator::store_product(out, in, shape, config);

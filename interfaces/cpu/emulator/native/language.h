@@ -19,8 +19,6 @@
 #define __aicore__
 #define __global__
 #define __cce_get_tile_ptr(x) (x)
-#define __CCE_AICORE__ 220
-#define __NPU_ARCH__ 2201
 
 using half = emulator::Fp16;
 using bfloat16_t = emulator::Bf16;
@@ -59,7 +57,7 @@ enum QuantMode_t {
   VQS322BF16_PRE,
   QS322BF16_PRE
 };
-enum cache_t { SINGLE_CACHE_LINE, ENTIRE_DATA_CACHE, CACHELINE_OUT };
+enum cache_line_t { SINGLE_CACHE_LINE, ENTIRE_DATA_CACHE, CACHELINE_OUT };
 enum mem_dsb_t { DSB_ALL, DSB_DDR, DSB_UB };
 enum pad_t { PAD_NONE };
 enum ub_addr8_t { VA0, VA1, VA2, VA3, VA4, VA5, VA6, VA7 };

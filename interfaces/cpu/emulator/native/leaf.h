@@ -11,6 +11,9 @@
 #include <tuple>
 
 #include "intrinsics.h"
+#if __NPU_ARCH__ == 3510
+#include "intrinsics_950.h"
+#endif
 
 // headers.py writes this.
 #include "declared_intrinsics.h"

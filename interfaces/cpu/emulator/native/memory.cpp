@@ -10,14 +10,20 @@
 namespace emulator {
 namespace {
 
-constexpr int BUFFERS = 5;
-constexpr Int CAPACITIES[BUFFERS] = {UB_CAPACITY, 512 << 10, 64 << 10, 64 << 10, 128 << 10};
+constexpr int BUFFERS = 7;
+constexpr Int RESERVED_UB = 8 << 10;  // a 950 has this much behind what a kernel may use
 
 Int dirty[BUFFERS];  // how much of each buffer may hold something other than poison
 Int global_start, global_end;
 std::vector<Tensor> allowed;
 Output* outputs;
 Int output_count;
+
+Int capacity(int buffer) {
+  const Int capacities[BUFFERS] = {ub_capacity(), 512 << 10, 64 << 10, 64 << 10, (is_950 ? 256 : 128) << 10,
+                                   4 << 10,       4 << 10};
+  return capacities[buffer];
+}
 
 char* buffer_start(int buffer) { return reinterpret_cast<char*>(UB_BASE + buffer * BUFFER_SPACING); }
 
@@ -31,11 +37,11 @@ const char* out_of_bounds(Access access) {
   return access == Access::READ ? kind::READ_OUT_OF_BOUNDS : kind::WRITE_OUT_OF_BOUNDS;
 }
 
-void check_buffer(int buffer, Access access, const Footprint& footprint) {
+void check_buffer(int buffer, Access access, const Footprint& footprint, Int slack = 0) {
   Int base = reinterpret_cast<Int>(buffer_start(buffer)), end = footprint.end() - base;
-  if (footprint.start < base || end > CAPACITIES[buffer])
+  if (footprint.start < base || end > capacity(buffer) + slack)
     end_task(out_of_bounds(access), text("%s %s outside %s", instruction, verb(access), SPACE_NAMES[buffer]),
-             std::max<Int>(end - CAPACITIES[buffer], 0));
+             std::max<Int>(end - capacity(buffer), 0));
   if (access == Access::WRITE) dirty[buffer] = std::max(dirty[buffer], end);
 }
 
@@ -109,9 +115,10 @@ bool map_buffers() {
   for (int buffer = 0; buffer < BUFFERS; buffer++) {
     // Without MAP_FIXED the address is a wish, which the kernel grants if it is free.
     void* wanted = buffer_start(buffer);
-    if (mmap(wanted, CAPACITIES[buffer], PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != wanted)
+    if (mmap(wanted, capacity(buffer) + RESERVED_UB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) !=
+        wanted)
       return false;
-    dirty[buffer] = CAPACITIES[buffer];
+    dirty[buffer] = capacity(buffer);
   }
   return true;
 }
@@ -132,7 +139,8 @@ void start_task(std::vector<Tensor> tensors) {
 void announce(Access access, const Footprint& footprint) { check(access, footprint, false); }
 
 void announce_unused(const Footprint& footprint) {
-  if (!footprint.is_empty()) check_buffer(int(space_of(footprint.start)), Access::READ, footprint);
+  if (!footprint.is_empty())
+    check_buffer(int(space_of(footprint.start)), Access::READ, footprint, is_950 * RESERVED_UB);
 }
 
 Source::Source(const Footprint& footprint, bool may_overrun) : end_(check(Access::READ, footprint, may_overrun)) {}

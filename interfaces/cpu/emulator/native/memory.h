@@ -7,7 +7,8 @@
 namespace emulator {
 
 constexpr int POISON = 0xff;  // NaN as any float, -1 as any integer
-constexpr Int UB_CAPACITY = 192 << 10;
+
+inline Int ub_capacity() { return (is_950 ? 248 : 192) << 10; }
 
 // core.py mirrors these two.
 struct Tensor {

@@ -31,7 +31,7 @@ void check_repeats(Int repeats) {
 // The headers give some of these addresses as offsets into UB.
 char* block_address(int first_register, int block) {
   uint64_t address = registers.block_addresses[first_register + block / 8][block % 8];
-  return reinterpret_cast<char*>(address < UB_CAPACITY ? UB_BASE + address : address);
+  return reinterpret_cast<char*>(address < ub_capacity() ? UB_BASE + address : address);
 }
 
 }  // namespace
@@ -75,7 +75,7 @@ void gather(Operand out, const void* byte_offsets, uint32_t base, Int repeats) {
     Int least = std::numeric_limits<Int>::max(), most = 0;
     for (Int lane = 0; lane < extent; lane++)
       if (lanes.is_active(lane)) least = std::min<Int>(least, offsets[lane]), most = std::max<Int>(most, offsets[lane]);
-    if (most > UB_CAPACITY) end_task(kind::READ_OUT_OF_BOUNDS, "vgather reads outside UB");
+    if (most > ub_capacity()) end_task(kind::READ_OUT_OF_BOUNDS, "vgather reads outside UB");
     announce(Access::READ, {table + least, most - least + size});
     char* to = bytes_at(out.address, repeat * out.repeat_stride * BLOCK);
     for (Int lane = 0; lane < extent; lane++)
@@ -102,6 +102,7 @@ void keep_pattern(const void* out, Operand in, int pattern, Int repeats) {
 }
 
 void sort_runs(const void* out, const void* scores, const void* indices, Int repeats) {
+  if (is_950) barrier(Pipe::V);  // like a vector function, it follows all earlier vector work
   issue(Pipe::V, "vbitsort");
   for (const void* address : {out, scores, indices}) require_aligned(address);
   check_repeats(repeats);
@@ -119,6 +120,7 @@ void sort_runs(const void* out, const void* scores, const void* indices, Int rep
 
 // Merges up to four sorted lists. `lengths` has 16 bits for each. `config` has the repeats, then a bit for each list.
 void merge_runs(const void* out, const void* const* lists, uint64_t lengths, uint64_t config) {
+  if (is_950) barrier(Pipe::V);
   issue(Pipe::V, "vmrgsort4");
   require_aligned(out);
   if (config >> 12 & 1) form_not_emulated("that stops at an exhausted list");

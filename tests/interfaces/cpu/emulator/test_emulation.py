@@ -55,7 +55,7 @@ def test_values_are_still_checked(jobs):
 
 def test_a_bad_value_names_the_variable(monkeypatch):
     monkeypatch.setenv("PYPTO_MOE_CPU", "simulator")
-    with pytest.raises(ValueError, match="PYPTO_MOE_CPU must be interpreter or emulator, got 'simulator'"):
+    with pytest.raises(ValueError, match="PYPTO_MOE_CPU must be 'interpreter' or 'emulator', got 'simulator'"):
         pypto_moe.gate(torch.ones(1, 8), torch.ones(1, 8))
 
 

@@ -21,10 +21,15 @@ LOADED = r"(?:set|wait)_flag\(PIPE_MTE2, PIPE_V, \w+\);"
 COMPUTED = r"(?:set|wait)_flag\(PIPE_V, PIPE_MTE3, \w+\);"
 
 
-def findings_of(launch, program=None):
+@pytest.fixture(params=[ASCEND_910, ASCEND_950], ids=str)
+def chip(request):
+    return request.param
+
+
+def findings_of(launch, program=None, chip=ASCEND_910):
     before = launch.tensors["out"].clone()
     with pytest.raises(pypto_moe.KernelError) as caught:
-        execution.run(program, launch) if program else host.emulate(launch)
+        execution.run(program, launch) if program else host.emulate(launch, chip=chip)
     assert torch.equal(launch.tensors["out"], before)
     assert isinstance(caught.value, FindingsError), caught.value
     for finding in caught.value.findings:
@@ -52,7 +57,6 @@ def scatter():
     )
 
 
-@pytest.mark.parametrize("chip", [ASCEND_910, ASCEND_950])
 def test_inspection_needs_neither_clang_nor_headers(chip, monkeypatch):
     monkeypatch.delenv("PTO_TILE_LIB_CODE_PATH", raising=False)
     gathering, scattering = (
@@ -64,10 +68,10 @@ def test_inspection_needs_neither_clang_nor_headers(chip, monkeypatch):
 
 
 @pytest.mark.emulator
-def test_unbound_address():
+def test_unbound_address(chip):
     launch = gather()
     if MISCOMPILES:
-        finding = findings_of(launch)[0]
+        finding = findings_of(launch, chip=chip)[0]
         assert finding.kind == Kind.UNBOUND_ADDRESS and "GET_PARAM_ADDR" in line_at(finding)
     else:
         host.emulate(launch)
@@ -119,6 +123,49 @@ def test_damaged_code(pattern, replacement, kind, message, statement):
     assert line_at(matching[0]).startswith(statement)
 
 
+IN_A_FUNCTION = "__VEC_SCOPE__ { vector_f32 r; auto all = pset_b32(PAT_ALL); auto* p = UB_S0_E2048_T; %s }"
+ROUND_TRIP = "vlds(r, p, 0, NORM); vsts(r, p, 0, NORM_B32, all); %s vlds(r, p, 0, NORM); vabs(r, r, all);"
+AFTER_THE_SUM = r"TAddS.*"
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "kind", "message"),
+    [
+        (LOADED, "", Kind.RACE, "vlds on V reads UB that MTE2 may still be writing"),
+        (COMPUTED, "", Kind.RACE, "a store on MTE3 reads UB that V may still be writing"),
+        (AFTER_THE_SUM, IN_A_FUNCTION % (ROUND_TRIP % ""), Kind.RACE, "vlds on V reads UB that V may still be writing"),
+        (LOADED, r"\g<0> \g<0>", Kind.FLAG_COLLISION, "is set while it is still set"),
+        (AFTER_THE_SUM, IN_A_FUNCTION % "vlds(r, p, 1, NORM);", Kind.FAULT, "not aligned to 32 bytes"),
+        (AFTER_THE_SUM, IN_A_FUNCTION % "vlds(r, p, 63456, NORM);", Kind.READ_OUT_OF_BOUNDS, "vlds reads outside UB"),
+        (r"get_imm\(0x0\)", "get_imm(0x3df00)", Kind.WRITE_OUT_OF_BOUNDS, "a load writes outside UB"),
+        (r"TStore.*", r"\g<0> set_flag(PIPE_V, PIPE_S, EVENT_ID3);", Kind.SUSPECT, "is left set"),
+        (AFTER_THE_SUM, r'\g<0> PTO_ASSERT(1 == 2, "planted");', Kind.HEADER_ASSERT, "1 == 2"),
+        (AFTER_THE_SUM, r"\g<0> vpack(0);", Kind.NOT_EMULATED, "vpack"),
+        (
+            AFTER_THE_SUM,
+            r"\g<0> load_cbuf_to_ca((half*)emulator::L0A_BASE, (half*)emulator::L1_BASE, 0, 0, 0, 1, 1, 1, false);",
+            Kind.EMPTY_INSTRUCTION,
+            "load2d has a size of 0",
+        ),
+    ],
+    ids=lambda value: value.name if isinstance(value, Kind) else "",
+)
+def test_damaged_code_of_a_950(pattern, replacement, kind, message):
+    launch = adds_one()
+    findings = findings_of(launch, damaged(host.generate(launch, ASCEND_950), pattern, replacement))
+    assert any(finding.kind == kind and message in finding.message for finding in findings), findings
+
+
+@pytest.mark.emulator
+def test_a_950_has_more_ub_and_orders_a_function_by_its_barriers():
+    launch = adds_one()
+    program = damaged(host.generate(launch, ASCEND_950), r"get_imm\(0x0\)", "get_imm(0x30000)")
+    round_trip = r"\g<0> " + IN_A_FUNCTION % (ROUND_TRIP % "mem_bar(VST_VLD);")
+    execution.run(damaged(program, AFTER_THE_SUM, round_trip), launch)
+    assert torch.equal(launch.tensors["out"], launch.first + 1)
+
+
 @pytest.mark.emulator
 @pytest.mark.parametrize(
     ("statement", "message"),
@@ -152,8 +199,8 @@ def test_failed_header_assert():
 
 
 @pytest.mark.emulator
-def test_read_out_of_bounds():
-    (finding,) = findings_of(adds_one(x=torch.randn(5, 64)))
+def test_read_out_of_bounds(chip):
+    (finding,) = findings_of(adds_one(x=torch.randn(5, 64)), chip=chip)
     assert (finding.kind, finding.excess) == (Kind.READ_OUT_OF_BOUNDS, 3 * 64 * 4)
     assert "x [5, 64]" in finding.message and line_at(finding).startswith("TLoad")
 
@@ -168,9 +215,9 @@ def test_a_read_within_the_storage_is_allowed_and_gets_poison():
 
 
 @pytest.mark.emulator
-def test_write_out_of_bounds_even_within_the_storage():
+def test_write_out_of_bounds_even_within_the_storage(chip):
     storage = torch.zeros(16, 64)
-    (finding,) = findings_of(adds_one(out=storage[:7]))
+    (finding,) = findings_of(adds_one(out=storage[:7]), chip=chip)
     assert (finding.kind, finding.excess) == (Kind.WRITE_OUT_OF_BOUNDS, 64 * 4)
     assert "out [7, 64]" in finding.message and line_at(finding).startswith("TStore") and not storage.any()
 
