@@ -26,7 +26,7 @@ def shared_weights(layer: Any) -> list[Any]:
         _weight("share_layer.down_proj", layer.down_proj),
     )
     if has_scales(up):
-        scales = [getattr(linear, "weight_scale", None) for linear in (layer.gate_up_proj, layer.down_proj)]
+        scales: list[Any] = [getattr(linear, "weight_scale", None) for linear in (layer.gate_up_proj, layer.down_proj)]
         if scales[0] is None or scales[1] is None:
             raise TypeError(f"share_layer must have a weight_scale in gate_up_proj and down_proj, which are {up.dtype}")
         up_scale, down_scale = (scale if scale.dim() == 3 else scale.flatten() for scale in scales)  # MX has three axes

@@ -190,9 +190,11 @@ def fused_experts(
     elif _fuses_activation(activation, w2.shape[1]):
         scales = {"weight_scale": w13_scale.float(), "activation_scale": scale, "group_index": counts}
         product = matmul(x, w13, output_dtype=torch.int32)
-        rows = scaled(*ops.npu_dequant_swiglu_quant(product, **scales, activate_left=True, quant_mode=1), w2, w2_scale)
+        x, scale = ops.npu_dequant_swiglu_quant(product, **scales, activate_left=True, quant_mode=1)
+        rows = scaled(x, scale, w2, w2_scale)
     else:
-        rows = scaled(*ops.npu_dynamic_quant(_activate(scaled(x, scale, w13, w13_scale), activation)), w2, w2_scale)
+        x, scale = ops.npu_dynamic_quant(_activate(scaled(x, scale, w13, w13_scale), activation))
+        rows = scaled(x, scale, w2, w2_scale)
     return ops.npu_moe_token_unpermute(rows, places.abs(), topk_weights.to(dtype))
 
 

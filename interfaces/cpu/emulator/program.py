@@ -144,7 +144,7 @@ def _leaves(kernel: str, folder: Path, text: str, has_twins: bool) -> dict[int, 
         raise KernelError(f"{kernel}: this PyPTO writes no AI-core code, since it was built without BUILD_WITH_CANN")
     by_hash = {_numbers(r"funcHash: (\d+)", leaf.source)[0]: leaf for leaf in found}
     listed = re.findall(r"#cce-(\d+) #CoreType:(\d+) #FuncHash:(\d+)", text)
-    leaves = {}
+    leaves: dict[int, Leaf] = {}
     for number, core_type, function_hash in listed:
         if int(core_type) in HUBS:
             continue
