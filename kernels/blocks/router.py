@@ -14,6 +14,20 @@ from pypto_moe.kernels.specs import Routing
 # The chip's sort pads with -inf and does not order NaN, so choices are held within +-LIMIT.
 LIMIT = 1e30
 EXCLUDED = -1e35
+MOST_SORTED_GROUPS = 8  # more would take several tiles, and so several sorts
+
+
+def _two_best_unsorted(grouped: pypto.Tensor) -> pypto.Tensor:
+    """The sum of each row's two largest values.
+
+    With many sorts in one task, PyPTO 0.2.0 hands out a pipe flag that a sort also uses, which can hang the core.
+    """
+    best = pypto.amax(grouped, -1, True)
+    is_best = pypto.ge(pypto.sub(unshared(grouped), best), 0.0)
+    lower = pypto.amax(pypto.where(is_best, EXCLUDED, grouped), -1, True)
+    copies = pypto.minimum(pypto.sum(pypto.where(is_best, 1.0, 0.0), -1, True), 2.0)
+    best_if_twice = pypto.add(best, pypto.mul(pypto.sub(copies, 2.0), -EXCLUDED))
+    return pypto.add(best, pypto.maximum(lower, best_if_twice))
 
 
 def _exclude_groups(rows: Rows, choice: pypto.Tensor, routing: Routing, task_rows: int) -> pypto.Tensor:
@@ -27,6 +41,8 @@ def _exclude_groups(rows: Rows, choice: pypto.Tensor, routing: Routing, task_row
     tile_rows(group_rows, members)
     if routing.group_score == "max":
         score = pypto.amax(grouped, -1, True)
+    elif groups > MOST_SORTED_GROUPS:
+        score = _two_best_unsorted(grouped)
     else:
         score = pypto.sum(pypto.topk(grouped, 2, -1, True)[0], -1, True)
 

@@ -23,10 +23,11 @@ FLAG = re.compile(r"(set|wait)_flag\(PIPE_(\w+), PIPE_(\w+), EVENT_ID(\d+)\)")
 INNER_FLAGS = (
     (re.compile(r"TExpand<.*\b3>\("), "0"),  # along the last of four axes
     (re.compile(r"(?i)T(scatter|gatherElement|CumSum|Range|BitSort)"), "7"),
+    (re.compile(r"TBitSort"), "6"),
 )
 BLOCK_BROADCAST = re.compile(r"Tbrcb<.*>\((\w+), (\w+)\)")
 ARITHMETIC = re.compile(r"T(?:Add|Sub|Mul|Div)<.*>\((\w+), \w+, (\w+)[,)]")
-TILE_TYPE = re.compile(r"using (UBTileTensor[A-Z]+?(\d*)Dim\w+) = .*Layout\dDim<([\d, ]+)>")
+TILE_TYPE = re.compile(r"using (UBTileTensor[A-Z]+?(\d*)Dim\w+) = .*Layout(\d)Dim<([\d, ]+)>")
 COMBINED = re.compile(r"Shape2Dim\(1, \((\w+ \* sym\w+|sym\w+ \* 1)\)")  # a valid shape of 1 x (rows * columns)
 # The result and the source of the instructions that know only one layout.
 BY_ROWS = re.compile(r"(?:TRow\w+Single|TgatherElement|TCast)<.*>\((\w+), (\w+)[,)]")
@@ -94,8 +95,9 @@ class Tile(NamedTuple):
 
 def _tiles(leaf: Leaf) -> dict[str, Tile]:
     shapes = {
-        name: ([1, *map(int, shape.split(","))][-2:], int(bits or 8) // 8)
-        for name, bits, shape in re.findall(TILE_TYPE, leaf.source)
+        # A static layout lists the valid shape before the tile's own.
+        name: ([1, *map(int, shape.split(",")[-int(axes) :])][-2:], int(bits or 8) // 8)
+        for name, bits, axes, shape in re.findall(TILE_TYPE, leaf.source)
     }
     tiles = {}
     for kind, name, address, valid in re.findall(r"(UBTile\w+) (\w+)\(([^,;\n]*)(.*)", leaf.source):

@@ -24,6 +24,7 @@ import json
 import re
 import shutil
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from pypto_moe.interfaces.runtime.launch import KernelError
@@ -93,6 +94,12 @@ class Program:
     argument_slots: list[int]
     assemble_slots: set[int]
     control_flow: str  # the C++ of its loops and branches, which the chip runs on its control CPU
+
+    @cached_property
+    def last_spill(self) -> int:
+        """The highest offset at which a task puts a tile on its stack, to make room in the core."""
+        sources = (leaf.source for leaf in self.leaves.values())
+        return max((at for source in sources for at in _numbers(r"GMStackBase \+ (\d+)", source)), default=0)
 
 
 def save(output: Path, arguments: list[str], folder: Path) -> None:

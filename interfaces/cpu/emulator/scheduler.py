@@ -14,7 +14,7 @@ from pypto_moe.interfaces.cpu.emulator.program import Program, RawTensor, Root
 from pypto_moe.interfaces.cpu.results import Emulated
 from pypto_moe.kernels.catalog import OUTPUT
 
-STACK_SIZE = 8 << 20  # where tasks spill
+LARGEST_SPILL = 1 << 20  # more than any buffer of a core holds
 MAX_EXPRESSIONS = 1 << 16
 MAX_ENDED_TASKS = 100  # a fault ends its task, and this many end the launch
 
@@ -64,7 +64,7 @@ class Scheduler:
 
         self.memory = memory.GlobalMemory()
         self.arguments = self.memory.upload(image, program.arguments)
-        self.stack = self.memory.allocate(STACK_SIZE)
+        self.stack = self.memory.allocate(program.last_spill + LARGEST_SPILL)
         self.workspace = self.memory.allocate(max(root.workspace_size for root in program.roots))
         self.slots = dict(zip(program.argument_slots, self.arguments, strict=True))
         self.slots_to_renew: set[int] = set()  # assemble slots whose next writer starts a new tensor

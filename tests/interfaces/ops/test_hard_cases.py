@@ -58,6 +58,12 @@ def test_tied_groups_keep_only_as_many_as_asked(route):
     assert ids in ([0, 1], [2, 3], [4, 5])
 
 
+@pytest.mark.parametrize(("second", "first_id"), [(0.6, 4), (0.3, 0)])
+def test_among_many_groups_a_repeated_best_score_counts_twice(route, second, first_id):
+    logits = logit(0.9, 0.2, 0.1, 0.1, 0.6, second, *[0.1] * 58)
+    assert sorted(route(logits, 2, False, 1, 16, torch.zeros(64))[1]) == [first_id, first_id + 1]
+
+
 def test_factor_applies_once(route):
     assert route(torch.ones(8), 2, True, routed_scaling_factor=2.5)[0] == pytest.approx([1.25, 1.25])
 
