@@ -50,7 +50,7 @@ _ROUTES = {"topk_weights": OUTPUT, "topk_ids": OUTPUT}
 
 GATE = Kernel(
     "gate",
-    {"hidden_states": INPUT, "gate_weight": INPUT, "router_logits": OUTPUT, "any_int32": INPUT},
+    {"hidden_states": INPUT, "gate_weight": WEIGHT, "router_logits": OUTPUT, "any_int32": INPUT},
     per_token=("hidden_states", "router_logits"),
 )
 SELECT_EXPERTS = Kernel(
@@ -65,7 +65,7 @@ SHARED_EXPERT = Kernel(
 )
 MOE_FUSION = Kernel(
     "moe_fusion",
-    {"hidden_states": INPUT, "gate_weight": INPUT, **_ROUTER, **_SHARED}
+    {"hidden_states": INPUT, "gate_weight": WEIGHT, **_ROUTER, **_SHARED}
     | {**_ROUTES, "ffn_res": OUTPUT, "router_logits": OUTPUT, "any_int32": INPUT},
     per_token=("hidden_states", "input_ids", *_ROUTES, "ffn_res", "router_logits"),
 )

@@ -4,14 +4,14 @@ import pypto
 
 from pypto_moe.kernels.blocks.matmul import gate_products, total
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
-from pypto_moe.kernels.jit import can_combine, fixed, jit_options, loop_end, per_token
+from pypto_moe.kernels.jit import can_combine, fixed, jit_options, loop_end, per_token, weight
 from pypto_moe.kernels.tiling.classes import GateTiling
 
 
 @pypto.frontend.jit(**jit_options(blocks_in_flight=16))
 def gate(
     hidden_states: per_token(),
-    gate_weight: fixed(),
+    gate_weight: weight(),
     router_logits: per_token(),
     any_int32: fixed(),
     keeps_schedule: bool,

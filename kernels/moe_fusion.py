@@ -17,7 +17,7 @@ from pypto_moe.kernels.tiling.classes import FusionTiling, GateTiling
 @pypto.frontend.jit(**jit_options(blocks_in_flight=16, l2_affinity=True))
 def moe_fusion(
     hidden_states: per_token(),
-    gate_weight: fixed(),
+    gate_weight: weight(),
     bias: fixed(),
     tid2eid: fixed(),
     input_ids: table(),  # one or two words each, so that int32 and int64 share a compiled kernel

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 
@@ -20,8 +20,10 @@ from pypto_moe.kernels.specs import require_member
 RUNNERS = ("interpreter", "emulator")
 
 
-def nz_weights(launch: Launch, wanted: bool) -> tuple[str, ...]:
-    return tuple(name for name, weight in launch.cube_weights().items() if wanted and fits_nz(weight))
+def nz_weights(launch: Launch, wanted: bool | Collection[str]) -> tuple[str, ...]:
+    """True stands for the experts' weights, as vLLM-Ascend lays them out by default. A gate must be named."""
+    names = wanted if isinstance(wanted, Collection) else ("w13", "w2", "w") * wanted
+    return tuple(name for name, weight in launch.cube_weights().items() if name in names and fits_nz(weight))
 
 
 def _own_storage(tensor: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,7 @@ def _gate(hidden_states: Tensor, gate_weight: Tensor, router_logits_out: Tensor)
         return
     tensors = {
         "hidden_states": strides.activation("hidden_states", hidden_states),
-        "gate_weight": strides.dense("gate_weight", gate_weight),
+        "gate_weight": router.stored_gate(gate_weight, hidden_states),
         "router_logits": strides.dense("router_logits_out", router_logits_out),
     }
     operands = router.gate_operands(hidden_states, gate_weight)

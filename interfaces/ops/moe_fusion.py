@@ -44,7 +44,7 @@ def _moe_fusion(
         intermediate = w2.shape[0]
     tensors = {
         "hidden_states": strides.activation("hidden_states", hidden_states),
-        "gate_weight": strides.dense("gate_weight", gate_weight),
+        "gate_weight": router.stored_gate(gate_weight, hidden_states),
         "bias": strides.row("e_score_bias", e_score_bias),
         **router.table_tensors(tid2eid, input_ids, num_experts),
         **shared,

@@ -24,6 +24,12 @@ def check_gate_weight(gate_weight: Tensor, hidden: int, device: torch.device) ->
     return num_experts
 
 
+def stored_gate(gate_weight: Tensor, hidden_states: Tensor) -> Tensor:
+    """It may be NZ if it has the 16-bit type of the hidden states, since the cube then loads it as it is."""
+    is_loaded_as_it_is = gate_weight.dtype == hidden_states.dtype != torch.float32
+    return (strides.weight if is_loaded_as_it_is else strides.dense)("gate_weight", gate_weight)
+
+
 def gate_operands(hidden_states: Tensor, gate_weight: Tensor) -> str:
     if hidden_states.dtype != gate_weight.dtype:
         return MIXED

@@ -62,7 +62,10 @@ class Launch(NamedTuple):
         """The weights that the cube loads as they are stored, and which may therefore be NZ."""
         is_unpacked = self.options.get("int4") or not self.options.get("format", W8A8).allows_nz
         names = () if is_unpacked else self.kernel.weights
-        return {name: weight for name in names if (weight := self.tensors.get(name)) is not None}
+        weights = {name: weight for name in names if (weight := self.tensors.get(name)) is not None}
+        if (gate := weights.get("gate_weight")) is not None and (gate.dtype != self.first.dtype or gate.itemsize > 2):
+            del weights["gate_weight"]  # vector code casts it first, or it is fp32, which has no NZ
+        return weights
 
     def place(self, name: str) -> int:
         """Among `arguments`."""

@@ -1,6 +1,7 @@
 """Which way a kind of layer takes for each batch."""
 
 import bisect
+import itertools
 from collections.abc import Collection
 
 from pypto_moe.interfaces.serving.trial import STOCK
@@ -63,3 +64,16 @@ def notes(timings: Timings) -> list[str]:
     """For the summary."""
     wins = {how: sum(winner(times) != STOCK for times in timed.values()) for how, timed in timings.items() if timed}
     return [f"faster, and so used, at {count} of {len(timings[how])} {how} sizes" for how, count in wins.items()]
+
+
+def sizes_of(way: str, timings: Timings) -> dict[str, list[int]]:
+    """The timed sizes at which a way serves, or beside which it does."""
+    sizes: dict[str, list[int]] = {}
+    for how, timed in timings.items():
+        ends, ranges = sorted(timed), _Ranges(timed)
+        gaps = [
+            (low, high) for low, high in itertools.pairwise([0, *ends]) if high - low > 1 and ranges[high - 1] == way
+        ]
+        beside = {end for gap in gaps for end in gap if how == EAGER}  # only timed sizes are captured
+        sizes[how] = [tokens for tokens in ends if ranges[tokens] == way or tokens in beside]
+    return sizes

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from pypto_moe.interfaces.model.comparison import row_errors
+from pypto_moe.interfaces.model.comparison import row_error, row_errors
+from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.serving.peers import Peers
 from pypto_moe.interfaces.serving.trial import STOCK, UNROUNDED, TrialLayer, Unfit
 
@@ -47,3 +49,29 @@ def require_match(layer: TrialLayer, way: str, batches: Iterable[int], peers: Pe
                 f"on {tokens} tokens our result is off the stock one by {median:.1%} in the median row and "
                 f"{worst:.1%} in the worst, and {TOLERANCE:.0%} is allowed"
             )
+
+
+@torch.inference_mode()
+def _replay_error(layer: TrialLayer, way: str, tokens: int) -> float:
+    runtime, worst = npu.backend().npu, 0.0
+    for (op, inputs), (_, others) in zip(*(layer.launches(way, tokens, seed) for seed in range(2)), strict=True):
+        graph = runtime.NPUGraph()
+        try:
+            with runtime.graph(graph):
+                replayed = op(*inputs)
+            for tensor, other in zip(inputs, others, strict=True):
+                tensor.copy_(other)
+            graph.replay()
+            pairs = zip(tree_leaves(replayed), tree_leaves(op(*others)), strict=True)
+            worst = max([worst, *(row_error(ours, direct) for ours, direct in pairs if ours is not None)])
+        finally:
+            graph.reset()
+    return worst
+
+
+def require_replay(layer: TrialLayer, way: str, batches: Iterable[int], peers: Peers) -> None:
+    """Replayed on other inputs, each launch must give what the same variant gives when it is called on those."""
+    for tokens in batches:
+        step = functools.partial(_replay_error, layer, way, tokens)
+        if worst := max(peers.attempt(step, f"replaying {tokens} tokens", exchanges=False)):
+            raise Unfit(f"on {tokens} tokens a replayed graph is off the direct call by {worst:.1%} in the worst row")

@@ -1,7 +1,8 @@
 """What an engine's plugin must provide, so that a layer can be checked and timed with our ops in it."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -19,6 +20,9 @@ class TrialLayer(Protocol):
 
     def example(self, tokens: int, seed: int = 0) -> Tensor:
         """Hidden states, the same on every rank."""
+
+    def launches(self, way: str, batch: int, seed: int = 0) -> list[tuple[Callable[..., Any], list[Tensor]]]:
+        """Our ops as such a batch calls them, each with random inputs. They exchange nothing with other ranks."""
 
     def batch(self, tokens: int) -> AbstractContextManager[None]:
         """What the engine sets up around a batch of this size."""

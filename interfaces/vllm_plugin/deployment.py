@@ -41,14 +41,13 @@ class Deployment:
                 layer = self.release.StockLayer(module)
                 exchange = Exchange(self.release, self.config, layer)
                 plan = plan_layer(block, layer, wanted, exchange)
+                if plan.ops:
+                    return self.takeovers.append(Takeover(name, layer, plan, exchange))
         except Exception as error:  # a model that we have never seen must still start
             reason = str(error) if isinstance(error, Unfit) else f"it could not be examined: {error!r}"
             self.left_stock[name] = LayerReport((), (reason,))
             return
-        if plan.ops:
-            self.takeovers.append(Takeover(name, layer, plan, exchange))
-        else:
-            self.left_stock[name] = LayerReport((), tuple(plan.notes))
+        self.left_stock[name] = LayerReport((), tuple(plan.notes))
 
     def settings(self) -> dict[str, Any]:
         """Those of vLLM that a layer's time depends on."""
@@ -61,8 +60,8 @@ class Deployment:
             "additional_config": config.additional_config,
         }
 
-    def log_summary(self) -> None:
+    def log_summary(self, cost: str = "") -> None:
         reports = {takeover.name: takeover.report() for takeover in self.takeovers}
         if get_tp_group().rank_in_group == 0:
             level = logging.INFO if any(report.ops for report in reports.values()) else logging.WARNING
-            logger.log(level, "%s", summary(reports | self.left_stock))
+            logger.log(level, "%s", "\n".join(filter(None, [summary(reports | self.left_stock), cost])))

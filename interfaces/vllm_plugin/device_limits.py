@@ -16,7 +16,12 @@ def captured_sizes(config: Any) -> list[int]:
     compilation = config.compilation_config
     if config.model_config.enforce_eager or compilation.cudagraph_mode == CUDAGraphMode.NONE:
         return []
-    return sorted(compilation.cudagraph_capture_sizes or ())
+    sizes = sorted(compilation.cudagraph_capture_sizes or ())
+    if compilation.cudagraph_mode.mixed_mode() != CUDAGraphMode.NONE:
+        return sizes
+    # Only decode steps are captured, and vLLM drops the sizes that no such step can have.
+    step = 1 + (config.speculative_config.num_speculative_tokens if config.speculative_config else 0)
+    return [size for size in sizes if step <= size <= step * config.scheduler_config.max_num_seqs]
 
 
 def stock_modes(config: Any, layers: int, chip: Chip) -> dict[str, str]:
@@ -28,11 +33,11 @@ def stock_modes(config: Any, layers: int, chip: Chip) -> dict[str, str]:
     for routine in filter(None, routines):  # decode first, where a launch gains most
         graphs_per_size += layers if routine == CUDAGraphMode.PIECEWISE else 1
         if (graphs := graphs_per_size * sizes) > room:
-            other_mode = '"cudagraph_mode": "FULL_DECODE_ONLY", or ' if routine == CUDAGraphMode.PIECEWISE else ""
+            other_mode = 'set "cudagraph_mode": "FULL_DECODE_ONLY", or ' if routine == CUDAGraphMode.PIECEWISE else ""
             reasons[routine.name] = (
                 f"{routine.name} graphs stay stock: {graphs:,} graphs with our launches would take "
                 f"{graphs * NOTIFY_IDS_PER_GRAPH:,} of the chip's {chip.notify_ids:,} Notify ids and "
                 f"{graphs * STREAMS_PER_GRAPH:,} of its {chip.streams:,} streams, and we take at most {OUR_SHARE:.0%}. "
-                f'In --compilation-config, set {other_mode}at most {room // graphs_per_size} "cudagraph_capture_sizes"'
+                f"In --compilation-config, {other_mode}capture at most {room // graphs_per_size} sizes"
             )
     return reasons

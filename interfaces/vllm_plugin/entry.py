@@ -7,32 +7,24 @@ import os
 from importlib import metadata
 from typing import Any
 
-from packaging.version import Version
-
 from pypto_moe.interfaces.runtime.log import logger
 from pypto_moe.interfaces.vllm_plugin import switches
 
-# Each release of vllm-ascend, with its vllm and its module in `releases`. Private names change with each.
-RELEASES = {"0.23.0": ("0.23.0", "v0_23"), "0.35.0rc1": ("0.35.0", "v0_35")}
+TRIED = ("0.23.0", "0.30.0", "0.35.0")  # of vllm-ascend, with their release candidates and post-releases
 
 
-def _release_of(package: str) -> str:
-    """Post-releases and local builds, such as `+empty`, keep their release's code."""
+def _attach(worker: Any, value: str) -> None:
     try:
-        version = Version(metadata.version(package))
-    except metadata.PackageNotFoundError:
-        raise LookupError(f"{package} is not installed") from None
-    return version.public.replace(f".post{version.post}", "")
+        version = metadata.version("vllm-ascend")
+        release = importlib.import_module(f"{__package__}.releases").find()
+        from pypto_moe.interfaces.vllm_plugin.worker import attach
 
-
-def _installed_release() -> str:
-    ascend = _release_of("vllm-ascend")
-    if ascend not in RELEASES:
-        raise LookupError(f"it supports vllm-ascend {' and '.join(RELEASES)}, not {ascend}")
-    wanted, module = RELEASES[ascend]
-    if (found := _release_of("vllm")) != wanted:
-        raise LookupError(f"it supports vllm-ascend {ascend} with vllm {wanted}, not {found}")
-    return f"{__package__}.releases.{module}"
+        attach(worker, release, switches.parse(value), switches.measures(value))
+    except Exception as error:  # whatever a vendor's build has renamed, its server must start
+        logger.warning("pypto-moe replaces no MoE layer: %s.", error)
+        return
+    if not version.startswith(TRIED):
+        logger.warning("pypto-moe is untried with vllm-ascend %s. Its self-check decides whether it serves.", version)
 
 
 def _log_through_vllm() -> None:
@@ -47,14 +39,11 @@ def register() -> None:
     """Have each worker of this process hand its MoE layers over once it has loaded them."""
     _log_through_vllm()  # also for model code that calls our ops itself
     value = os.environ.get(switches.VARIABLE, "")
-    ops = switches.parse(value)
-    if not ops:
+    if not switches.parse(value):
         return
-    try:
-        release = _installed_release()
-    except LookupError as reason:
-        logger.warning("pypto-moe replaces no MoE layer: %s.", reason)
-        return
+    from vllm import envs
+
+    envs.environment_variables[switches.VARIABLE] = lambda: value  # vLLM hands Ray's workers only those that it lists
 
     # Ascend's own worker class cannot be imported this early, nor in a process without an NPU.
     from vllm.v1.worker.worker_base import WorkerBase
@@ -63,10 +52,8 @@ def register() -> None:
 
     @functools.wraps(stock_init)
     def init(worker: Any, *args: Any, **kwargs: Any) -> None:
-        from pypto_moe.interfaces.vllm_plugin.worker import attach
-
         stock_init(worker, *args, **kwargs)
-        attach(worker, importlib.import_module(release), ops, switches.measures(value))
+        _attach(worker, value)
 
     vars(init)["before_pypto_moe"] = stock_init
     WorkerBase.__init__ = init

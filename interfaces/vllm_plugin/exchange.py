@@ -5,26 +5,29 @@ from typing import Any
 
 import torch
 
-from pypto_moe.interfaces.vllm_plugin.layer import Layer, Reasons
+from pypto_moe.interfaces.vllm_plugin.layer import Layer
 from pypto_moe.interfaces.vllm_plugin.releases.common import all_gathers
+
+
+def most_tokens(config: Any) -> int:
+    """In a batch of one rank. Context parallelism shares a prefill among its ranks, and pads each request a little."""
+    scheduler, ranks = config.scheduler_config, config.parallel_config.prefill_context_parallel_size
+    return min(
+        scheduler.max_num_batched_tokens, -(-scheduler.max_num_batched_tokens // ranks) + 2 * scheduler.max_num_seqs
+    )
 
 
 class Exchange:
     def __init__(self, release: ModuleType, config: Any, layer: Layer) -> None:
         parallel = config.parallel_config
         self.release, self.config, self.sequence_parallel = release, config, layer.sequence_parallel
-        self.max_tokens = config.scheduler_config.max_num_batched_tokens
+        self.max_tokens = most_tokens(config)
         self.tensor_ranks = parallel.tensor_parallel_size  # MC2 and all-to-all split a batch among this many
         self.gathered_ranks = parallel.data_parallel_size * parallel.prefill_context_parallel_size
         # Each batch gets its exchange by its size.
         self.all_gathers = {all_gathers(config, tokens) for tokens in (1, self.max_tokens)}
-
-    def moves_tokens(self) -> Reasons:
-        """Why the top-k may see other tokens than the gate."""
-        return {
-            "tokens travel by MC2 or all-to-all first": False in self.all_gathers,
-            "ranks gather their tokens first": self.sequence_parallel or self.gathered_ranks > 1,
-        }
+        # Whether the top-k may see other tokens than the gate.
+        self.moves_tokens = False in self.all_gathers or self.sequence_parallel or self.gathered_ranks > 1
 
     def tokens_seen(self, op: str, batch: int) -> set[int]:
         """The token counts that `op` may be called with in a batch of this size."""

@@ -3,10 +3,14 @@
 Each call reads the layer's own tensors, so there is no second copy and a weight update takes effect.
 """
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
 import pypto_moe
+from pypto_moe.interfaces.vllm_plugin import routes
 from pypto_moe.interfaces.vllm_plugin.gate import Gate
 from pypto_moe.interfaces.vllm_plugin.layer import Layer, Steps
 from pypto_moe.interfaces.vllm_plugin.shared_expert import SharedExpert
@@ -23,15 +27,25 @@ class BoundOps:
         bias = self.layer.router.e_score_correction_bias
         return bias.float() if bias is not None and bias.dtype == torch.float16 else bias
 
-    def moe_fusion(self, x: Tensor) -> Steps:
+    def moe_fusion(self, x: Tensor, topk_weights: Tensor | None = None) -> tuple[Any, ...]:
+        """The weights and the ids if it routes, and else the logits. Then the shared expert's result."""
         weight = self.stock_gate.module.weight
         shared, keywords = (self.shared.weights(), self.shared.keywords()) if self.shared else ([None] * 4, {})
         if not self.routes:
-            return Steps(*pypto_moe.logits_and_shared(weight, x, *shared, **keywords))
+            return pypto_moe.logits_and_shared(weight, x, *shared, **keywords)
         keywords |= self.layer.routing().keywords() | dict(zip(SHARED_WEIGHTS, shared, strict=True))
-        weights, ids, result = pypto_moe.moe_fusion(weight, x, e_score_bias=self._bias(), **keywords)
-        unread_logits = x.new_empty(len(x), len(weight), dtype=torch.float32)
-        return Steps(unread_logits, result, lambda logits: (weights, ids))
+        return pypto_moe.moe_fusion(weight, x, e_score_bias=self._bias(), topk_weights=topk_weights, **keywords)
+
+    def _fused_steps(self, x: Tensor, moves_tokens: bool) -> Steps:
+        if not self.routes:
+            return Steps(*self.moe_fusion(x))
+        carrier = x.new_empty(len(x), len(self.stock_gate.module.weight), dtype=torch.float32)  # in place of logits
+        if not moves_tokens:
+            weights, ids, shared = self.moe_fusion(x)
+            return Steps(carrier, shared, lambda carrier: (weights, ids))
+        top_k = self.layer.router.top_k
+        _, ids, shared = self.moe_fusion(x, carrier[:, :top_k])
+        return Steps(routes.pack(carrier, ids), shared, functools.partial(routes.unpack, top_k))
 
     def gate(self, x: Tensor) -> Tensor:
         return pypto_moe.gate(x, self.stock_gate.module.weight)
@@ -51,15 +65,15 @@ class BoundOps:
             experts.w2_weight,
             weights.float(),
             ids,
-            w13_scale=experts.w13_weight_scale,
-            w2_scale=experts.w2_weight_scale,
+            w13_scale=getattr(experts, "w13_weight_scale", None),
+            w2_scale=getattr(experts, "w2_weight_scale", None),
             expert_map=self.layer.expert_map,
         )
 
-    def steps(self, ops: tuple[str, ...], x: Tensor) -> Steps:
+    def steps(self, ops: tuple[str, ...], x: Tensor, moves_tokens: bool) -> Steps:
         """Launch those of `ops` that come before the exchange, and hand over those that come after it."""
         if "moe_fusion" in ops:
-            steps = self.moe_fusion(x)
+            steps = self._fused_steps(x, moves_tokens)
         else:
             steps = Steps(
                 self.gate(x) if "gate" in ops else None,
@@ -68,13 +82,12 @@ class BoundOps:
             )
         return steps._replace(experts=self.fused_experts) if "fused_experts" in ops else steps
 
-    def rehearse(self, ops: tuple[str, ...], op: str, x: Tensor) -> None:
-        """Call one of `ops` as serving would for these hidden states, but with no exchange between ranks."""
+    def inputs(self, ops: tuple[str, ...], op: str, x: Tensor) -> list[Tensor]:
+        """Tensors like those that serving gives one of `ops`. Their values follow from the hidden states."""
+        if op not in ("select_experts", "fused_experts"):
+            return [x]
+        logits = x.float() @ self.stock_gate.module.weight.float().T
         if op == "select_experts":
-            dtype = self.gate(x[:0]).dtype if "gate" in ops else self.stock_gate.logits_dtype
-            self.select_experts(x.new_zeros(len(x), len(self.stock_gate.module.weight), dtype=dtype))
-        elif op == "fused_experts":
-            ids = torch.arange(self.layer.config.experts_per_token, dtype=torch.int32, device=x.device)
-            self.fused_experts(x, x.new_zeros(len(x), len(ids)), ids.repeat(len(x), 1))
-        else:
-            getattr(self, op)(x)
+            return [logits if "gate" in ops else logits.to(self.stock_gate.logits_dtype)]
+        weights, ids = logits.softmax(1).topk(self.layer.config.experts_per_token)
+        return [x, weights, ids.int()]

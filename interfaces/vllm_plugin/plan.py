@@ -42,7 +42,7 @@ def _refusal(op: str, bound: BoundOps, exchange: Exchange) -> str | None:
     x = random_tokens(bound.layer, 1, bound.layer.config.hidden_dim)
     try:
         with dispatch.intercept(lambda launch: None, dispatch.target_chip(x)):
-            bound.rehearse((), op, x)
+            getattr(bound, op)(*bound.inputs((), op, x))
     except (ValueError, TypeError, KernelError) as error:
         return str(error)
     return None
@@ -65,7 +65,12 @@ def _fusion(layer: Layer, gate: Gate, exchange: Exchange) -> Plan:
     notes = []
     unrouted = (
         first(layer.routing_obstacles())
-        or first(exchange.moves_tokens())
+        or first(
+            {
+                "its routes do not fit the logits' place": exchange.moves_tokens
+                and 2 * layer.router.top_k > len(gate.module.weight)
+            }
+        )
         or _refusal("select_experts", BoundOps(layer, gate, None, routes=True), exchange)
     )
     if unrouted:
@@ -77,10 +82,15 @@ def _fusion(layer: Layer, gate: Gate, exchange: Exchange) -> Plan:
         notes.append(f"the shared expert stays stock, unless `auto` measures ours faster: {advantage}")
     elif unshared and layer.shared is not None:
         notes.append(f"the shared expert stays stock: {unshared}")
+    if not (ways["ours"].routes or ways["ours"].shared):
+        return Plan(
+            (), {}, [*notes, "not moe_fusion: it would replace the gate alone, which a single stock op does faster"]
+        )
     for bound in ways.values():
         if refusal := _refusal("moe_fusion", bound, exchange):
             return Plan((), {}, [f"not moe_fusion: {refusal}"])
-    return Plan(("moe_fusion",), ways, notes)
+    steps = ["gate", *["top-k"] * ways["ours"].routes, *["shared expert"] * bool(ways["ours"].shared)]
+    return Plan(("moe_fusion",), ways, [f"in one launch: {', '.join(steps)}", *notes])
 
 
 def _expert_obstacle(layer: Layer, exchange: Exchange) -> str | None:

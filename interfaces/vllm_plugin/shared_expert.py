@@ -14,15 +14,21 @@ from pypto_moe.kernels.specs import Activation
 PROBE_WIDTH = 64  # an NPU's activation ops need aligned rows
 
 
-def _linear_obstacle(linear: Any) -> str | None:
+def _scheme(linear: Any) -> Any:
     method = getattr(linear, "quant_method", None)
-    scheme = type(getattr(method, "quant_method", method)).__name__
+    return getattr(method, "quant_method", method)
+
+
+def _linear_obstacle(linear: Any) -> str | None:
+    scheme = type(_scheme(linear)).__name__
     dtype = getattr(getattr(linear, "weight", None), "dtype", None)
     # Only the schemes that quantise each token by its own maximum keep an fp32 copy of their scales.
     is_dynamic = dtype == torch.int8 and hasattr(linear, "weight_scale_fp32") and not hasattr(linear, "input_scale")
+    is_mx = dtype == torch.float8_e4m3fn and getattr(linear, "weight_scale", torch.empty(0)).dim() == 3
     return first(
         {
-            f"it uses {scheme}, which is neither W8A8_DYNAMIC nor 16-bit": not is_dynamic
+            "its MXFP8 shards are padded": any(getattr(linear, "mxfp8_tp_padding", ())),
+            f"it uses {scheme}, which is not W8A8_DYNAMIC, MXFP8 or 16-bit": not (is_dynamic or is_mx)
             and dtype not in (torch.bfloat16, torch.float16),
             "it has a bias": getattr(linear, "bias", None) is not None,
             "it runs an all-reduce of its own": getattr(linear, "reduce_results", False) and linear.tp_size > 1,
@@ -51,9 +57,12 @@ class SharedExpert:
         if reason := first(layer.shared_obstacles()) or next(filter(None, map(_linear_obstacle, linears)), None):
             raise Unfit(reason)
         self.activation = _activation(layer)
+        is_mx = module.down_proj.weight.dtype == torch.float8_e4m3fn
+        self.mx_round_up = is_mx and bool(getattr(_scheme(module.down_proj), "dynamic_mx_quant_scale_alg", 0))
 
     def weights(self) -> list[Any]:
         return shared_weights(self.module)
 
     def keywords(self) -> dict[str, Any]:
-        return self.activation.keywords() | {"shared_gate_weight": None if self.gate is None else self.gate.weight}
+        gate_weight = None if self.gate is None else self.gate.weight
+        return self.activation.keywords() | {"shared_gate_weight": gate_weight, "mx_round_up": self.mx_round_up}

@@ -2,9 +2,13 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import torch
+from vllm import envs
 from vllm.distributed import get_tp_group
 
 from pypto_moe.interfaces.runtime import dispatch, npu
@@ -17,9 +21,12 @@ from pypto_moe.interfaces.serving.summary import layer_names
 from pypto_moe.interfaces.serving.trial import STOCK, Unfit
 from pypto_moe.interfaces.vllm_plugin import device_limits
 from pypto_moe.interfaces.vllm_plugin.deployment import Deployment
+from pypto_moe.interfaces.vllm_plugin.exchange import most_tokens
 from pypto_moe.interfaces.vllm_plugin.takeover import Takeover
 
 Kind = list[Takeover]  # layers that run the same kernels and the same stock ops
+Sizes = dict[str, list[int]]  # by EAGER or REPLAY
+LATE = 0.6  # of the time that vLLM's API servers wait for the engine, which also has to load and to capture
 
 
 def _name(kind: Kind) -> str:
@@ -27,12 +34,14 @@ def _name(kind: Kind) -> str:
 
 
 class Startup:
-    def __init__(self, deployment: Deployment, peers: Peers, measures: bool) -> None:
+    def __init__(self, deployment: Deployment, peers: Peers, measures: bool, began: float) -> None:
         self.deployment, self.config, self.peers, self.measures = deployment, deployment.config, peers, measures
         self.speaks = get_tp_group().rank_in_group == 0
         self.kinds: list[Kind] = []
+        self.compiled: dict[str, dict[str, Sizes]] = {}  # by the first layer of each kind
         self.is_checked = False
-        most = self.config.scheduler_config.max_num_batched_tokens
+        self.began, self.seconds, self.device_bytes = began, 0.0, 0
+        most = most_tokens(self.config)
         # One short of each power of two, these end in a partial block.
         self.eager_sizes = sorted({most, *(2**power - 1 for power in range(1, most.bit_length()))})
 
@@ -67,50 +76,92 @@ class Startup:
                 takeover.decline("another rank cannot give it the same ops")
         self.kinds = list(kinds.values())
 
-    def _ways(self, kind: Kind) -> tuple[str, ...]:
-        return kind[0].ways if self.measures else kind[0].ways[:1]
+    @contextlib.contextmanager
+    def _counted(self) -> Iterator[None]:
+        began, before = time.monotonic(), npu.bytes_outside_torch()
+        yield
+        self.seconds += time.monotonic() - began
+        self.device_bytes += max(npu.bytes_outside_torch() - before, 0)
 
-    def _compile(self, kind: Kind, captured: list[int]) -> int:
-        """Compile each way that may serve. Returns the most bytes that our launches take from torch."""
-        peaks = []
-        for way in self._ways(kind):
-            warm_up = functools.partial(npu.peak_bytes, functools.partial(kind[0].warm_up, way, captured))
-            peaks += self.peers.attempt(warm_up, "compiling", exchanges=False)
+    def cost(self) -> str:
+        mebibytes = self.device_bytes / 2**20
+        return f"  This took {self.seconds:.0f} s of start-up, and {mebibytes:,.0f} MiB of the NPU for kernels."
+
+    def _announce(self, step: str, kind: Kind) -> None:
+        waited, patience = time.monotonic() - self.began, envs.VLLM_ENGINE_READY_TIMEOUT_S
+        if self.speaks:
+            logger.info("pypto-moe is %s %s, %.0f s after the load began", step, _name(kind), waited)
+        if waited > LATE * patience:
+            self._warn(f"start-up is nearing VLLM_ENGINE_READY_TIMEOUT_S={patience}. Raise it, or capture fewer sizes")
+
+    def _sizes(self) -> Sizes:
+        return {REPLAY: device_limits.captured_sizes(self.config), EAGER: self.eager_sizes}
+
+    def _stored(self, kind: Kind) -> tuple[Timings | None, dict[str, Any], Path]:
+        """The timings that any rank has kept, this rank's stamp, and its file."""
+        stamp = stored_timings.stamp(self.deployment.settings(), kind[0].kind, self._sizes())
+        path = stored_timings.path_for(self.peers.gather(stored_timings.digest(stamp)))
+        found = stored_timings.load(path, self._sizes(), (STOCK, *kind[0].ways))
+        return next(filter(None, self.peers.gather(found)), None), stamp, path
+
+    def _needed(self, kind: Kind) -> dict[str, Sizes]:
+        """For each way, the sizes at which it may serve. With stored timings, those are the ones where it has won."""
+        if not self.measures:
+            return {kind[0].ways[0]: self._sizes()}
+        stored = self._stored(kind)[0]
+        return {way: choices.sizes_of(way, stored) if stored else self._sizes() for way in kind[0].ways}
+
+    def _compile(self, kind: Kind, needed: dict[str, Sizes]) -> int:
+        """Returns the most bytes that our launches take from torch."""
+
+        @torch.inference_mode()
+        def call(way: str, how: str, tokens: int) -> int:
+            with schedules.as_captured(how == REPLAY):
+                calls = (functools.partial(op, *inputs) for op, inputs in kind[0].launches(way, tokens))
+                return max(map(npu.peak_bytes, calls))
+
+        peaks = [0]
+        for way, sizes in needed.items():
+            for how in (how for how in sizes if sizes[how]):
+                self._announce(f"compiling {how} kernels for", kind)
+                for tokens in sizes[how]:
+                    peaks += self.peers.attempt(functools.partial(call, way, how, tokens), "compiling", exchanges=False)
         return max(peaks)
 
-    def _compare(self, kind: Kind, sizes: list[int], captured: bool) -> None:
-        with schedules.as_captured(captured):
-            for way in self._ways(kind):
-                self_check.require_match(kind[0], way, sizes, self.peers)
+    def _compare(self, kind: Kind, needed: dict[str, Sizes], how: str) -> None:
+        for way in (way for way in needed if needed[way][how]):
+            self._announce(f"checking {how} results of", kind)
+            with schedules.as_captured(how == REPLAY):
+                self_check.require_match(kind[0], way, needed[way][how], self.peers)
+                if how == REPLAY:
+                    self_check.require_replay(kind[0], way, needed[way][how], self.peers)
 
     def check(self) -> int:
         """Compile all variants and prove the eager ones. Returns the bytes that vLLM's profile cannot see them need.
 
         What PyPTO has taken from the device by then, the profile does see. It runs on the stock ops.
         """
-        self.is_checked = True
+        self.is_checked, peak = True, 0
         self._agree_on_kinds()
-        captured, peak = device_limits.captured_sizes(self.config), 0
         for kind in self.kinds:
-            with self._on_trial(kind):
-                needed = self._compile(kind, captured)
-                self._compare(kind, self.eager_sizes, captured=False)
-                peak = max(peak, needed)
+            with self._counted(), self._on_trial(kind):
+                needed = self.compiled[kind[0].name] = self._needed(kind)
+                borrowed = self._compile(kind, needed)
+                self._compare(kind, needed, EAGER)
+                peak = max(peak, borrowed)
         for takeover in self.deployment.takeovers:
             takeover.serve(Choices(STOCK))
-        return peak * (2 if captured else 1)  # graphs have a memory pool of their own
+        return peak * (2 if self._sizes()[REPLAY] else 1)  # graphs have a memory pool of their own
 
-    def _timings(self, kind: Kind, captured: list[int]) -> Timings:
-        sizes = {REPLAY: captured, EAGER: self.eager_sizes}
-        stamp = stored_timings.stamp(self.deployment.settings(), kind[0].kind, sizes)
-        path = stored_timings.path_for(self.peers.gather(stored_timings.digest(stamp)))
-        found = stored_timings.load(path, sizes, (STOCK, *kind[0].ways))
-        stored = next(filter(None, self.peers.gather(found)), None)
+    def _timings(self, kind: Kind) -> Timings:
+        (stored, stamp, path), sizes = self._stored(kind), self._sizes()
+        if not stored:
+            self._announce("timing", kind)
         timings = stored or {
             how: {tokens: timing.time_ways(kind, tokens, how == REPLAY, self.peers) for tokens in sizes[how]}
             for how in sizes
         }
-        if found != timings:
+        if stored_timings.load(path, sizes, (STOCK, *kind[0].ways)) != timings:
             stored_timings.save(path, stamp, timings)
         if self.speaks:
             source = f"{'read from' if stored else 'measured, and kept in'} {path}"
@@ -127,15 +178,16 @@ class Startup:
         """Prove the captured launches, and settle each batch's way. vLLM's graph mode and sizes are final by now."""
         if not self.is_checked:  # vLLM does not always profile
             self.check()
-        captured, stock_modes = device_limits.captured_sizes(self.config), self._stock_modes()
+        stock_modes = self._stock_modes()
         for reason in stock_modes.values():
             self._warn(reason)
         for kind in self.kinds:
-            with self._on_trial(kind):
-                if captured:
-                    self._compile(kind, captured)  # vLLM may have rounded them since the profile
-                    self._compare(kind, captured, captured=True)
-                timings = self._timings(kind, captured) if self.measures else None
+            with self._counted(), self._on_trial(kind):
+                needed = self._needed(kind)
+                if needed != self.compiled.get(kind[0].name):  # vLLM has changed its sizes since the profile
+                    self._compile(kind, needed)
+                self._compare(kind, needed, REPLAY)
+                timings = self._timings(kind) if self.measures else None
                 choose = Choices(kind[0].ways[0], stock_modes, timings)
                 for takeover in kind:
                     takeover.serve(choose, [*stock_modes.values(), *choices.notes(timings or {})])

@@ -5,8 +5,8 @@ import difflib
 VARIABLE = "PYPTO_MOE_VLLM"
 
 SEPARATE_OPS = ("gate", "select_experts", "ffn_shared_expert_quant")
-DEFAULT_OPS = ("moe_fusion", *SEPARATE_OPS)
-OPS = (*DEFAULT_OPS, "fused_experts")
+OPS = ("moe_fusion", *SEPARATE_OPS, "fused_experts")
+DEFAULT_OPS = ("moe_fusion", "ffn_shared_expert_quant")  # a launch of ours costs more than any single stock op
 
 
 def _words(text: str) -> list[str]:

@@ -4,8 +4,7 @@ The layer's own code still runs, less the steps that we have done. So the exchan
 scaling and the sum of the shared and routed results, and their all-reduce stay vLLM-Ascend's.
 """
 
-import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor
 from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
 
-import pypto_moe
 from pypto_moe.interfaces.serving.choices import Choices
 from pypto_moe.interfaces.serving.summary import LayerReport
 from pypto_moe.interfaces.serving.trial import STOCK, UNROUNDED
@@ -46,9 +44,9 @@ class Takeover:
         self.kind = self._kind()
         self.gate = self.bound["ours"].stock_gate
         self.moves_gate = layer.own_gate is None and not {"moe_fusion", "gate"}.isdisjoint(self.ops)
-        if self.moves_gate:
-            self.gate.silence()
         layer.install(self._steps)
+        if self.moves_gate:  # last, since nothing can fail after it
+            self.gate.silence()
 
     def _kind(self) -> str:
         """Layers of one kind run the same kernels, and the same stock ops."""
@@ -63,7 +61,7 @@ class Takeover:
         way = self.state.choices(batch_tokens(), get_forward_context().cudagraph_runtime_mode.name)
         if way == UNROUNDED:
             return Steps(x.float() @ self.gate.module.weight.float().T)
-        steps = Steps() if way == STOCK else self.bound[way].steps(self.ops, x)
+        steps = Steps() if way == STOCK else self.bound[way].steps(self.ops, x, self.exchange.moves_tokens)
         return steps._replace(logits=self.gate(x)) if self.moves_gate and steps.logits is None else steps
 
     def serve(self, choices: Choices, notes: Collection[str] = ()) -> None:
@@ -97,11 +95,10 @@ class Takeover:
         with swapped(vars(self), "state", State(Choices(way))):
             return self.layer(x, self.gate(x) if block_runs_gate else x)[:real]
 
-    @torch.inference_mode()
-    def warm_up(self, way: str, captured: Collection[int]) -> None:
-        """Compile each kernel for every batch that can come, with no exchange between ranks."""
-        for op in self.ops:
-            most = max(self.exchange.tokens_seen(op, self.exchange.max_tokens))
-            counts = {count for batch in captured for count in self.exchange.tokens_seen(op, batch)}
-            rehearse = functools.partial(self.bound[way].rehearse, self.ops, op)
-            pypto_moe.warmup(rehearse, self.example(1), max_tokens=most, tokens=counts)
+    def launches(self, way: str, batch: int, seed: int = 0) -> list[tuple[Callable[..., Any], list[Tensor]]]:
+        bound = self.bound[way]
+        return [
+            (getattr(bound, op), bound.inputs(self.ops, op, self.example(tokens, seed)))
+            for op in self.ops
+            for tokens in self.exchange.tokens_seen(op, batch)
+        ]

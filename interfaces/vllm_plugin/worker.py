@@ -1,5 +1,6 @@
 """The steps that the plugin adds to a worker: after its load, before it sizes the KV cache, and before it captures."""
 
+import time
 from types import ModuleType
 from typing import Any
 
@@ -36,15 +37,15 @@ def _add_checks(worker: Any, startup: Startup) -> None:
         available = stock_profile()
         if reserve and worker.cache_config.kv_cache_memory_bytes:
             logger.warning(
-                "pypto-moe: the KV cache has a fixed size. Leave %d MiB beside it for our launches, and 1 GiB for "
-                "PyPTO's pool.",
+                "pypto-moe: the KV cache has a fixed size. Leave %d MiB beside it for our launches, and the "
+                "memory that the summary gives for our kernels.",
                 -(-reserve // 2**20),
             )
         return available
 
     def compile_or_warm_up_model() -> Any:
         startup.choose()
-        startup.deployment.log_summary()
+        startup.deployment.log_summary(startup.cost())
         return stock_capture()
 
     worker.determine_available_memory = determine_available_memory
@@ -56,15 +57,19 @@ def attach(worker: Any, release: ModuleType, wanted: tuple[str, ...], measures: 
     key = " ".join([environment.sources(), *wanted])
 
     def load_model(*args: Any, **kwargs: Any) -> None:
+        began = time.monotonic()
         # Before the load, when the ranks have just formed their groups and none is far behind.
         ranks = _agreeing_peers(worker.vllm_config, f"{key} {measures}")
         if ranks:
             # vLLM keys its compiled graphs by these variables. A graph without the gates that we move must never
             # serve a stock layer.
             envs.environment_variables[switches.VARIABLE] = lambda: key
+            if getattr(envs, "VLLM_ENABLE_STARTUP_PLAN", False):
+                logger.info("pypto-moe turns VLLM_ENABLE_STARTUP_PLAN off: a stored KV cache size leaves us no room.")
+                vars(envs)["VLLM_ENABLE_STARTUP_PLAN"] = False
         stock_load(*args, **kwargs)
         if ranks:
             worker.pypto_moe = Deployment(worker, release, wanted)
-            _add_checks(worker, Startup(worker.pypto_moe, ranks, measures))
+            _add_checks(worker, Startup(worker.pypto_moe, ranks, measures, began))
 
     worker.load_model = load_model

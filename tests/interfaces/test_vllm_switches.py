@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pypto_moe.interfaces.vllm_plugin import entry, switches
+from pypto_moe.interfaces.vllm_plugin import entry, releases, switches
 
 pytestmark = pytest.mark.any_pypto
 
@@ -22,9 +22,9 @@ ROOT = Path(__file__).parents[2]
         ("0", ()),
         ("1", switches.DEFAULT_OPS),
         ("auto", switches.DEFAULT_OPS),
-        ("Auto,fused_experts", switches.OPS),
-        ("1, fused_experts", switches.OPS),
-        ("-moe_fusion", switches.SEPARATE_OPS),
+        ("Auto,fused_experts", (*switches.DEFAULT_OPS, "fused_experts")),
+        ("1, fused_experts,gate,select_experts", switches.OPS),
+        ("-moe_fusion", ("ffn_shared_expert_quant",)),
         ("select_experts,gate", ("gate", "select_experts")),
     ],
 )
@@ -33,19 +33,10 @@ def test_switches(text, ops):
     assert switches.measures(text) == text.lower().startswith("auto")
 
 
-@pytest.mark.parametrize(
-    ("ascend", "vllm", "module"),
-    [("0.23.0", "0.23.0+empty", "v0_23"), ("0.23.0.post1", "0.23.0", "v0_23"), ("0.35.0rc1", "0.35.0", "v0_35")],
-)
-def test_builds_of_a_release(monkeypatch, ascend, vllm, module):
-    monkeypatch.setattr(entry.metadata, "version", {"vllm-ascend": ascend, "vllm": vllm}.get)
-    assert entry._installed_release().endswith(f".releases.{module}")
-
-
 def test_only_a_release_module_imports_vllm_ascend():
     sources = (ROOT / "interfaces").rglob("*.py")
     importers = {path.name for path in sources if re.search(r"(from|import) vllm_ascend", path.read_text())}
-    assert importers == {"common.py", *(f"{module}.py" for _, module in entry.RELEASES.values())}
+    assert importers == {"common.py", *(f"{module}.py" for module in releases.RELEASES)}
 
 
 def test_the_serving_guide_has_the_table_of_tested_deployments():

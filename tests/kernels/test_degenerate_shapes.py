@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import pypto_moe
+from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from pypto_moe.tools.workloads import FusedExperts, GroupedMatmul, MoeFusion, SelectExperts, SharedExpert
 from support.emulation import as_generated_code, assert_sound
 from support.models import changed, model_of
@@ -50,3 +51,10 @@ def test_a_long_expert_mask(entries):
 @pytest.mark.sweep
 def test_the_most_groups_of_a_grouped_matmul():
     assert_sound(GroupedMatmul(changed(PLAIN, experts=1024), 300))
+
+
+@pytest.mark.parametrize("chip", [ASCEND_910, pytest.param(ASCEND_950, marks=pytest.mark.sweep)], ids=str)
+def test_an_nz_gate_that_is_split_along_its_inner_axis(chip):
+    workload = MoeFusion(changed(PLAIN, hidden=2064, experts=48), 19, gate_dtype=torch.bfloat16)
+    assert workload.launches(chip)[0].tiling.gate.splits > 1
+    assert_sound(workload, nz=("gate_weight", "w13", "w2"), chip=chip)

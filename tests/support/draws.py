@@ -21,7 +21,7 @@ ELEMENTS, PRODUCTS = 1 << 21, 1 << 28
 class Call:
     op: str
     arguments: dict
-    nz: bool
+    nz: bool | tuple
     is_eager: bool
 
     def __str__(self):
@@ -321,6 +321,7 @@ def _with_odd_strides(value):
 def call_of(seed, has_mx=False):
     dice, op = Dice(seed, has_mx), OPS[seed % len(OPS)]
     arguments, nz = op(dice), dice.chance()
+    nz = ("gate_weight", "w13", "w2", "w") if nz and seed % 2 else nz
     if dice.chance():
         arguments = {name: _with_odd_strides(value) for name, value in arguments.items()}
     return Call(op.__name__, arguments, nz, dice.chance(0.3))

@@ -7,7 +7,7 @@ EP = {"enable_expert_parallel": True}
 DP = {"data_parallel_size": 2, **EP}
 A3 = {"chip": "A3", "max_num_seqs": 16}  # MC2 takes batches of up to max_num_seqs tokens, and all-to-all the larger
 
-ALL, LOGITS, ROUTER, GATE = ("gate", "top-k", "shared expert"), ("gate", "shared expert"), ("gate", "top-k"), ("gate",)
+ALL, LOGITS, ROUTER = ("gate", "top-k", "shared expert"), ("gate", "shared expert"), ("gate", "top-k")
 
 
 class Deployment(NamedTuple):
@@ -22,26 +22,26 @@ class Deployment(NamedTuple):
 DEPLOYMENTS = {
     "tp": Deployment("Tensor parallelism", TP, ALL, "npu_moe_token_unpermute"),
     "tp_ep": Deployment("Tensor and expert parallelism, by all-gather", TP | EP, ALL, "npu_moe_token_unpermute"),
-    "dp_allgather": Deployment("Data and expert parallelism, by all-gather", DP, LOGITS, "npu_moe_token_unpermute"),
-    "mc2": Deployment("The same, by MC2", DP | A3, LOGITS, "npu_moe_distribute_dispatch_v2"),
-    "all_to_all": Deployment("The same, by all-to-all", DP | {"chip": "A3"}, LOGITS, "npu_moe_token_permute"),
+    "dp_allgather": Deployment("Data and expert parallelism, by all-gather", DP, ALL, "npu_moe_token_unpermute"),
+    "mc2": Deployment("The same, by MC2", DP | A3, ALL, "npu_moe_distribute_dispatch_v2"),
+    "all_to_all": Deployment("The same, by all-to-all", DP | {"chip": "A3"}, ALL, "npu_moe_token_permute"),
     "fused_mc2": Deployment(
         "The same, with `enable_fused_mc2`",
         DP | A3 | {"ascend": {"enable_fused_mc2": 1}},
-        LOGITS,
+        ALL,
         "dispatch_ffn_combine",
     ),
     "sequence_parallel": Deployment(
         "FlashComm, with `enable_shared_expert_dp`",
         DP | TP | {"ascend": {"enable_flashcomm1": True, "enable_shared_expert_dp": True}},
-        LOGITS,
+        ALL,
         "npu_moe_token_unpermute",
         "deepseek_v3",
     ),
     "eplb": Deployment(
         "Dynamic expert balancing, by MC2",
         DP | A3 | {"balances": True},
-        LOGITS,
+        ALL,
         "grouped_matmul_swiglu_quant_weight_nz_tensor_list",
     ),
     "overlap": Deployment(
@@ -53,13 +53,13 @@ DEPLOYMENTS = {
     "overlap_mc2": Deployment(
         "The same, with data and expert parallelism",
         DP | A3 | {"ascend": {"multistream_overlap_shared_expert": True}},
-        GATE,
+        ROUTER,
         "npu_moe_distribute_dispatch_v2",
     ),
     "w4a8_experts": Deployment(
         "W4A8 routed experts, with data and expert parallelism",
         DP,
-        LOGITS,
+        ALL,
         "grouped_matmul_swiglu_quant_v2",
         formats=("W4A8_DYNAMIC",),
     ),

@@ -19,7 +19,9 @@ from pypto_moe.interfaces.runtime import files
 from pypto_moe.interfaces.serving import stored_timings
 from pypto_moe.interfaces.vllm_plugin.takeover import Takeover
 
-ARGUMENTS = batches_of(16) | graphs(sizes=(2, 4, 8))  # eagerly, it times 1, 3, 7, 15 and 16 tokens
+ARGUMENTS = (
+    batches_of(16) | graphs(sizes=(2, 4, 8)) | {"max_num_seqs": 8}
+)  # eagerly, it times 1, 3, 7, 15 and 16 tokens
 
 
 def cache_path():
@@ -64,13 +66,13 @@ def test_ours_serves_only_where_it_wins():
     assert ours_at(server, (2, 4, 8), CUDAGraphMode.FULL) == [2, 8]
     assert ours_at(server, range(1, 17)) == [3, 4, 5, 6, 7, 16]
     assert not device.Graph.alive
-    table, summary = (record.getMessage().splitlines() for record in server.log)
+    table, summary = (record.getMessage().partition("\n  This took")[0].splitlines() for record in server.said)
     assert [line.split() for line in table[1:4]] == [
         ["tokens", "stock", "ours", "chosen"],
         ["replay", "2", "100.0", "80.0", "ours"],
         ["replay", "4", "100.0", "99.5", "stock"],
     ]
-    assert summary[2:] == [
+    assert summary[3:] == [
         "    faster, and so used, at 2 of 3 replay sizes",
         "    faster, and so used, at 3 of 5 eager sizes",
     ]
@@ -79,7 +81,7 @@ def test_ours_serves_only_where_it_wins():
 def test_a_figure_is_the_median_for_one_layer():
     eager_calls = iter(range(10**6))
     server = start(lambda *_: 5000 if next(eager_calls) % 20 == 0 else 50, changes={"num_hidden_layers": 4})
-    rows = [line.split()[2:] for line in server.log[0].getMessage().splitlines() if line.startswith("  eager")]
+    rows = [line.split()[2:] for line in server.said[0].getMessage().splitlines() if line.startswith("  eager")]
     assert rows == [["100.0", "50.0", "ours"]] * 5
 
 
@@ -116,6 +118,14 @@ def test_a_restart_reads_the_result():
     assert record["format"] == 1 and record["stamp"]["versions"]["torch"] and f"kept in {path}" in first.logged()
     again = start(lambda *_: 500, fresh=False)
     assert ours_at(again, (1, 7, 8)) == [1, 7] and f"read from {path}" in again.logged()
+
+
+def test_a_restart_compiles_only_what_won():
+    start(lambda way, tokens, replayed: 50 if tokens == 4 else 200)
+    again = start(lambda *_: 50, fresh=False)
+    assert {(len(launch.first), launch.options["keeps_schedule"]) for launch in again.launches} == {(4, True)}
+    start(lambda *_: 200)
+    assert start(lambda *_: 50, fresh=False).launches == []
 
 
 def _rewritten(change):

@@ -1,15 +1,17 @@
 """What the plugin leaves stock, and what its summary says."""
 
+import sys
 from importlib import metadata
 from unittest import mock
 
 import pytest
 import torch
+from vllm import envs
 
-from harness import RELEASE
 from harness.checkpoints import checkpoint, clear_tokens
-from harness.server import Runner, serve
+from harness.server import Runner, serve, switched
 from pypto_moe.interfaces.model.comparison import row_error
+from pypto_moe.interfaces.vllm_plugin import releases
 from pypto_moe.interfaces.vllm_plugin.worker import attach
 from pypto_moe.tools.workloads.accuracy import STOCK_FFN_TOLERANCE
 
@@ -29,20 +31,39 @@ def test_off(value):
 
 def test_one_summary_names_the_layers():
     server = serve(checkpoint("glm4_moe", num_hidden_layers=4), "1")
-    assert server.summary() == "pypto-moe replaces 3 of 3 MoE layers\n  layers 1-3: moe_fusion"
+    assert (
+        server.summary() == "pypto-moe replaces 3 of 3 MoE layers\n  layers 1-3: moe_fusion\n"
+        "    in one launch: gate, top-k, shared expert"
+    )
 
 
-@pytest.mark.parametrize(
-    ("package", "version", "reason"),
-    [
-        ("vllm-ascend", "0.24.0rc1", "supports vllm-ascend 0.23.0 and 0.35.0rc1, not 0.24.0rc1"),
-        ("vllm", "0.34.0", f"supports vllm-ascend {RELEASE} with vllm {metadata.version('vllm')}, not 0.34.0"),
-    ],
-)
-def test_another_version(monkeypatch, package, version, reason):
+def test_an_unknown_release_goes_ahead(monkeypatch):
     real = metadata.version
-    monkeypatch.setattr(metadata, "version", lambda name: version if name == package else real(name))
-    assert_stock(serve(checkpoint("glm4_moe"), "1"), reason)
+    monkeypatch.setattr(metadata, "version", lambda name: "0.99.1+vendor" if name == "vllm-ascend" else real(name))
+    summary = serve(checkpoint("glm4_moe"), "1").summary()
+    assert "untried with vllm-ascend 0.99.1+vendor" in summary and "layer 1: moe_fusion" in summary
+
+
+def test_an_unknown_release_with_a_renamed_name_stays_stock(monkeypatch):
+    from vllm_ascend.ops.fused_moe.moe_comm_method import MoECommMethod
+
+    monkeypatch.delattr(MoECommMethod, "fused_experts")
+    assert_stock(serve(checkpoint("glm4_moe"), "1"), "this vllm-ascend lacks vllm_ascend.ops.fused_moe.moe_comm_method")
+
+
+def test_an_unknown_release_whose_import_fails_stays_stock(monkeypatch):
+    monkeypatch.setitem(sys.modules, releases.find().__name__, None)
+    assert_stock(serve(checkpoint("glm4_moe"), "1"), "replaces no MoE layer: import of")
+
+
+def test_the_gate_alone_is_not_worth_a_launch():
+    overlap = {"multistream_overlap_shared_expert": True}
+    assert_stock(serve(checkpoint("deepseek_v4_hashed"), "1", ascend=overlap), "it would replace the gate alone")
+
+
+def test_ray_is_told_of_our_variable():
+    with switched("auto"):
+        assert envs.environment_variables["PYPTO_MOE_VLLM"]() == "auto"
 
 
 def test_lora():
@@ -51,7 +72,7 @@ def test_lora():
 
 def test_our_experts_need_w8a8():
     server = serve(checkpoint("glm4_moe", "W4A8_DYNAMIC"), "1,fused_experts")
-    assert server.summary().endswith("moe_fusion\n    not fused_experts: the experts are not W8A8_DYNAMIC")
+    assert server.summary().endswith("not fused_experts: the experts are neither W8A8_DYNAMIC nor 16-bit")
 
 
 def test_a_declined_layer_is_stock_again():

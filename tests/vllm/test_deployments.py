@@ -1,13 +1,15 @@
 """Real processes over gloo on loopback. A factor or an all-reduce that is lost or doubled is far off."""
 
 import pytest
-from deployments import A3, ALL, DEPLOYMENTS, DP, EP, GATE, LOGITS, TP
+import torch
+from deployments import A3, ALL, DEPLOYMENTS, DP, EP, ROUTER, TP
 
 from harness import RELEASE, release
 from harness.checkpoints import checkpoint
 from harness.comparison import assert_replaces, both_ways, run
 from harness.server import serve
 from pypto_moe.interfaces.serving.trial import STOCK
+from pypto_moe.interfaces.vllm_plugin import routes
 
 SEPARATE = ["gate", "ffn_shared_expert_quant", "select_experts"]
 OVERLAP = {"multistream_overlap_shared_expert": True}
@@ -30,16 +32,16 @@ def test_one_launch_matches_stock(ranks_for, name):
 def test_the_recipe_of_the_serving_guide(four_ranks):
     """0.23 turns FlashComm on with it. 0.35 splits the shared expert's tokens instead, which we leave to `auto`."""
     results = four_ranks(both_ways, "glm4_moe", (), DP | TP | A3 | {"ascend": SHARED_DP})
-    assert_replaces(LOGITS if RELEASE == "0.23.0" else GATE, results, "glm4_moe")
+    assert_replaces(ALL if RELEASE == "0.23.0" else ROUTER, results, "glm4_moe")
 
 
 @pytest.mark.parametrize(
     ("family", "arguments", "steps"),
     [
-        pytest.param("glm4_moe", TP | EP | A3, LOGITS, id="split-by-mc2"),
-        pytest.param("glm4_moe", TP | EP | {"chip": "A3"}, LOGITS, id="split-by-all-to-all"),
-        pytest.param("glm4_moe", {"data_parallel_size": 2}, LOGITS, id="no-expert-parallelism"),
-        pytest.param("deepseek_v3", TP | EP | A3 | {"ascend": FLASHCOMM | SHARED_DP}, LOGITS, id="flashcomm-mc2"),
+        pytest.param("glm4_moe", TP | EP | A3, ALL, id="split-by-mc2"),
+        pytest.param("glm4_moe", TP | EP | {"chip": "A3"}, ALL, id="split-by-all-to-all"),
+        pytest.param("glm4_moe", {"data_parallel_size": 2}, ALL, id="no-expert-parallelism"),
+        pytest.param("deepseek_v3", TP | EP | A3 | {"ascend": FLASHCOMM | SHARED_DP}, ALL, id="flashcomm-mc2"),
     ],
 )
 def test_other_layouts(ranks, family, arguments, steps):
@@ -48,7 +50,7 @@ def test_other_layouts(ranks, family, arguments, steps):
 
 @pytest.mark.parametrize(
     ("arguments", "steps"),
-    [(TP | {"ascend": OVERLAP}, ALL), (TP | EP | A3 | {"ascend": OVERLAP | SHARED_DP}, LOGITS)],
+    [(TP | {"ascend": OVERLAP}, ALL), (TP | EP | A3 | {"ascend": OVERLAP | SHARED_DP}, ALL)],
     ids=["tp", "shared-expert-dp"],
 )
 def test_the_shared_expert_leaves_its_stream_if_chosen(ranks, arguments, steps):
@@ -67,8 +69,8 @@ def test_the_stock_way_is_the_stock_layer(ranks, family):
     ("switches", "arguments", "steps", "kernels"),
     [
         ("1,fused_experts", TP, ALL, ["moe_fusion", "experts_plan", "experts_sorted"]),
-        ("1,fused_experts", DP, LOGITS, ["moe_fusion", "experts_plan", "experts_sorted"]),
-        ("1,fused_experts,-moe_fusion", TP | EP | A3, ALL, SEPARATE),
+        ("1,fused_experts", DP, ALL, ["moe_fusion", "experts_plan", "experts_sorted"]),
+        ("1,gate,select_experts,fused_experts,-moe_fusion", TP | EP | A3, ALL, SEPARATE),
     ],
     ids=["our-experts-tp", "our-experts-dp", "separate-ops"],
 )
@@ -91,6 +93,17 @@ def test_one_rank_of_a_group_logs_the_summary(ranks):
     first, second = ranks(lambda: serve(checkpoint("glm4_moe"), "1", **TP, **EP, **A3).summary())
     assert first.splitlines()[1:] == [
         "  layer 1: moe_fusion",
-        "    the top-k stays stock: tokens travel by MC2 or all-to-all first",
+        "    in one launch: gate, top-k, shared expert",
     ]
     assert second == ""
+
+
+def test_our_experts_in_16_bits():
+    formats, kernels = ("FLOAT", "FLOAT"), ["moe_fusion", "experts_plan", "experts_sorted"]
+    assert_replaces(ALL, [both_ways("glm4_moe", formats, {}, "1,fused_experts")], "glm4_moe", formats, kernels)
+
+
+def test_a_padding_row_arrives_with_distinct_ids():
+    carrier, ids = torch.full((2, 16), 0.25), torch.tensor([[9, 0, 2, 15], [3, 2, 1, 0]], dtype=torch.int32)
+    weights, arrived = routes.unpack(4, torch.nn.functional.pad(routes.pack(carrier, ids), (0, 0, 0, 1)))
+    assert arrived.tolist() == [*ids.tolist(), [0, 1, 2, 3]] and weights.sum(1).tolist() == [1, 1, 0]

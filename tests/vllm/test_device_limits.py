@@ -4,12 +4,14 @@ from unittest import mock
 
 import pytest
 import torch
+from vllm import envs
 from vllm.config import CUDAGraphMode
 
 from harness import device
 from harness.checkpoints import checkpoint
 from harness.server import WORKSPACE, batches_of, graphs, serve
 from pypto_moe.interfaces.vllm_plugin import device_limits
+from pypto_moe.interfaces.vllm_plugin.exchange import most_tokens
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 
 SHORT = batches_of(4)
@@ -19,7 +21,12 @@ DEFAULT_SIZES = [1, 2, 4, *range(8, 257, 8)]
 def stock_modes(mode, sizes, chip):
     """For GLM-4.5's 89 MoE layers."""
     compilation = mock.Mock(cudagraph_mode=CUDAGraphMode[mode], cudagraph_capture_sizes=sizes)
-    config = mock.Mock(compilation_config=compilation, model_config=mock.Mock(enforce_eager=False))
+    config = mock.Mock(
+        compilation_config=compilation,
+        model_config=mock.Mock(enforce_eager=False),
+        speculative_config=None,
+        scheduler_config=mock.Mock(max_num_seqs=1000),
+    )
     return device_limits.stock_modes(config, 89, chip)
 
 
@@ -40,10 +47,30 @@ def test_graphs_that_do_not_fit(mode, sizes, chip, stock):
     assert list(stock_modes(mode, sizes, chip)) == stock
 
 
+def test_decode_graphs_end_at_the_largest_decode_step():
+    config = serve(checkpoint("glm4_moe"), "", **graphs(sizes=(2, 4, 8, 16))).config
+    assert device_limits.captured_sizes(config) == [2, 4]
+
+
+def test_a_rank_of_context_parallelism_sees_a_share_of_a_batch():
+    scheduler = mock.Mock(max_num_batched_tokens=8192, max_num_seqs=16)
+    configs = (
+        mock.Mock(scheduler_config=scheduler, parallel_config=mock.Mock(prefill_context_parallel_size=n))
+        for n in (1, 4)
+    )
+    assert [most_tokens(config) for config in configs] == [8192, 2048 + 32]
+
+
+def test_a_stored_startup_plan_is_not_used(monkeypatch):
+    monkeypatch.setenv("VLLM_ENABLE_STARTUP_PLAN", "1")
+    serve(checkpoint("glm4_moe"), "1")
+    assert not getattr(envs, "VLLM_ENABLE_STARTUP_PLAN", False)
+
+
 def test_the_reason_has_the_count_and_the_cure():
     reason = stock_modes("PIECEWISE", DEFAULT_SIZES, ASCEND_910)["PIECEWISE"]
     assert "18,690 of the chip's 8,192 Notify ids" in reason
-    assert reason.endswith('set "cudagraph_mode": "FULL_DECODE_ONLY", or at most 7 "cudagraph_capture_sizes"')
+    assert reason.endswith('set "cudagraph_mode": "FULL_DECODE_ONLY", or capture at most 7 sizes')
 
 
 def test_such_graphs_run_the_stock_ops():
@@ -54,7 +81,7 @@ def test_such_graphs_run_the_stock_ops():
         settled
     )
     server.start(chip=ASCEND_910._replace(notify_ids=90), profiles=True)
-    warning, summary = server.log
+    warning, summary = server.said
     assert warning.levelname == "WARNING"
     assert all("PIECEWISE graphs stay stock: 8 graphs" in record.getMessage() for record in (warning, summary))
     for mode, kernels in {"PIECEWISE": [], "FULL": ["moe_fusion"], "NONE": ["moe_fusion"]}.items():

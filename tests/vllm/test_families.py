@@ -18,7 +18,7 @@ def test_alone(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_with_data_and_expert_parallelism(ranks, family):
-    formats, steps = FORMATS.get(family, ()), set(STEPS.get(family, ALL)) - {"top-k"}
+    formats, steps = FORMATS.get(family, ()), STEPS.get(family, ALL)
     assert_replaces(steps, ranks(both_ways, family, formats, DP | A3), family, formats)
 
 

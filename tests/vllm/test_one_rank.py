@@ -4,6 +4,7 @@ import pytest
 import torch
 from vllm.config import CUDAGraphMode
 
+from harness import RELEASE
 from harness.checkpoints import checkpoint, clear_tokens
 from harness.comparison import W8A8_TOLERANCE, assert_close
 from harness.server import MAX_TOKENS, graphs, serve
@@ -23,13 +24,14 @@ LINEARS = "w13", "w13_scale", "w2", "w2_scale"
     [
         ("glm4_moe", "1", ["moe_fusion"]),
         ("glm4_moe", "1,fused_experts", ["moe_fusion", "experts_plan", "experts_sorted"]),
-        ("glm4_moe", "1,-moe_fusion", SEPARATE),
+        ("glm4_moe", "1,gate,select_experts,-moe_fusion", SEPARATE),
+        ("glm4_moe", "1,-moe_fusion", ["ffn_shared_expert_quant"]),
         ("glm4_moe", "gate", ["gate"]),
         ("glm4_moe", "select_experts", ["select_experts"]),
         ("glm4_moe", "ffn_shared_expert_quant", ["ffn_shared_expert_quant"]),
         ("glm4_moe", "fused_experts", ["experts_plan", "experts_sorted"]),
-        ("deepseek_v3", "1,-moe_fusion", SEPARATE),
-        ("qwen3_moe", "1,-moe_fusion", ["gate", "select_experts"]),
+        ("deepseek_v3", "1,gate,select_experts,-moe_fusion", SEPARATE),
+        ("qwen3_moe", "1,gate,select_experts,-moe_fusion", ["gate", "select_experts"]),
         ("qwen3_moe", "select_experts,fused_experts", ["select_experts", "experts_plan", "experts_sorted"]),
     ],
 )
@@ -55,7 +57,8 @@ def test_fp16():
     model = checkpoint("glm4_moe")
     x = clear_tokens(model.block, 3, torch.float16)
     server = serve(model, "1,fused_experts", dtype="float16")
-    assert row_error(server(x), model.block(x[None].float())[0]) < W8A8_TOLERANCE
+    guard = 2.5 if RELEASE.startswith("0.30") else 1  # against overflow, it divides the block by the routed factor
+    assert row_error(server(x) * guard, model.block(x[None].float())[0]) < W8A8_TOLERANCE
     assert server.kernels == ["moe_fusion", "experts_plan", "experts_sorted"]
 
 
@@ -86,7 +89,7 @@ def test_each_set_of_switches_has_compiled_graphs_of_its_own():
 
 
 @pytest.mark.parametrize(("family", "switches"), [("glm4_moe", "1,fused_experts"), ("qwen3_moe", "select_experts")])
-def test_every_variant_is_compiled_before_capture(monkeypatch, family, switches):
+def test_every_variant_is_compiled_before_the_kv_cache_is_sized(monkeypatch, family, switches):
     def variants(launches):
         return {
             (launch.kernel, *launch.keywords.values(), *(tensor.dtype for tensor in launch.arguments()))
@@ -95,9 +98,9 @@ def test_every_variant_is_compiled_before_capture(monkeypatch, family, switches)
 
     server, launches, before_capture = serve(checkpoint(family), switches, **graphs()), [], []
     monkeypatch.setattr(self_check, "require_match", lambda *arguments: None)  # no launch below computes anything
-    server.worker.model_runner.capture_model.side_effect = lambda: before_capture.extend(launches) or 0
+    server.worker.model_runner.profile_run.side_effect = lambda **_: before_capture.extend(launches)
     with dispatch.intercept(launches.append):
-        server.worker.compile_or_warm_up_model()
+        server.worker.determine_available_memory()
     launches.clear()
     for count, is_captured in [(2, True), (4, True), *((count, False) for count in range(1, MAX_TOKENS + 1))]:
         with (

@@ -9,8 +9,9 @@ import pytest
 import torch
 from deployments import A3, DEPLOYMENTS, DP, TP
 from vllm.distributed import get_tp_group
+from vllm.forward_context import is_forward_context_available
 
-from harness import RELEASE, release
+from harness import RELEASE, device, release
 from harness.checkpoints import FAMILIES, FORMATS, checkpoint
 from harness.comparison import run
 from harness.server import Runner, batches_of, graphs, serve
@@ -109,7 +110,7 @@ def does_not_compile(launch):
 
 
 def fails_on_real_tokens(launch):
-    if len(launch.first) == 7 and launch.first.any():  # in the middle of a layer, before its exchange
+    if len(launch.first) == 7 and is_forward_context_available():  # in the middle of a layer, before its exchange
         raise KernelError("out of memory")
 
 
@@ -140,6 +141,26 @@ def test_a_fault_on_one_rank_makes_all_stock(ranks, fault, reason):
     assert_stock_everywhere(ranks(faulty), ranks(started, arguments, "glm4_moe", (), ""), reason)
 
 
+def test_a_fault_that_shows_only_under_replay_is_caught():
+    def handle(launch):
+        """Its graph keeps the inputs that it was captured with."""
+        stale = launch.with_tensors(hidden_states=launch.first.clone())
+        server.interpret(stale if device.Clock.capturing else launch)
+
+    server = serve(checkpoint("glm4_moe"), "1", **SHORT | graphs())
+    server.start(handle)
+    assert "on 2 tokens a replayed graph is off the direct call" in server.logged() and run(server).kernels == []
+
+
+def test_start_up_says_what_it_does_and_what_it_costs(monkeypatch):
+    monkeypatch.setenv("VLLM_ENGINE_READY_TIMEOUT_S", "0")
+    server = serve(checkpoint("glm4_moe"), "1", **SHORT)
+    server.start()
+    log = "\n".join(record.getMessage() for record in server.log)
+    assert "is compiling eager kernels for layer 1" in log and "nearing VLLM_ENGINE_READY_TIMEOUT_S" in log
+    assert re.search(r"This took \d+ s of start-up, and 1,024 MiB of the NPU", log)
+
+
 def test_only_the_faulty_kind_stays_stock():
     def handle(launch):
         return server.interpret(launch) if launch.keywords["routing"].renormalize else does_not_compile(launch)
@@ -153,7 +174,8 @@ def test_only_the_faulty_kind_stays_stock():
     server = serve(checkpoint("glm4_moe", num_hidden_layers=4), "1", runner=Mixed, **SHORT)
     server.start(handle)
     assert server.logged().endswith(
-        "replaces 2 of 3 MoE layers\n  layers 1, 3: moe_fusion\n  layer 2: stock\n"
+        "replaces 2 of 3 MoE layers\n  layers 1, 3: moe_fusion\n    in one launch: gate, top-k, shared expert\n"
+        "  layer 2: stock\n"
         "    compiling failed on rank 0: KernelError: no compiler"
     )
 

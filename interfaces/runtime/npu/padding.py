@@ -47,7 +47,7 @@ def spare_rows(launch: Launch, nz: Collection[str]) -> dict[str, int]:
         if is_gate_operand or (w13 is not None and w13.dtype == x.dtype):
             last_block = (len(x) - 1) // tiling.block * tiling.block
             spare["hidden_states"] = last_block + round_up(tiling.block, _unit(x)) - len(x) + _for_columns(x)
-        if gate_weight is not None and gate_weight.dtype in (x.dtype, torch.float32):
+        if gate_weight is not None and gate_weight.dtype in (x.dtype, torch.float32) and "gate_weight" not in nz:
             spare["gate_weight"] = _for_weight(gate_weight)
     elif launch.kernel.name == GROUPED_MATMUL.name:
         spare["x"] = round_up(tiling.block, ALIGNMENT) + _for_columns(x)  # a group can start at any row

@@ -75,7 +75,9 @@ class AscendLayer(Layer):
     def expert_obstacles_with(self, activation_holder: Any, is_balanced: bool) -> Reasons:
         is_plain = activation_holder.activation.value == "silu" and not activation_holder.swiglu_limit
         return {
-            "the experts are not W8A8_DYNAMIC": self.experts.quant_type != QuantType.W8A8,
+            "the experts are neither W8A8_DYNAMIC nor 16-bit": self.experts.quant_type
+            not in (QuantType.W8A8, QuantType.NONE),
+            "the experts have a bias": getattr(self.experts, "w13_bias", None) is not None,
             "experts are balanced among ranks": is_balanced,
             "the activation is not plain SwiGLU": not is_plain,
             "the routing weights apply to the input": self.experts.apply_router_weight_on_input,

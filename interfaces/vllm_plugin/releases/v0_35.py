@@ -1,127 +1,32 @@
-"""The private names of vllm-ascend 0.35.0rc1. Its layer is `AscendMoERunner`, which holds a router and the experts."""
+"""How vllm-ascend 0.35 differs from 0.30."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-import torch
-from torch import Tensor
-from vllm.config import set_current_vllm_config
-from vllm.forward_context import set_forward_context
 from vllm_ascend.ascend_config import get_ascend_config
-from vllm_ascend.ascend_forward_context import MoECommType
-from vllm_ascend.device.device_config import is_310p
-from vllm_ascend.ops.fused_moe.fused_moe import AscendMoERunner
-from vllm_ascend.ops.fused_moe.moe_comm_method import get_moe_comm_method
-from vllm_ascend.ops.fused_moe.router.fused_topk_router import AscendFusedTopKRouter
 from vllm_ascend.ops.fused_moe.shared_experts import SharedExpertParallelMode as Mode
 
 from pypto_moe.interfaces.vllm_plugin.layer import Reasons, Steps
-from pypto_moe.interfaces.vllm_plugin.releases.common import AscendLayer, Swap, experts_swap, server_obstacles
-from pypto_moe.kernels.specs import Routing
+from pypto_moe.interfaces.vllm_plugin.releases import v0_30
+from pypto_moe.interfaces.vllm_plugin.releases.common import Swap
 
-MODULE = AscendMoERunner
+MODULE, forward_context = v0_30.MODULE, v0_30.runner_v2_context
 
 
 def obstacles() -> Reasons:
-    ascend = get_ascend_config()
-    return server_obstacles(is_310p()) | {
-        "expert offload is on": ascend.expert_offload_config.enabled,
-        "enable_super_kernel is on": ascend.ascend_compilation_config.enable_super_kernel,
-    }
+    return v0_30.obstacles() | {"expert offload is on": get_ascend_config().expert_offload_config.enabled}
 
 
-@contextlib.contextmanager
-def forward_context(config: Any, tokens: int, tokens_across_dp: Tensor) -> Iterator[None]:
-    with set_current_vllm_config(config), set_forward_context(None, config, tokens, tokens_across_dp):
-        yield
-
-
-class StockLayer(AscendLayer):
-    def __init__(self, module: Any) -> None:
-        self.module, self.config, self.own_gate, self.router = module, module.moe_config, module.gate, module.router
-        self.experts, self.expert_map = module.routed_experts, module.routed_experts.ascend_expert_map
-        self.executor = module.ascend_shared_experts
-        self.shared = self.executor and self.executor.layer
-        self.sequence_parallel = self.config.is_sequence_parallel
+class StockLayer(v0_30.StockLayer):
+    TOP_K = "_compute_native_routing"
+    GATHERING_MODES = (Mode.SEQUENCE_PARALLEL_ONLY, Mode.FINE_GRAINED_TENSOR_PARALLEL)
 
     def obstacles(self) -> Reasons:
-        return {
-            "the experts work on a projection of the hidden states": self.module.routed_input_transform,
-            "DeepGEMM's MegaMoe runs the gate": self.config.deepgemm_mega_moe,
-        }
-
-    def routing_obstacles(self) -> Reasons:
-        router = self.router
-        if (
-            type(router) is not AscendFusedTopKRouter
-            or not router.is_fused_supported(torch.empty(0, self.config.hidden_dim))
-            or self.has_custom_scoring()
-        ):
-            return {"the routing is custom": True}
-        return {
-            "it routes by token id": router.tid2eid is not None or router.bias_vl is not None,
-            "it also maps experts to their replicas": router.eplb_state is not None,
-        }
+        return super().obstacles() | {"DeepGEMM's MegaMoe runs the gate": self.config.deepgemm_mega_moe}
 
     def shared_obstacles(self) -> Reasons:
-        gathers = self.executor.parallel_mode() in (Mode.SEQUENCE_PARALLEL_ONLY, Mode.FINE_GRAINED_TENSOR_PARALLEL)
-        return {
-            "MegaMoe runs it": self.executor.megamoe_shared_weights_ready,
-            "it works on the tokens of other ranks too (see enable_shared_expert_dp)": gathers,
-        }
-
-    def shared_advantages(self) -> Reasons:
-        splits = self.executor.parallel_mode() is Mode.SHARED_EXPERT_DATA_PARALLEL_ONLY
-        return {
-            "it overlaps the routed experts on a second stream": self.executor.multistream_overlap,
-            "each rank runs it on a share of the tokens": splits,
-        }
-
-    def expert_obstacles(self) -> Reasons:
-        return self.expert_obstacles_with(self.config, is_balanced=self.router.eplb_state is not None) | {
-            "context parallelism quantises the tokens that it gathers": self.config.pcp_size > 1
-        }
-
-    def routing(self) -> Routing:
-        return self.routing_with(self.router.routed_scaling_factor)  # 1 while the runner scales the output instead
-
-    def load_counters(self) -> list[Tensor]:
-        counter = getattr(self.router.eplb_state, "expert_load_view", None)
-        return [] if counter is None else [counter]
-
-    def install(self, choose_steps: Callable[[Tensor], Steps]) -> None:
-        stock = self.module._forward_impl
-
-        def forward_impl(x: Tensor, logits: Tensor, *args: Any, **kwargs: Any) -> Any:
-            steps = choose_steps(x)
-            with self.without(steps):
-                return stock(x, logits if steps.logits is None else steps.logits, *args, **kwargs)
-
-        self.module._forward_impl = forward_impl
+        return {"MegaMoe runs it": self.executor.megamoe_shared_weights_ready} | super().shared_obstacles()
 
     def swaps(self, steps: Steps) -> Iterator[Swap]:
-        logits, shared, route, experts = steps
-        if logits is not None:
-            yield vars(self.module), "gate", None
-        if shared is not None:
-
-            def forward(*args: Any, routed_output: Tensor | None = None, **kwargs: Any) -> Tensor:
-                """A gated shared expert may be handed the routed result, to add it."""
-                return shared if routed_output is None else shared + routed_output[: len(shared)]
-
-            yield vars(self.executor), "forward", forward
-            yield vars(self.executor), "multistream_overlap", False
-        if route:
-            yield (
-                vars(self.router),
-                "_compute_native_routing",
-                lambda x, router_logits, *args, **kwargs: route(router_logits),
-            )
-        if experts:
-            yield experts_swap(get_moe_comm_method(MoECommType.ALLGATHER, self.config), experts)
-
-    def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
-        table = getattr(self.router, "tid2eid", None)
-        input_ids = torch.arange(len(x), dtype=torch.int32, device=x.device)
-        return self.module(x, logits, input_ids=input_ids if table is None else input_ids % len(table))
+        yield from super().swaps(steps)
+        if steps.route:  # our top-k does not map experts to their replicas, so the router must do that after it
+            yield vars(self.router), "_use_gating_top_k_with_map", False

@@ -31,7 +31,7 @@ def test_the_launcher_gets_the_callers_memory(launches):
         n: (t.data_ptr(), t.dtype) for n, t in launch.named.items() if n != "any_int32" and t.dtype != torch.int16
     } == {n: (t.data_ptr(), t.dtype) for n, t in given.items()}
     assert launch.stream == STREAM and launch.current == [arguments["hidden_states"].device.index]
-    assert launch.from_tensor == {"w13", "w2"}
+    assert launch.from_tensor == {"gate_weight", "w13", "w2"}
     assert [npu.storage_format(launch.named[name]) for name in ("w13", "w2")] == [29, 29]
     assert launch.kernel.kwargs["routing"].factor == 2.5
 
@@ -165,6 +165,15 @@ def test_layouts_that_pypto_would_misread(launches, torch_npu):
         with pytest.raises(ValueError, match=f"{name} .*{message}"):
             workload.call(arguments | {name: torch_npu.npu_format_cast(arguments[name].clone(), layout)})
     assert not launches
+
+
+def test_an_nz_gate_is_read_in_place(launches):
+    arguments = (workload := MoeFusion(SMALL, 5, gate_dtype=torch.bfloat16)).arguments()
+    gate_weight = pypto_moe.to_nz(arguments["gate_weight"])
+    workload.call(arguments | {"gate_weight": gate_weight})
+    assert launches[0].named["gate_weight"] is gate_weight or launches[0].named["gate_weight"].is_set_to(gate_weight)
+    with pytest.raises(ValueError, match="gate_weight must have the ND layout"):
+        pypto_moe.gate(arguments["hidden_states"].half(), gate_weight)
 
 
 def test_one_device_per_process(launches, monkeypatch):

@@ -28,4 +28,4 @@ npu.install()
 from harness import host  # noqa: E402, F401
 
 RELEASE = metadata.version("vllm-ascend")
-release = importlib.import_module({"0.23.0": "harness.v0_23", "0.35.0rc1": "harness.v0_35"}[RELEASE])
+release = importlib.import_module(f"harness.v0_{RELEASE.split('.')[1]}")

@@ -27,7 +27,7 @@ class Event:
         self.time = Clock.now
 
     def synchronize(self):
-        pass
+        synchronize()
 
     def elapsed_time(self, end):
         assert self.is_timed and end.is_timed
@@ -38,12 +38,27 @@ class Graph:
     alive = set()  # noqa: RUF012  a graph holds its Notify ids until it is reset
     us = 0.0
 
+    def __init__(self):
+        self.launches = []  # of ours, as functions
+
     def replay(self):
         assert self in Graph.alive
+        for launch in self.launches:
+            launch()
         Clock.spend(self.us)
 
     def reset(self):
         Graph.alive.discard(self)
+
+
+def synchronize():
+    if Clock.capturing:
+        raise RuntimeError("a stream that is being captured cannot be synchronised")
+
+
+def queue(launch):
+    """A captured launch runs at each replay, and not now."""
+    return Clock.capturing.launches.append(launch) if Clock.capturing else launch()
 
 
 @contextlib.contextmanager

@@ -69,7 +69,8 @@ def install():
         is_available=lambda: False,
         memory=SimpleNamespace(NPUPluggableAllocator=object),
         stream=_on,
-        synchronize=lambda: None,
+        synchronize=device.synchronize,
+        is_current_stream_capturing=lambda: bool(device.Clock.capturing),
         **device.memory.functions(),
     )
     ops = {name: getattr(torch.ops.npu_stand_in, name) for name in (s.partition("(")[0] for s in stand_in.SCHEMAS)}

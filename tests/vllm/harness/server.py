@@ -49,7 +49,7 @@ def _interpret_once(launch):
         return host.interpret(launch)
     inputs = [tensor for name, tensor in launch.having().items() if name not in outputs and name != "any_int32"]
     contents = [(t.shape, t.dtype, hash(t.detach().contiguous().view(torch.uint8).numpy().tobytes())) for t in inputs]
-    key = launch.kernel, str(launch.keywords), *contents
+    key = launch.kernel, str(launch.keywords), *contents, *(tensor.shape for tensor in outputs.values())
     if key not in _results:
         host.interpret(launch)
         _results[key] = {name: tensor.clone() for name, tensor in outputs.items()}
@@ -77,6 +77,8 @@ class Runner:
     def get_kv_cache_layer_configs(self):
         return {}
 
+    get_kv_cache_spec = get_kv_cache_layer_configs  # as 0.30 names it
+
     def get_model(self):
         return self.model
 
@@ -96,7 +98,9 @@ class Server:
     def interpret(self, launch):
         self.launches.append(launch)
         device.memory.launch(WORKSPACE)
-        _interpret_once(launch)
+        for output in launch.having(OUTPUT).values() if device.Clock.capturing else ():
+            output.zero_()  # the stock ops after it run at once here, and need valid ids
+        device.queue(lambda: _interpret_once(launch))
 
     def start(self, handler=None, chip=ASCEND_910, profiles=False):
         """What the engine asks of a worker after the load. If it `profiles`, returns the bytes for the KV cache."""
@@ -131,8 +135,14 @@ class Server:
             self.deployment.log_summary()
         return self.logged()
 
+    @property
+    def said(self):
+        """The records that are more than progress."""
+        return [record for record in self.log if not record.msg.startswith("pypto-moe is %s")]
+
     def logged(self):
-        return "\n".join(record.getMessage() for record in self.log)
+        """Without progress, and without the cost, which varies."""
+        return "\n".join(record.getMessage().partition("\n  This took")[0] for record in self.said)
 
 
 def graphs(mode="FULL_DECODE_ONLY", sizes=(2, 4)):
@@ -175,6 +185,7 @@ def _forget_last_server(chip):
     ascend_config.clear_ascend_config()
     ascend_forward_context._mc2_tokens_capacity = ascend_forward_context._reserved_mc2_mask = None
     envs.environment_variables.pop("PYPTO_MOE_VLLM", None)
+    vars(envs).pop("VLLM_ENABLE_STARTUP_PLAN", None)
     torch.npu.get_soc_version = lambda: {"A2": 220, "A3": 250}[chip]
     device.memory.__init__()
     Groups.server += 1

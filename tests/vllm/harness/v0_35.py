@@ -18,7 +18,8 @@ from harness import leaf_ops, npu
 from harness.host import HostTorch
 
 npu.module("vllm.device_allocator.cumem", CuMemAllocator=object)  # it loads CUDA's driver
-npu.module("vllm_ascend.attention.gdn", AscendGatedDeltaNetAttention=type("Unused", (), {}))  # it needs fla_npu
+for package in ("attention", "ops"):  # it needs fla_npu
+    npu.module(f"vllm_ascend.{package}.gdn", AscendGatedDeltaNetAttention=type("Unused", (), {}))
 npu.module("vllm_ascend.patch.worker.patch_async_output", AscendAsyncOutput=None)
 npu.module("vllm_ascend.patch.worker.patch_qwen3_5", enable_dense_sp=lambda config: False)  # it needs torchvision
 
