@@ -42,6 +42,8 @@ def _compile(
     """Compile the launch's kernel as the device would get it. Returns its workspace in bytes, if fully compiled."""
     shipped = load_kernel(launch.kernel)
     runtime = {**shipped._runtime_options, "run_mode": pypto.RunMode.SIM}
+    if launch.choice and launch.choice.in_flight:
+        runtime["stitch_function_max_num"] = launch.choice.in_flight
     options |= {"runtime_options": runtime, "pass_options": shipped._pass_options, **front_end_options()}
     kernel = pypto.frontend.jit(shipped._original_func, **options)
     definitions, parameters = kernel._cached_signature

@@ -18,12 +18,13 @@ def _with_todays_fields(row: Row) -> Row:
 
 
 def _for_few_routed_tokens(rows: list[Row]) -> list[Row]:
-    """In format 1, the routed experts' entry for 256 tokens also served 5 to 16, unless those had their own."""
+    """In format 1, the routed experts' entry for 256 tokens also served the shorter ranges that had none."""
     keys = [(row.get("soc"), row.get("problem")) for row in rows]
     copies = [
-        row | {"problem": problem | {"max_tokens": 16}}
+        row | {"problem": problem | {"max_tokens": tokens}}
         for row, (_, problem) in zip(rows, keys, strict=True)
         if isinstance(problem, dict) and (problem.get("op"), problem.get("max_tokens")) == ("fused_experts", 256)
+        for tokens in (16, 64)
     ]
     return [copy for copy in copies if (copy.get("soc"), copy["problem"]) not in keys]
 

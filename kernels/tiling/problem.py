@@ -14,7 +14,7 @@ BUCKETS = (1, 4, 16, 32, 64, 128, 256, 512, MAX_TOKENS)
 EAGER_BUCKETS = (64, MAX_TOKENS)
 
 # Routed experts: the decode path, then the sorted path. Longer batches run in pieces of the last size.
-EXPERT_BUCKETS = (4, 16, 256, 1024, 2048)
+EXPERT_BUCKETS = (4, 16, 64, 256, 1024, 2048)
 EAGER_EXPERT_BUCKETS = (256, 2048)
 
 

@@ -38,7 +38,10 @@ SORT_ELEMENTS = 6 * 1024  # a sort needs four times its tile
 
 # An expert sees about a twentieth of the tokens, and reads its weights once for each block of them.
 # The block is no choice, since the plan, which is another launch, must agree on it.
-EXPERT_BLOCKS = dict(zip(EXPERT_BUCKETS, (1, 16, 32, 64, 128), strict=True))
+EXPERT_BLOCKS = dict(zip(EXPERT_BUCKETS, (1, 16, 32, 32, 64, 128), strict=True))
+
+NARROW_EXPERT = 512  # the largest intermediate size of one
+EXPERTS_WORKSPACE = 128 << 20
 
 POWERS_OF_TWO = tuple(1 << exponent for exponent in range(13))
 
@@ -208,6 +211,11 @@ def _fused_experts(space: Space, problem: Problem) -> FfnTiling:
     up = _matmul(space, "up", block, hidden, problem.up_width, item_bytes, max(tasks * 1.2, 1), None)
     down = _matmul(space, "down", block, intermediate, hidden, item_bytes, max(tasks, 1), None)
     out_columns = round_up(down.n, ALIGNMENT)
+    # A cube core idles for some 5,000 cycles between tasks, which is about as long as a tile of a narrow expert takes.
+    # A rank holds enough of those to fill its cores, so each of their stages is best one task.
+    merged = ceil_div(hidden, down.n) if block > 1 and intermediate <= NARROW_EXPERT else 1
+    cube_merge = space.pick("cube_merge", range(1, 9) if block > 1 else (1,), merged)
+    vector_merge = 1 if block == 1 and item_bytes == 1 else 4 if cube_merge <= 4 else 8
     return FfnTiling(
         block,
         quant_rows=_task_rows(space, "quant_rows", block, hidden, 4, VECTOR_ELEMENTS // item_bytes),
@@ -216,9 +224,20 @@ def _fused_experts(space: Space, problem: Problem) -> FfnTiling:
         down=down,
         out_rows=_task_rows(space, "out_rows", block, out_columns, block, 16 * 1024),
         out_columns=out_columns,
-        vector_merge=space.pick("merge", (1, 2, 4, 8), 1 if block == 1 and item_bytes == 1 else 4),
-        cube_merge=1,
+        vector_merge=space.pick("merge", (1, 2, 4, 8), vector_merge),
+        cube_merge=cube_merge,
     )
+
+
+def trips_in_flight(problem: Problem) -> int | None:
+    """How many blocks of sorted experts to schedule together. None leaves the number to the kernel.
+
+    All cores wait between one such group and the next, so more is faster. But each block holds its own workspace.
+    """
+    if problem.op != "fused_experts" or (block := EXPERT_BLOCKS[problem.max_tokens]) == 1:
+        return None
+    workspace = block * (problem.hidden + problem.up_width) * 6  # sums of 4 bytes, and operands of up to 2
+    return next((trips for trips in (128, 64) if trips * workspace <= EXPERTS_WORKSPACE), None)
 
 
 def _grouped_matmul(space: Space, problem: Problem) -> GroupedTiling:

@@ -17,7 +17,8 @@ _device_in_use: torch.device | None = None
 
 def prepare(launch: Launch, chip: Chip, rehearses: bool = True) -> tuple[Any, list[torch.Tensor], dict[str, Any]]:
     """The jit function and its arguments. Only the rehearsal of a new routed variant needs a chip."""
-    scheduling = launch.choice.scheduling if launch.choice else None
+    choice = launch.choice
+    scheduling = choice.scheduling._replace(stitch_function_max_num=choice.in_flight) if choice else None
     kernel = variants.scheduled(launch.kernel, chip, scheduling, launch.options.get("keeps_schedule", False))
     if padding.occur():
         launch = padding.padded(launch)
