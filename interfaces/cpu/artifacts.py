@@ -148,7 +148,8 @@ def _bytes_moved(function: dict[str, Any]) -> int:
     for op in _ops(function):
         if op.opcode.endswith(("COPY_IN", "COPY_OUT")) or op.opcode == "GATHER":
             tile = op.inputs[0] if op.opcode.endswith("COPY_OUT") else op.outputs[0]
-            total += math.prod(tile.shape) * pypto.bytes_of(getattr(pypto.DataType, f"DT_{tile.dtype}"))
+            written = op.outputs[0].dtype  # the cube may narrow its sums as it stores them
+            total += math.prod(tile.shape) * pypto.bytes_of(getattr(pypto.DataType, f"DT_{written}"))
     return total
 
 
@@ -159,7 +160,9 @@ def profile(folder: Path, workspace_bytes: int) -> Profile:
         (task["seqNo"], task["taskId"]): task["funcHash"]
         for task in json.loads(_find(folder, "tmp_topo_json.json").read_text())
     }
-    traffic = {int(function["hash"]): _bytes_moved(function) for function in _functions(folder, BLOCK_GRAPH)}
+    functions = {int(function["hash"]): function for function in _functions(folder, BLOCK_GRAPH)}
+    traffic = {key: _bytes_moved(function) for key, function in functions.items()}
+    opcodes = {key: frozenset(op.opcode for op in _ops(function)) for key, function in functions.items()}
     runs = [
         (task["execStart"], task["execEnd"], core["coreType"], core["blockIdx"], code[task["seqNo"], task["taskId"]])
         for core in json.loads(report.with_name("_simulate.swim.json").read_text())
@@ -168,7 +171,7 @@ def profile(folder: Path, workspace_bytes: int) -> Profile:
     ]
     stages: dict[int, int] = {}
     tasks = [
-        Task(kind, core, stages.setdefault(key, len(stages)), start, end)
+        Task(kind, core, stages.setdefault(key, len(stages)), start, end, opcodes[key])
         for start, end, kind, core, key in sorted(runs)
     ]
     return Profile(cycles, tasks, sum(traffic[run[-1]] for run in runs), workspace_bytes)

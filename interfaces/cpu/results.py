@@ -57,6 +57,7 @@ class Task(NamedTuple):
     stage: int  # tasks that run the same code share a stage
     start: int
     end: int
+    opcodes: frozenset[str]
 
 
 class Profile(NamedTuple):

@@ -36,7 +36,7 @@ def bench(
     ] = None,
     report: flags.Report = None,
 ) -> None:
-    """Cycles for each token count: measured under graph replay on an NPU, and modelled without one."""
+    """Time an op at each token count: measured under graph replay on an NPU, and modelled without one."""
     from pypto_moe.interfaces.cpu import pool
     from pypto_moe.tools.bench import upstream
     from pypto_moe.tools.bench.rows import print_table, row_of
@@ -77,7 +77,7 @@ def bench(
     if as_json:
         print(json.dumps(rows, indent=1))
     else:
-        print_table(rows, f"{title}: {source}")
+        print_table(rows, f"{title}: {source}", chip)
     options.write_report(report, "bench", chip, rows)
     if plot:
         pictures.plot(rows, f"{title} ({source})", plot)

@@ -8,6 +8,7 @@ from typing import Any
 
 from matplotlib import colormaps
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from pypto_moe.interfaces.cpu.results import Profile, Task
@@ -24,6 +25,28 @@ SERIES = {
     "attainable_cycles": ("attainable floor (with the scheduler)", "#777777", ":"),
     "floor_cycles": ("floor (memory or arithmetic)", "#777777", "--"),
 }
+
+# A vector stage is named after the first of these that one of its instructions starts with.
+VECTOR_WORK = {
+    "BITSORT": "top-k or sort",
+    "CUM_SUM": "count tokens",
+    "SCATTER": "count tokens",
+    "EXP": "activation",
+    "GATHER": "gather rows",
+    "ABS": "quantise",
+    "MUL": "scale",
+    "ADD": "add",
+    "CAST": "cast",
+}
+
+
+def _stage_name(task: Task) -> str:
+    works = (work for start, work in VECTOR_WORK.items() if any(code.startswith(start) for code in task.opcodes))
+    return f"{task.stage + 1}. {'matmul' if task.core_type == 'AIC' else next(works, 'copy')}"
+
+
+def _colour(task: Task) -> Any:
+    return colormaps["tab20"](task.stage * 2 % 20 + task.stage // 10 % 2)
 
 
 def _save(figure: Figure, path: Path) -> None:
@@ -48,7 +71,7 @@ def plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
     axes.set(xlabel="tokens", ylabel=f"{kind} cycles (lower is better)")
     axes.set_title(title, wrap=True)
     axes.grid(alpha=0.3)
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize="small")
     _save(figure, path)
 
 
@@ -70,11 +93,13 @@ def swimlane(profiles: list[Profile], chip: Chip, title: str, path: Path) -> Pat
         figure.subplots(2, sharex=True, height_ratios=(1, 2)), CORE_NAMES.items(), strict=True
     ):
         own = [task for task in tasks if task.core_type == core_type]
-        colours = [colormaps["tab10"](task.stage % 10) for task in own]
+        colours = list(map(_colour, own))
         axes.barh([t.core for t in own], [t.end - t.start for t in own], left=[t.start for t in own], color=colours)
         axes.set(ylabel=f"{name} core", xlim=(0, total))
         axes.invert_yaxis()
-    axes.set_xlabel("modelled cycles; tasks of one colour run the same code")
+    axes.set_xlabel("modelled cycles")
+    stages = {task.stage: Patch(color=_colour(task), label=_stage_name(task)) for task in tasks}
+    figure.legend(handles=list(stages.values()), loc="outside right center", title="Stage", frameon=False)
     figure.suptitle(f"{title}: {total:,} modelled cycles, {len(tasks)} tasks", wrap=True)
     _save(figure, path)
 
@@ -85,7 +110,7 @@ def swimlane(profiles: list[Profile], chip: Chip, title: str, path: Path) -> Pat
     for task in tasks:
         place = {"pid": 1 + list(CORE_NAMES).index(task.core_type), "tid": task.core + 1}
         span = {"ts": task.start / chip.cycles_per_us, "dur": (task.end - task.start) / chip.cycles_per_us}
-        events.append({"ph": "X", "name": f"stage {task.stage}", **place, **span})
+        events.append({"ph": "X", "name": _stage_name(task), **place, **span})
     perfetto = path.with_suffix(".perfetto.json")
     write_atomically(perfetto, json.dumps({"traceEvents": events}).encode())
     return perfetto

@@ -1,7 +1,7 @@
 """The figures of each token count, and their table."""
 
 import statistics
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from rich import box
@@ -13,20 +13,26 @@ from pypto_moe.tools.common.options import out
 from pypto_moe.tools.workloads import measure
 from pypto_moe.tools.workloads.base import Workload
 
-COLUMNS = {  # key: heading, format, divisor
-    "tokens": ("tokens", ",.0f", 1),
-    "cycles": ("cycles", ",.0f", 1),
-    "us": ("us", ".1f", 1),
-    "upstream_cycles": ("upstream", ",.0f", 1),
-    "stock_cycles": ("torch_npu", ",.0f", 1),
-    "speedup": ("gain", ".2f", 1),
-    "unfused_cycles": ("unfused", ",.0f", 1),
-    "floor_cycles": ("floor", ",.0f", 1),
-    "attainable_cycles": ("attain-\nable", ",.0f", 1),
-    "bytes_moved": ("MB\nmoved", ".1f", 1e6),
-    "compulsory_bytes": ("MB\nneeded", ".1f", 1e6),
-    "host_us": ("host\nus", ".1f", 1),
+
+class Column(NamedTuple):
+    heading: str
+    meaning: str
+
+
+TIMES = {  # in cycles
+    "cycles": Column("ours", "this op"),
+    "upstream_cycles": Column("upstream", "PyPTO's own example kernel"),
+    "stock_cycles": Column("torch_npu", "the stock ops that do the same work"),
+    "unfused_cycles": Column("unfused", "our gate, top-k and shared expert as separate launches"),
+    "floor_cycles": Column("floor", "the least time that memory bandwidth and arithmetic allow"),
+    "attainable_cycles": Column("attainable", "the floor, or the time that PyPTO's scheduler takes if that is more"),
 }
+HOST = {"host_us": Column("host", "our Python code in an eager call, measured on this machine")}
+BYTES = {
+    "bytes_moved": Column("MB moved", "all copies between device memory and the cores"),
+    "compulsory_bytes": Column("MB needed", "the inputs, weights and results, each counted once"),
+}
+COLUMNS = TIMES | HOST | {"speedup": Column("gain", "the time of upstream or torch_npu, divided by ours")} | BYTES
 
 
 def row_of(subject: Workload, npu: torch.device | None, chip: Chip) -> dict[str, Any]:
@@ -43,17 +49,23 @@ def row_of(subject: Workload, npu: torch.device | None, chip: Chip) -> dict[str,
     return row | {"note": subject.note} if subject.note else row
 
 
-def print_table(rows: list[dict[str, Any]], title: str) -> None:
+def _cell(row: dict[str, Any], key: str, chip: Chip) -> str:
+    unit = chip.cycles_per_us if key in TIMES else 1e6 if key in BYTES else 1
+    return format(row[key] / unit, ".2f" if key == "speedup" else ",.1f") if row.get(key) else "-"
+
+
+def print_table(rows: list[dict[str, Any]], title: str, chip: Chip) -> None:
     shown = {key: column for key, column in COLUMNS.items() if any(row.get(key) for row in rows)}
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
-    for heading, _, _ in shown.values():
+    for heading in ("tokens", *(column.heading for column in shown.values())):
         table.add_column(heading, justify="right", overflow="fold")
     for row in rows:
-        table.add_row(
-            *(format(row[key] / unit, spec) if row.get(key) else "-" for key, (_, spec, unit) in shown.items())
-        )
+        table.add_row(f"{row['tokens']:,}", *(_cell(row, key, chip) for key in shown))
     out.print(title)
     out.print(table)
+    out.print("\nAll times are in microseconds.")
+    for column in shown.values():
+        out.print(f"  {column.heading:<11}{column.meaning}", soft_wrap=True)
     failures = [f"No torch_npu time: {row['stock_error']}" for row in rows if "stock_error" in row]
     for note in dict.fromkeys(filter(None, [rows[0].get("note"), *rows[0].get("stock_caveats", ()), *failures])):
         out.print(note, soft_wrap=True)

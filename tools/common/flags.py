@@ -8,23 +8,24 @@ import typer
 from pypto_moe.tools.common.names import GROUPED_MATMUL, OP_NAMES, PRESET_CONFIGS, ROUTINGS, SCHEMES
 
 OPS = ", ".join(OP_NAMES)
-MODELS = f"One of {', '.join(PRESET_CONFIGS)}, a config.json, or sizes such as {GROUPED_MATMUL}."
+MODELS = f"A preset ({', '.join(PRESET_CONFIGS)}), the path of a config.json, or sizes such as {GROUPED_MATMUL}."
 
-Op = Annotated[str, typer.Option(help=f"One of {OPS}.")]
+Op = Annotated[str, typer.Option(help=f"The op: {OPS}.")]
 Model = Annotated[str | None, typer.Option(help=f"{MODELS} Default: glm-4.5.")]
 Tp = Annotated[
-    int | None, typer.Option(help="Tensor-parallel size, which divides I. Default: 8, and 1 for routed experts.")
+    int | None, typer.Option(help="Tensor-parallel ranks that share each expert. Default: 8, but 1 for routed experts.")
 ]
-Ep = Annotated[int | None, typer.Option(help="Expert-parallel size, which divides E. Default for fused_experts: 8.")]
+Ep = Annotated[int | None, typer.Option(help="Expert-parallel ranks. Default for fused_experts: 8.")]
 Quant = Annotated[
     str,
     typer.Option(
-        help=f"For fused_experts: {', '.join(SCHEMES)}. For the grouped matmul: w8a8, w4a8 (from repack_int4), "
+        help=f"The weights' format. For fused_experts: {', '.join(SCHEMES)}. "
+        "For the grouped matmul: w8a8, w4a8 (from repack_int4), "
         "w4a8-npu (torch_npu's layout). For a shared expert: w8a8, none (16-bit), mxfp8 (on a 950)."
     ),
 ]
-Routing = Annotated[str, typer.Option(help=f"How the routed ops' experts are drawn: {', '.join(ROUTINGS)}.")]
-Seed = Annotated[int, typer.Option(min=0, max=2**32, help="Of that draw.")]
+Routing = Annotated[str, typer.Option(help=f"How tokens choose their routed experts: {', '.join(ROUTINGS)}.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**32, help="Seed for the random routing.")]
 Tokens = Annotated[str | None, typer.Option(help="Token counts, separated by commas.")]
 GateDtype = Annotated[str, typer.Option(help="Type of the gate weight: fp32 or bf16.")]
 InputDtype = Annotated[

@@ -9,7 +9,7 @@ import typer
 from pypto_moe.interfaces.runtime.files import require_writable, user_table_path
 from pypto_moe.tools.common import flags
 
-Size = Annotated[int | None, typer.Option(min=1, help="Replaces the model's size.")]
+Size = Annotated[int | None, typer.Option(min=1, help="Use this size in place of the model's own.")]
 
 
 def tune(
@@ -35,7 +35,7 @@ def tune(
     trials: Annotated[
         int, typer.Option(min=1, help="Most tilings to try for each token range, earlier runs included.")
     ] = 60,
-    table: Annotated[Path | None, typer.Option(help="The table to update. Default: yours, which ops read.")] = None,
+    table: Annotated[Path | None, typer.Option(help="The file to update. Default: the one that the ops read.")] = None,
     show: Annotated[bool, typer.Option("--show", help="Only print the tilings that calls get now.")] = False,
 ) -> None:
     """Search for faster tilings, by replay time on an NPU and by the cost model without one. Run it again to resume."""

@@ -17,6 +17,7 @@ from pypto_moe.kernels.tiling.table import Entry, Table, read_table, table_text
 from pypto_moe.tools.common import options
 from pypto_moe.tools.common.options import out
 from pypto_moe.tools.tune import search
+from pypto_moe.tools.tune.journal import Journal
 from pypto_moe.tools.workloads.base import Workload
 
 
@@ -64,12 +65,16 @@ def tune_all(
                 if npu
                 else search.CostModelJudge(subject, problem, chip)
             )
+            in_use = tilings.choose(chip, problem).tiling
             bar = progress.add_task(str(problem), total=trials)
             entry = search.search(problem, chip, judge, trials, seconds, stop, lambda: progress.advance(bar))
             progress.remove_task(bar)
             if entry:
                 _store(path, chip, problem, entry)
-                out.print(f"{problem}: {entry.cycles:,} {'measured' if npu else 'modelled'} cycles")
+                before = Journal(chip, problem, judge.source, judge.case).cycles.get(str(in_use))
+                was = f"{before / chip.cycles_per_us:.1f} us" if before else "a failure"
+                now = f"{entry.cycles / chip.cycles_per_us:.1f} us"
+                out.print(f"{problem}: {was} before, {now} now ({'measured' if npu else 'modelled'})", soft_wrap=True)
             elif not stop.is_set():
                 out.print(f"{problem}: no candidate passed verification; `pypto-moe verify` shows why")
             return entry is not None

@@ -11,10 +11,16 @@ from pypto_moe.tools.common import flags
 
 def verify(
     op: Annotated[str | None, typer.Option(help=f"One of {flags.OPS}. Default: all.")] = None,
-    model: Annotated[str | None, typer.Option(help="Default: glm-4.5, or every preset with --all.")] = None,
-    tp: Annotated[int | None, typer.Option(help="Default: as for bench, or every size with --all.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A preset or a config.json. Default: glm-4.5, or every preset with --all.")
+    ] = None,
+    tp: Annotated[
+        int | None, typer.Option(help="Tensor-parallel ranks. Default: as for bench, or every size with --all.")
+    ] = None,
     tokens: flags.Tokens = None,
-    everything: Annotated[bool, typer.Option("--all", help="Every preset, --tp, type and weight layout.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Check every preset, --tp, type and weight layout.")
+    ] = False,
     soc: flags.Soc = None,
     device: flags.Device = None,
     report: flags.Report = None,

@@ -23,8 +23,11 @@ def test_json_report_and_plot(command, tmp_path):
 def test_table_and_swimlane(command, small, tmp_path):
     done = command("bench", *small, "--trace", tmp_path / "lanes.png")
     assert done.status == 0 and all(word in done.out for word in ("not device time", "unfused", "floor"))
+    assert "in microseconds" in done.out and "as separate launches" in done.out
     events = json.loads((tmp_path / "lanes.perfetto.json").read_text())["traceEvents"]
     assert {event["pid"] for event in events if event.get("dur")} == {1, 2}  # cube and vector cores
+    stages = {event["name"].partition(". ")[2] for event in events if event.get("dur")}
+    assert stages >= {"quantise", "matmul", "activation", "top-k or sort"}
     assert imread(tmp_path / "lanes.png").std() > 0
 
 

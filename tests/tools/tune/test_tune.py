@@ -12,8 +12,10 @@ from pypto_moe.tools.tune import session
 def test_a_tuned_tiling_is_stamped_and_used(command, small, user_table):
     problem = *small, "--op", "select_experts", "--tokens", 16
     assert "(default)" in command("tune", *problem, "--show").out and not user_table.exists()
-    assert command("tune", *problem, "--trials", 2).status == 0
+    before, done = json.loads(command("bench", *problem, "--json").out)[0], command("tune", *problem, "--trials", 2)
     (entry,) = json.loads(user_table.read_text())["entries"]
+    assert done.status == 0
+    assert f"{before['cycles'] / 1800:.1f} us before, {entry['cycles'] / 1800:.1f} us now (modelled)" in done.out
     assert (entry["soc"], entry["pypto"], entry["source"]) == ("910", "0.2.0", "cost_model")
     assert f"({user_table})" in command("tune", *problem, "--show").out
     assert json.loads(command("bench", *problem, "--json").out)[0]["cycles"] == entry["cycles"]
