@@ -19,7 +19,6 @@ def _result(output: Any) -> Any:
 class Gate(NamedTuple):
     module: Any
     dtype: torch.dtype  # of the hidden states that it is given
-    logits_dtype: torch.dtype
     returns_pair: bool
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -69,4 +68,4 @@ def find_gate(block: Any, layer: Layer) -> Gate:
         raise Unfit(f"the gate's weight is {weight.dtype} {list(weight.shape)}, not floating-point [E, {x.shape[1]}]")
     output = module(given)
     require_close(_result(output), given.float() @ weight.float().T, "the gate is not a plain product with its weight")
-    return Gate(module, given.dtype, _result(output).dtype, isinstance(output, tuple))
+    return Gate(module, given.dtype, isinstance(output, tuple))

@@ -51,7 +51,9 @@ class BoundOps:
         return pypto_moe.gate(x, self.stock_gate.module.weight)
 
     def select_experts(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        return pypto_moe.select_experts(logits, e_score_correction_bias=self._bias(), **self.layer.routing().keywords())
+        keywords = self.layer.routing().keywords()
+        # A release may give logits of another type than its gate's, and each type would be one more variant.
+        return pypto_moe.select_experts(logits.float(), e_score_correction_bias=self._bias(), **keywords)
 
     def ffn_shared_expert_quant(self, x: Tensor) -> Tensor:
         assert self.shared is not None
@@ -82,12 +84,12 @@ class BoundOps:
             )
         return steps._replace(experts=self.fused_experts) if "fused_experts" in ops else steps
 
-    def inputs(self, ops: tuple[str, ...], op: str, x: Tensor) -> list[Tensor]:
-        """Tensors like those that serving gives one of `ops`. Their values follow from the hidden states."""
+    def inputs(self, op: str, x: Tensor) -> list[Tensor]:
+        """Tensors like those that serving gives `op`. Their values follow from the hidden states."""
         if op not in ("select_experts", "fused_experts"):
             return [x]
         logits = x.float() @ self.stock_gate.module.weight.float().T
         if op == "select_experts":
-            return [logits if "gate" in ops else logits.to(self.stock_gate.logits_dtype)]
+            return [logits]
         weights, ids = logits.softmax(1).topk(self.layer.config.experts_per_token)
         return [x, weights, ids.int()]

@@ -42,7 +42,7 @@ def _refusal(op: str, bound: BoundOps, exchange: Exchange) -> str | None:
     x = random_tokens(bound.layer, 1, bound.layer.config.hidden_dim)
     try:
         with dispatch.intercept(lambda launch: None, dispatch.target_chip(x)):
-            getattr(bound, op)(*bound.inputs((), op, x))
+            getattr(bound, op)(*bound.inputs(op, x))
     except (ValueError, TypeError, KernelError) as error:
         return str(error)
     return None

@@ -98,7 +98,7 @@ class Takeover:
     def launches(self, way: str, batch: int, seed: int = 0) -> list[tuple[Callable[..., Any], list[Tensor]]]:
         bound = self.bound[way]
         return [
-            (getattr(bound, op), bound.inputs(self.ops, op, self.example(tokens, seed)))
+            (getattr(bound, op), bound.inputs(op, self.example(tokens, seed)))
             for op in self.ops
             for tokens in self.exchange.tokens_seen(op, batch)
         ]

@@ -28,9 +28,9 @@ def test_a_gated_shared_expert_with_tensor_parallelism(ranks):
 
 
 def test_a_quantised_gated_shared_expert():
-    """0.23 leaves its gate out, so there the stock answer is wrong, and we do not change it."""
+    """0.23 and 0.30 leave its gate out, so there the stock answer is wrong, and we do not change it."""
     result = _, stock, ours = both_ways("qwen3_5", (), {})
-    if RELEASE == "0.23.0":
+    if RELEASE.startswith(("0.23", "0.30")):
         assert stock.ran - ours.ran == set(ROUTER) and "drops the gate" in ours.summary
     else:
         assert_replaces(ALL, [result], "qwen3_5")

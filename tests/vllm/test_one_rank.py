@@ -102,6 +102,8 @@ def test_every_variant_is_compiled_before_the_kv_cache_is_sized(monkeypatch, fam
     with dispatch.intercept(launches.append):
         server.worker.determine_available_memory()
     launches.clear()
+    monkeypatch.setattr(self_check, "require_replay", lambda *arguments: None)
+    server.start(launches.append)
     for count, is_captured in [(2, True), (4, True), *((count, False) for count in range(1, MAX_TOKENS + 1))]:
         with (
             server.batch(count),

@@ -72,6 +72,18 @@ class AscendLayer(Layer):
             factor=factor,
         )
 
+    def dropped_gate(self) -> Reasons:
+        """Before 0.35, the int8 path of the stock shared expert leaves out its gate."""
+        is_gated = getattr(self.shared, "expert_gate", None) is not None
+        is_int8 = hasattr(self.shared.down_proj, "weight_scale")
+        skips_gate = is_int8 and self.experts.quant_type in (QuantType.W8A8, QuantType.W4A8)
+        return {"this release drops the gate of a quantised shared expert, and we would not": is_gated and skips_gate}
+
+    def runner_v1_counters(self) -> list[Tensor]:
+        """Where the first model runner's expert balancing counts tokens."""
+        counters = (getattr(self.experts, name, None) for name in ("moe_load", "load_counter"))
+        return [counter for counter in counters if counter is not None]
+
     def expert_obstacles_with(self, activation_holder: Any, is_balanced: bool) -> Reasons:
         is_plain = activation_holder.activation.value == "silu" and not activation_holder.swiglu_limit
         return {

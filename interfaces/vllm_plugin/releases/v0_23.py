@@ -16,7 +16,6 @@ from vllm_ascend.ascend_forward_context import (
 )
 from vllm_ascend.ops.fused_moe import experts_selector
 from vllm_ascend.ops.fused_moe.fused_moe import AscendFusedMoE
-from vllm_ascend.quantization.quant_type import QuantType
 from vllm_ascend.utils import enable_sp, enable_sp_by_pass, is_310p, shared_expert_dp_enabled
 
 from pypto_moe.interfaces.vllm_plugin.layer import Reasons, Steps
@@ -73,10 +72,7 @@ class StockLayer(AscendLayer):
         }
 
     def shared_obstacles(self) -> Reasons:
-        is_gated = getattr(self.shared, "expert_gate", None) is not None
-        is_int8 = hasattr(self.shared.down_proj, "weight_scale")
-        skips_gate = is_int8 and self.module.quant_type in (QuantType.W8A8, QuantType.W4A8)
-        return {"this release drops the gate of a quantised shared expert, and we would not": is_gated and skips_gate}
+        return self.dropped_gate()
 
     def shared_advantages(self) -> Reasons:
         return {"it overlaps the routed experts on a second stream": self.module.multistream_overlap_shared_expert}
@@ -89,8 +85,7 @@ class StockLayer(AscendLayer):
         return self.routing_with(self.module._original_routed_scaling_factor)
 
     def load_counters(self) -> list[Tensor]:
-        counters = (getattr(self.module, name, None) for name in ("moe_load", "load_counter"))
-        return [counter for counter in counters if counter is not None]
+        return self.runner_v1_counters()
 
     def install(self, choose_steps: Callable[[Tensor], Steps]) -> None:
         stock = self.module.runner.forward_impl

@@ -73,6 +73,9 @@ class StockLayer(AscendLayer):
         return {"it routes by token id": router.tid2eid is not None or router.bias_vl is not None}
 
     def shared_obstacles(self) -> Reasons:
+        return self.dropped_gate() | self.gathered_tokens()
+
+    def gathered_tokens(self) -> Reasons:
         gathers = self.executor.parallel_mode() in self.GATHERING_MODES
         return {
             "it works on the tokens of other ranks too (see enable_shared_expert_dp)": gathers,
@@ -86,7 +89,8 @@ class StockLayer(AscendLayer):
         }
 
     def expert_obstacles(self) -> Reasons:
-        return self.expert_obstacles_with(self.config, is_balanced=self.router.eplb_state is not None) | {
+        is_balanced = self.router.eplb_state is not None or getattr(self.experts, "log2phy", None) is not None
+        return self.expert_obstacles_with(self.config, is_balanced) | {
             "context parallelism quantises the tokens that it gathers": self.config.pcp_size > 1
         }
 
@@ -95,7 +99,7 @@ class StockLayer(AscendLayer):
 
     def load_counters(self) -> list[Tensor]:
         counter = getattr(self.router.eplb_state, "expert_load_view", None)
-        return [] if counter is None else [counter]
+        return self.runner_v1_counters() if counter is None else [counter]
 
     def install(self, choose_steps: Callable[[Tensor], Steps]) -> None:
         stock = self.module._forward_impl

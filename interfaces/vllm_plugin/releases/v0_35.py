@@ -24,7 +24,7 @@ class StockLayer(v0_30.StockLayer):
         return super().obstacles() | {"DeepGEMM's MegaMoe runs the gate": self.config.deepgemm_mega_moe}
 
     def shared_obstacles(self) -> Reasons:
-        return {"MegaMoe runs it": self.executor.megamoe_shared_weights_ready} | super().shared_obstacles()
+        return {"MegaMoe runs it": self.executor.megamoe_shared_weights_ready} | self.gathered_tokens()
 
     def swaps(self, steps: Steps) -> Iterator[Swap]:
         yield from super().swaps(steps)

@@ -28,8 +28,9 @@ def without_attention(config):
     guest = pkgutil.resolve_name(getattr(hf_config, "guest_block", f"{PACKAGE}.{module}:{block}"))
 
     class Block(guest):
-        def __init__(self, routed_scale_mode=None, is_fused_checkpoint_transposed=False, **arguments):
-            super().__init__(**arguments)
+        def __init__(self, **arguments):
+            of_the_host = "routed_scale_mode", "apply_routed_scale_to_output", "is_fused_checkpoint_transposed"
+            super().__init__(**{name: value for name, value in arguments.items() if name not in of_the_host})
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch(f"{PACKAGE}.{module}.{attention}", torch.nn.Identity))
