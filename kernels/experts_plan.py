@@ -98,8 +98,9 @@ def experts_plan(
         blocks = pypto.cast(pypto.div(totals, float(block)), pypto.DT_INT32, pypto.CastMode.CAST_CEIL)
         counts = pypto.mul(to_fp32(blocks), float(block))
         # PyPTO 9.2 transposes 16 columns at a time for this sum, and would read past a tile that has fewer.
-        pypto.set_vec_tile_shapes(1, round_up(experts + 1, 16))
-        last = ONE_ROW.columns(running_sum(ONE_ROW.padded(counts, round_up(experts + 1, 16)), 1), 0, experts + 1)
+        width = round_up(experts + 1, 16)
+        pypto.set_vec_tile_shapes(width, width)  # one tile, as a row and as a column
+        last = ONE_ROW.columns(running_sum(ONE_ROW.padded(counts, width), 1), 0, experts + 1)
         _tile(max(experts + 1, top_k))
         row = pypto.add(rank, pypto.sub(last, counts))
         pypto.assemble(pypto.transpose(rank, 0, 1), [0, 0], ranks)

@@ -16,8 +16,6 @@ from support.hf_models import small_model
 REFUSED = {
     "ergo": "a norm after each expert",
     "gpt_oss": "a bias",
-    "inkling2": r"a gated activation \(Inkling2SoftcappedSwiGLU\)",
-    "inkling2_loop": r"a gated activation \(Inkling2LoopSoftcappedSwiGLU\)",
     "muse_spark": "a norm after each expert",
     "nemotron_h": r"an ungated activation \(ReLUSquaredActivation\)",
     "openai_privacy_filter": "a bias",

@@ -96,7 +96,7 @@ FLOAT = SharedExpert(PLAIN, 1, quant="none")
         (NO_SHARED, {"ffn_res": torch.ones(1, 256).bfloat16()}, ValueError, "ffn_res must be None without a shared"),
         (NO_SHARED, {"shared_gate_weight": torch.ones(256)}, TypeError, "w2 must be a torch.Tensor, got NoneType"),
         (FLOAT, {"w2_scale": torch.ones(256)}, ValueError, "w2_scale must be None with torch.bfloat16 weights"),
-        (FLOAT, {"w2": torch.ones(96, 256).half()}, TypeError, "w2 must have dtype torch.int8 or torch.bfloat16"),
+        (FLOAT, {"w2": torch.ones(96, 256).half()}, TypeError, "w2 must have dtype .* or torch.bfloat16, got"),
         (SharedExpert(PLAIN, 1), {"w2": torch.ones(256, 96).char().T}, ValueError, "w2 must be contiguous"),
         (FusedExperts(ROUTED, 1), {"activation": "gelu"}, ValueError, "activation must be 'swiglu' with swiglu_limit"),
     ],

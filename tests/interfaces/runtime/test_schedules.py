@@ -67,7 +67,8 @@ def test_a_capture_keeps_its_schedule_and_its_own_tiling(launches, torch_npu, is
         with torch_npu.capturing():
             serve(layer, [count])
         assert launches[-1].is_kept and launches[-1].kernel.kwargs["tiling"] == on_cpu(count).tiling
-    assert launches.schedules == len(sizes) and len(launches.compiled) == (warm if is_named else 9)
+    tilings = {on_cpu(count).tiling for count in sizes}  # ranges with the same tiling share a variant
+    assert launches.schedules == len(sizes) and len(launches.compiled) == (warm if is_named else len(tilings))
 
 
 def on_cpu(count):

@@ -45,4 +45,4 @@ def test_every_op_takes_every_preset(command, preset, op):
     """`tune --show` builds the workload as `bench` and `verify` do."""
     ranks = ["--ep", 32] if op == "grouped_matmul_finalize_routing" else []
     done = command("tune", "--show", "--op", op, "--model", preset, "--tokens", 16, *ranks)
-    assert done.status == 0 and done.out.startswith(op)
+    assert done.status == 0 and done.out.startswith("moe_fusion" if op == "logits_and_shared" else op)

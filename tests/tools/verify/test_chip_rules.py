@@ -35,7 +35,7 @@ def test_a_sound_kernel_passes():
 @pytest.mark.parametrize("rule", RULES)
 def test_rule_catches_its_fault(rule):
     """Only the rules about accesses need a run."""
-    launch, nz = BREAKERS[rule], rule == "nz_operand"
+    launch, nz = BREAKERS[rule], ("x",) if rule == "nz_operand" else ()
     if rule in ("cast_path", "nz_operand") and releases.installed() is not Release.WHEEL:
         with pytest.raises(KernelError, match=r"(?i)cast|format"):  # later versions refuse these themselves
             check_code(launch, ASCEND_910, nz)

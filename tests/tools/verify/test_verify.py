@@ -104,8 +104,8 @@ def test_a_wide_16_bit_expert_passes():
 
 
 def test_each_variant_is_selected_once():
-    assert len(list(variants(["moe_fusion"], ["glm-4.5"], [8], None, False, ASCEND_910))) == 9
+    assert len(list(variants(["moe_fusion"], ["glm-4.5"], [8], None, False, ASCEND_910))) == 9 + 2  # captured and eager
     types = 8  # of the gate, the input and the layout
-    forms = 5 + 6  # plain, with logits, without top-k and hashed by two types; a 16-bit weight is also transposed
-    assert len(list(variants(["moe_fusion"], ["glm-4.5"], [8], None, True, ASCEND_910))) == 9 * types * forms
+    forms = 4 + 5  # plain, with logits and hashed by two types; a 16-bit weight is also transposed
+    assert len(list(variants(["moe_fusion"], ["glm-4.5"], [8], None, True, ASCEND_910))) == 11 * types * forms
     assert len(list(variants(["select_experts"], ["glm-4.5"], TP_SIZES, [16], True, ASCEND_910))) == 3  # two hashed

@@ -137,7 +137,7 @@ AFTER_THE_SUM = r"TAddS.*"
         (AFTER_THE_SUM, IN_A_FUNCTION % (ROUND_TRIP % ""), Kind.RACE, "vlds on V reads UB that V may still be writing"),
         (LOADED, r"\g<0> \g<0>", Kind.FLAG_COLLISION, "is set while it is still set"),
         (AFTER_THE_SUM, IN_A_FUNCTION % "vlds(r, p, 1, NORM);", Kind.FAULT, "not aligned to 32 bytes"),
-        (AFTER_THE_SUM, IN_A_FUNCTION % "vlds(r, p, 63456, NORM);", Kind.READ_OUT_OF_BOUNDS, "vlds reads outside UB"),
+        (AFTER_THE_SUM, IN_A_FUNCTION % "vlds(r, p, 65504, NORM);", Kind.READ_OUT_OF_BOUNDS, "vlds reads outside UB"),
         (r"get_imm\(0x0\)", "get_imm(0x3df00)", Kind.WRITE_OUT_OF_BOUNDS, "a load writes outside UB"),
         (r"TStore.*", r"\g<0> set_flag(PIPE_V, PIPE_S, EVENT_ID3);", Kind.SUSPECT, "is left set"),
         (AFTER_THE_SUM, r'\g<0> PTO_ASSERT(1 == 2, "planted");', Kind.HEADER_ASSERT, "1 == 2"),
