@@ -84,12 +84,19 @@ EXPERTS_PLAN = Kernel(
     | dict.fromkeys(("ranks", "slot_rows", "ends", "slot_weights", "quantized", "token_scale"), OUTPUT),
     plans=True,
 )
+_LISTS = ("row_tokens", "block_experts", "slot_experts")
+EXPERTS_LIST = Kernel(
+    "experts_list",
+    dict.fromkeys(("topk_ids", "expert_map", "hidden_states", "counting"), INPUT)
+    | dict.fromkeys((*_LISTS, "slot_rows", "ends", "quantized", "token_scale"), OUTPUT),
+    plans=True,
+)
 EXPERTS_SORTED = Kernel(
     "experts_sorted",
     {"hidden_states": INPUT, **_EXPERTS}
-    | dict.fromkeys(("token_scale", "counting", "ranks", "slot_rows", "ends", "slot_weights"), INPUT)
+    | dict.fromkeys(("token_scale", "counting", "ranks", *_LISTS, "slot_rows", "ends", "slot_weights"), INPUT)
     | _WIDE
-    | {"results": SCRATCH, "out": OUTPUT},
+    | {"results": SCRATCH, "result_scales": SCRATCH, "out": OUTPUT},
     per_expert=tuple(_EXPERTS),
 )
 _GROUPED_PLAN = ("ends", "order", "slot_ends", "shifts")

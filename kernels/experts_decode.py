@@ -2,14 +2,17 @@
 
 import pypto
 
-from pypto_moe.kernels.blocks.experts import add_in_order, await_input
-from pypto_moe.kernels.blocks.ffn import Ffn
+from pypto_moe.kernels.blocks.experts import add_in_order, await_input, result_dtype
+from pypto_moe.kernels.blocks.ffn import Experts
 from pypto_moe.kernels.blocks.linear import Stack
-from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, clamp, row_of, tile_rows, to_fp32
-from pypto_moe.kernels.jit import can_combine, fixed, given, jit_options, per_token, weight
+from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, Rows, clamp, row_of, tile_rows, to_fp32
+from pypto_moe.kernels.jit import across_inputs, can_combine, fixed, given, jit_options, per_token, weight
+from pypto_moe.kernels.sizes import ceil_div, tile_columns
 from pypto_moe.kernels.specs import Activation, Format
 from pypto_moe.kernels.tiling.classes import FfnTiling
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
+
+SUMMED_ELEMENTS = 16 * 1024  # of a tile of slots
 
 
 def _local_expert(expert_id: pypto.SymbolicScalar, expert_map: pypto.Tensor, experts: int) -> tuple[Index, Index]:
@@ -21,8 +24,19 @@ def _local_expert(expert_id: pypto.SymbolicScalar, expert_map: pypto.Tensor, exp
     return local, (known != expert_id) + (local != mapped)
 
 
-def _slots(slot_results: pypto.Tensor, first: Index, top_k: int) -> list[pypto.Tensor]:
-    return [row_of(slot_results, first + slot) for slot in range(top_k)]
+def _store_sum(slots: pypto.Tensor, token: Index, out: pypto.Tensor) -> None:
+    """Each task loads some columns of all the token's slots at once, and adds them in order."""
+    top_k, hidden = slots.shape
+    half = ceil_div(hidden, 2)  # with more than two tasks, PyPTO would put one of its own before them
+    step = tile_columns(half, SUMMED_ELEMENTS // top_k)
+    pypto.set_pass_options(vec_nbuffer_setting=across_inputs(ceil_div(half, step)))
+    pypto.set_vec_tile_shapes(top_k, step)
+    for first in range(0, hidden, step):
+        width = min(step, hidden - first)
+        # Without this copy, PyPTO would load each row on its own.
+        part = pypto.add(pypto.view(slots, [top_k, width], [0, first]), 0.0)
+        total = add_in_order([row_of(part, slot) for slot in range(top_k)])
+        pypto.assemble(pypto.cast(total, out.dtype), [token, first], out)
 
 
 @pypto.frontend.jit(**jit_options(blocks_in_flight=64, reads_values=True))
@@ -50,9 +64,9 @@ def experts_decode(
     num_tokens = hidden_states.shape[0]
     hidden = hidden_states.shape[1]
     top_k = topk_ids.shape[1]
-    row_dtype = pypto.DT_BF16 if out.dtype == pypto.DT_BF16 else pypto.DT_FP32  # as the sorted path stores a result
     up = Stack.of(format, w13, w13_scale, w13_smooth, transposed[0], w13_wide)
     down = Stack.of(format, w2, w2_scale, w2_smooth, transposed[1], w2_wide)
+    experts = Experts(up, activation, down, tiling, out.dtype)
     for _ in pypto.loop(1):
         await_input(topk_ids[0, 0], slot_results, num_tokens * top_k)
 
@@ -73,13 +87,11 @@ def experts_decode(
             tile_rows(1, hidden)
             if misses == 0:
                 x = to_fp32(row_of(hidden_states, token))
-                ffn = Ffn(up.expert(expert, place), activation, down.expert(expert, place), tiling, out.dtype)
-                rounded = to_fp32(ffn.apply(ONE_ROW, x, row_dtype))
+                rounded = to_fp32(experts.at(expert, place).apply(ONE_ROW, x, result_dtype(out)))
                 slot_weight = pypto.view(topk_weights, [1, 1], [token, slot % top_k])
                 pypto.assemble(pypto.mul(rounded, slot_weight), [slot, 0], slot_results)
             else:
                 pypto.assemble(ONE_ROW.full(hidden, 0.0), [slot, 0], slot_results)
 
     for row in pypto.loop(num_tokens, submit_before_loop=True):
-        pypto.set_vec_tile_shapes(1, 4096)
-        pypto.assemble(pypto.cast(add_in_order(_slots(slot_results, row * top_k, top_k)), out.dtype), [row, 0], out)
+        _store_sum(Rows(row * top_k, top_k, top_k).load(slot_results), row, out)

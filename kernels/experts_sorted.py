@@ -1,26 +1,27 @@
-"""Routed experts for many tokens: each expert runs once on its tokens, as laid out by `experts_plan`."""
+"""Routed experts for more than a few tokens: each expert runs once on its tokens, as a plan has laid them out.
+
+After `experts_list`, a loop trip takes several blocks, whatever their experts, and leaves their scales to the final
+sums. After `experts_plan`, a trip searches for the tokens of one block, and stores finished rows: with many tokens,
+wider rows would cost the sums more than that stage does.
+"""
+
+from dataclasses import replace
 
 import pypto
 
-from pypto_moe.kernels.blocks.experts import add_in_order, await_input
-from pypto_moe.kernels.blocks.ffn import Ffn
+from pypto_moe.kernels.blocks.experts import await_input
+from pypto_moe.kernels.blocks.ffn import Experts, Ffn
 from pypto_moe.kernels.blocks.linear import Operand, Stack
-from pypto_moe.kernels.blocks.rows import Index, Rows, row_of, tile_rows, to_fp32
-from pypto_moe.kernels.jit import can_combine, fixed, given, jit_options, per_token, weight
-from pypto_moe.kernels.sizes import (
-    ALIGNMENT,
-    COMBINE_BLOCK,
-    VECTOR_ELEMENTS,
-    round_up,
-    tile_columns,
-)
-from pypto_moe.kernels.specs import Activation, Format
+from pypto_moe.kernels.blocks.results import Results
+from pypto_moe.kernels.blocks.rows import Index, Rows, at_most, row_of, tile_rows, to_fp32
+from pypto_moe.kernels.jit import can_combine, fixed, given, jit_options, per_token, scales, weight
+from pypto_moe.kernels.sizes import COMBINE_BLOCK, GATHER_ROWS
+from pypto_moe.kernels.specs import Activation, Format, Number
+from pypto_moe.kernels.tiling.blocks import Blocks
 from pypto_moe.kernels.tiling.classes import FfnTiling
 
 COMBINE_TASK_ROWS = 2
-# PyPTO 0.2.0 gives a gather no address for part of an index tile from its own loop body. So the index and the gather
-# both have tiles of this many rows, the fewest that fill 32 bytes.
-GATHER_ROWS = 8
+ONE_GATHERING_TASK = 2  # a scope. PyPTO would make one task of the search for tokens, and another of each gather
 
 
 def _tokens_of(size: int, skipped: Index, ranks: pypto.Tensor, expert: Index, counting: pypto.Tensor) -> pypto.Tensor:
@@ -37,50 +38,44 @@ def _tokens_of(size: int, skipped: Index, ranks: pypto.Tensor, expert: Index, co
     return pypto.cast(index, pypto.DT_INT32)
 
 
-def _at_most(rows: int, source: pypto.Tensor) -> pypto.Tensor:
-    """A gather's source needs a fixed shape."""
-    return Rows(0, rows, source.shape[0]).load(source)
-
-
-def _gathered(
-    tiling: FfnTiling,
-    skipped: Index,
-    expert: Index,
-    ranks: pypto.Tensor,
-    counting: pypto.Tensor,
-    hidden_states: pypto.Tensor,
-    token_scale: pypto.Tensor,
-) -> pypto.Tensor | Operand:
-    """The next block of an expert's tokens: as the plan quantised them, or else in fp32."""
-    capacity, hidden = ranks.shape[1], hidden_states.shape[1]
-    pypto.set_pass_options(sg_set_scope=2)  # PyPTO would make one task of the search and another of each gather
-    tokens = _tokens_of(tiling.block, skipped, ranks, expert, counting)
-    tile_rows(GATHER_ROWS, hidden)
-    x = pypto.index_select(_at_most(capacity, hidden_states), 0, tokens)
-    scale = None if given(token_scale) is None else pypto.index_select(_at_most(capacity, token_scale), 0, tokens)
+def _gathered(tokens: pypto.Tensor, capacity: int, hidden_states: pypto.Tensor, token_scale: pypto.Tensor) -> Operand:
+    """These tokens' hidden states, with their scales if the plan has quantised them. This ends the scope."""
+    tile_rows(GATHER_ROWS, hidden_states.shape[1])
+    x = pypto.index_select(at_most(capacity, hidden_states), 0, tokens)
+    scale = None if given(token_scale) is None else pypto.index_select(at_most(capacity, token_scale), 0, tokens)
     pypto.set_pass_options(sg_set_scope=-1)
-    tile_rows(tiling.quant_rows, hidden)
-    return to_fp32(x) if scale is None else Operand(x, scale)
+    return Operand(x, scale)
 
 
-def _combine(
-    tokens: Rows, results: pypto.Tensor, slot_rows: pypto.Tensor, slot_weights: pypto.Tensor, out: pypto.Tensor
+def _as_input(ffn: Ffn, x: Operand) -> pypto.Tensor | Operand:
+    """Rows that are still to be quantised go in fp32."""
+    tile_rows(ffn.tiling.quant_rows, x.values.shape[1])
+    return to_fp32(x.values) if x.scale is None and ffn.up.format.activation is not Number.FLOAT16 else x
+
+
+def _listed(experts: Experts, block_experts: pypto.Tensor, first: Index, count: int, low: Index) -> list[Ffn]:
+    """The experts of `count` blocks. `low` is the first expert whose weights are widened, if any are."""
+    return [experts.at(expert, expert - low) for expert in (block_experts[0, first + block] for block in range(count))]
+
+
+def _store_unscaled(
+    ffns: list[Ffn], x: Operand, first: Index, size: int, results: pypto.Tensor, result_scales: pypto.Tensor
 ) -> None:
-    """Weight the results of a few tokens, and add each token's in slot order."""
-    size, top_k, hidden = tokens.size, slot_rows.shape[1], results.shape[1]
-    step = min(tile_columns(hidden, VECTOR_ELEMENTS // (size * top_k)), hidden)
-    pypto.set_vec_tile_shapes(size, top_k, round_up(step, ALIGNMENT))
-    # A broadcast along rows takes a pipe flag that PyPTO also hands to gathers, and a flag that is set twice can hang
-    # the core. So these tokens, which are one task, share one broadcast, and it comes before all else.
-    weights = pypto.view(slot_weights, [size, top_k, 1], [tokens.start, 0, 0], valid_shape=[size, top_k, 1])
-    wide_weights = pypto.expand_clone(weights, [size, top_k, step], valid_shape=[size, top_k, step])
-    gathered = to_fp32(pypto.index_select(results, 0, tokens.load(slot_rows)))
-    for first in range(0, hidden, step):
-        width = min(step, hidden - first)
-        shape = [size, top_k, width]
-        weighted = pypto.mul(pypto.view(wide_weights, shape, [0, 0, 0]), pypto.view(gathered, shape, [0, 0, first]))
-        total = add_in_order([pypto.view(weighted, [size, 1, width], [0, slot, 0]) for slot in range(top_k)])
-        pypto.assemble(pypto.cast(total, out.dtype), [tokens.start, 0, first], out)
+    """Run each expert on its block of `x`."""
+    for number, ffn in enumerate(ffns):
+        part, rows = Rows(number * size, size, size), Rows(first + number * size, size, size)
+        own = x if len(ffns) == 1 else Operand(part.load(x.values), None if x.scale is None else part.load(x.scale))
+        operand = ffn.activated(rows, _as_input(ffn, own))
+        if operand.scale is not None:
+            rows.store(operand.scale, result_scales)
+        whole = replace(ffn.tiling.down, splits=1)
+        rows.store(ffn.down.products(rows, operand, whole, results.dtype == operand.values.dtype)[0], results)
+
+
+def _for_a_trip(tiling: FfnTiling, blocks: Blocks) -> FfnTiling:
+    """The like tiles of all a trip's blocks are one task."""
+    merges = {name: getattr(tiling, name) * blocks.per_trip for name in ("cube_merge", "vector_merge")}
+    return replace(tiling, **merges)
 
 
 @pypto.frontend.jit(**jit_options(blocks_in_flight=32, reads_values=True))
@@ -93,27 +88,35 @@ def experts_sorted(
     w13_smooth: fixed(),
     w2_smooth: fixed(),
     token_scale: per_token(),  # given if the plan has quantised the hidden states
-    counting: fixed(),  # a column of 0, 1, 2 and so on
+    counting: fixed(),  # these two after `experts_plan`: a column of 0, 1, 2 and so on
     ranks: fixed(),
-    slot_rows: per_token(),
+    row_tokens: scales(),  # these three after `experts_list`. This one has one axis, and two when it is absent
+    block_experts: fixed(),
+    slot_experts: fixed(),
+    slot_rows: fixed(),
     ends: fixed(),
     slot_weights: per_token(3),  # [T, K, 1]
     w13_wide: fixed(),  # 16-bit scratch, for weights that the cube cannot read: room for those of a few experts
     w2_wide: fixed(),
     results: per_token(),  # scratch: the sorted rows
+    result_scales: per_token(),  # scratch: their scales, if those are left to the sums
     out: per_token(3),  # [T, 1, H]
     format: Format,
     activation: Activation,
     transposed: tuple[bool, bool],
+    blocks: Blocks,
     tiling: FfnTiling,
 ):
     pypto.experimental.set_operation_options(combine_axis=can_combine(w2))
     num_tokens = hidden_states.shape[0]
-    capacity = ranks.shape[1]
+    capacity, size = blocks.capacity, blocks.size
     up = Stack.of(format, w13, w13_scale, w13_smooth, transposed[0], w13_wide)
     down = Stack.of(format, w2, w2_scale, w2_smooth, transposed[1], w2_wide)
+    experts = Experts(up, activation, down, _for_a_trip(tiling, blocks), out.dtype)
     for _ in pypto.loop(1):
         await_input(ends[0, 0], results, 0)
+        if given(result_scales) is not None:
+            await_input(ends[0, 0], result_scales, 0)
 
     # A batch widens its weights over those of the batch before it, so each of the two steps waits for the other.
     batch, widens = up.batch(w13.shape[0]), not format.allows_nz
@@ -125,23 +128,33 @@ def experts_sorted(
                     for first in pypto.loop(0, layer.height * (ends[0, expert + 1] > ends[0, expert]), layer.strip):
                         layer.widen(expert, expert - low, first)
 
-        for expert in pypto.loop(low, high, submit_before_loop=widens):
-            begin, place = ends[0, expert] + 1, expert - low
-            for first in pypto.loop(begin, ends[0, expert + 1] + 1, tiling.block):
-                rows = Rows(first, tiling.block, tiling.block)
-                ffn = Ffn(up.expert(expert, place), activation, down.expert(expert, place), tiling, out.dtype)
-                x = _gathered(tiling, first - begin, expert, ranks, counting, hidden_states, token_scale)
-                rows.store(ffn.apply(rows, x, results.dtype), results)
+        if blocks.is_listed:
+            step = size * blocks.per_trip
+            for skipped in pypto.loop(ends[0, low], ends[0, high], step, submit_before_loop=widens):
+                pypto.set_pass_options(sg_set_scope=ONE_GATHERING_TASK)
+                pypto.set_vec_tile_shapes(GATHER_ROWS)
+                x = _gathered(pypto.view(row_tokens, [step], [skipped + 1]), capacity, hidden_states, token_scale)
+                ffns = _listed(experts, block_experts, skipped // size + 1, blocks.per_trip, low)
+                _store_unscaled(ffns, x, skipped + 1, size, results, result_scales)
+        else:
+            for expert in pypto.loop(low, high, submit_before_loop=widens):
+                begin = ends[0, expert] + 1
+                for first in pypto.loop(begin, ends[0, expert + 1] + 1, size):
+                    rows, ffn = Rows(first, size, size), experts.at(expert, expert - low)
+                    pypto.set_pass_options(sg_set_scope=ONE_GATHERING_TASK)
+                    tokens = _tokens_of(size, first - begin, ranks, expert, counting)
+                    x = _gathered(tokens, capacity, hidden_states, token_scale)
+                    rows.store(ffn.apply(rows, _as_input(ffn, x), results.dtype), results)
 
-    most_rows = 1 + capacity * slot_rows.shape[1] + (ranks.shape[0] - 1) * tiling.block
+    sorted_rows = Results(blocks, results, given(result_scales), down.scales, slot_rows, slot_experts, slot_weights)
     # Whole blocks, then single tokens: a gather's index must have no padding.
-    in_blocks = num_tokens - num_tokens % COMBINE_BLOCK
-    for start in pypto.loop(0, in_blocks, COMBINE_BLOCK, submit_before_loop=True):
-        pypto.set_pass_options(sg_set_scope=1)  # PyPTO would make a task of each gather
-        source = _at_most(most_rows, results)  # once, since the interpreter allocates each such view in full
-        for first in range(0, COMBINE_BLOCK, COMBINE_TASK_ROWS):
-            tokens = Rows(start + first, COMBINE_TASK_ROWS, COMBINE_TASK_ROWS)
-            _combine(tokens, source, slot_rows, slot_weights, out)
-    for start in pypto.loop(in_blocks, num_tokens):
+    in_blocks = 0 if blocks.is_listed else num_tokens - num_tokens % COMBINE_BLOCK
+    if not blocks.is_listed:
+        for start in pypto.loop(0, in_blocks, COMBINE_BLOCK, submit_before_loop=True):
+            pypto.set_pass_options(sg_set_scope=1)  # PyPTO would make a task of each gather
+            gatherable = sorted_rows.with_fixed_shapes()
+            for first in range(0, COMBINE_BLOCK, COMBINE_TASK_ROWS):
+                gatherable.store_sums(Rows(start + first, COMBINE_TASK_ROWS, COMBINE_TASK_ROWS), out)
+    for start in pypto.loop(in_blocks, num_tokens, submit_before_loop=blocks.is_listed):
         pypto.set_pass_options(sg_set_scope=1)
-        _combine(Rows(start, 1, 1), _at_most(most_rows, results), slot_rows, slot_weights, out)
+        sorted_rows.with_fixed_shapes().store_sums(Rows(start, 1, 1), out)

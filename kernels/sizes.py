@@ -1,10 +1,15 @@
 """Sizes that kernels and tilings share."""
 
 ALIGNMENT = 32  # elements: 32 bytes even of int8
+L1_BYTES = 448 * 1024  # of 512 KB; fuller tiles spill
 MAX_TILE_COLUMNS = 8192  # one fp32 row and its temporaries fit the vector buffer
 VECTOR_ELEMENTS = 12 * 1024  # fp32 elements of a tile whose temporaries still fit the vector buffer
 MX_TILE_COLUMNS = 1024  # their scales fill 32 bytes
 MAX_REDUCTION_ROWS = 128  # the chip allows 255
+# PyPTO 0.2.0 gives a gather no address for part of an index tile from its own loop body. So the index and the gather
+# both have tiles of this many rows, the fewest that fill 32 bytes.
+GATHER_ROWS = 8
+MOST_LISTED_ROWS = 8192  # sorted rows whose tokens a plan can list in one vector tile
 COMBINE_BLOCK = 32  # tokens whose routed results are added up in one loop trip
 SORTED_ROWS = 4096  # rows of the grouped matmul that one task sorts by token. The chip sorts less than 22 KB
 SEARCHED_TOKENS = 256  # tokens whose rows one task looks for among those

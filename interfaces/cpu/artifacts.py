@@ -149,7 +149,8 @@ def _bytes_moved(function: dict[str, Any]) -> int:
         if op.opcode.endswith(("COPY_IN", "COPY_OUT")) or op.opcode == "GATHER":
             tile = op.inputs[0] if op.opcode.endswith("COPY_OUT") else op.outputs[0]
             written = op.outputs[0].dtype  # the cube may narrow its sums as it stores them
-            total += math.prod(tile.shape) * pypto.bytes_of(getattr(pypto.DataType, f"DT_{written}"))
+            rows = min(tile.shape[0], op.attributes.get("curH") or math.inf)  # and it leaves out rows of padding
+            total += rows * math.prod(tile.shape[1:]) * pypto.bytes_of(getattr(pypto.DataType, f"DT_{written}"))
     return total
 
 

@@ -24,7 +24,7 @@ def local_experts(launch: Launch) -> torch.Tensor:
 
 def blocks_by_expert(launch: Launch) -> list[int]:
     """Of a sorted launch."""
-    return (launch.tensors["ends"][0].diff() // launch.tiling.block).tolist()
+    return (launch.tensors["ends"][0].diff() // launch.options["blocks"].size).tolist()
 
 
 def _widening(weights: torch.Tensor, given: int, room: int) -> float:
@@ -56,7 +56,8 @@ def _decode(launch: Launch) -> float:
 
 def _sorted(launch: Launch) -> float:
     results, slots = launch.tensors["results"], launch.tensors["slot_rows"]
-    combining = sum(divmod(len(slots), COMBINE_BLOCK)) * 2 * results.nbytes + 24 * slots.numel() * results.shape[1]
+    trips = len(launch.first) if launch.options["blocks"].is_listed else sum(divmod(len(slots), COMBINE_BLOCK))
+    combining = trips * 2 * results.nbytes + 24 * slots.numel() * results.shape[1]
     return sum(blocks_by_expert(launch)) * _own_trip_bytes(launch) + combining
 
 

@@ -40,6 +40,18 @@ def _own_experts(token: Launch) -> Launch:
     return _with_experts(token, chosen.tolist() or [0]).with_tensors(topk_ids=ids, expert_map=None)
 
 
+def _with_plan(launch: Launch, group: list[int]) -> Launch:
+    """A sorted launch with only these experts, which are renumbered in its plan."""
+    plan, columns = launch.tensors, [group[0], *(expert + 1 for expert in group)]
+    piece = _with_experts(launch, group).with_tensors(ends=plan["ends"][:, columns])
+    if not launch.options["blocks"].is_listed:
+        ranks = plan["ranks"]
+        return piece.with_tensors(ranks=torch.nn.functional.pad(ranks[columns], (0, 0, 0, len(ranks) - len(columns))))
+    # Its last trip may run on into the blocks of the next piece, which writes them again.
+    own = torch.searchsorted(torch.tensor(group), plan["block_experts"]).clamp(max=len(group) - 1).int()
+    return piece.with_tensors(block_experts=own, w2_scale=plan["w2_scale"])  # only the sums read those scales
+
+
 def _by_experts(launch: Launch) -> list[Launch]:
     """Each piece adds its experts' rows to `results`, so the last one combines them all."""
     blocks = estimates.blocks_by_expert(launch)
@@ -51,15 +63,9 @@ def _by_experts(launch: Launch) -> list[Launch]:
         else:
             groups.append([expert])
 
-    keeps_results = replace(launch.kernel, tensors=launch.kernel.tensors | {"results": catalog.OUTPUT})
-    ranks, ends = launch.tensors["ranks"], launch.tensors["ends"]
-    pieces = []
-    for group in groups:
-        columns = [group[0], *(expert + 1 for expert in group)]
-        own_ranks = torch.nn.functional.pad(ranks[columns], (0, 0, 0, len(ranks) - len(columns)))
-        piece = _with_experts(launch, group).with_tensors(ranks=own_ranks, ends=ends[:, columns])
-        pieces.append(piece._replace(kernel=keeps_results))
-    return pieces
+    kept = dict.fromkeys(("results", "result_scales"), catalog.OUTPUT)
+    launch = launch._replace(kernel=replace(launch.kernel, tensors=launch.kernel.tensors | kept))
+    return [_with_plan(launch, group) for group in groups]
 
 
 def pieces(launch: Launch) -> list[Launch]:

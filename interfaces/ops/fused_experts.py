@@ -13,9 +13,11 @@ from pypto_moe.interfaces.runtime import dispatch, tilings
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.interfaces.runtime.npu import schedules
 from pypto_moe.kernels import specs
-from pypto_moe.kernels.catalog import EXPERTS_DECODE, EXPERTS_PLAN, EXPERTS_SORTED, MASK_TO_MAP
+from pypto_moe.kernels.catalog import EXPERTS_DECODE, EXPERTS_LIST, EXPERTS_PLAN, EXPERTS_SORTED, MASK_TO_MAP
 from pypto_moe.kernels.chips import Chip
-from pypto_moe.kernels.specs import Activation, Format, takes_activation
+from pypto_moe.kernels.sizes import round_up
+from pypto_moe.kernels.specs import Activation, Format, Number, takes_activation
+from pypto_moe.kernels.tiling.blocks import Layer, blocks_for
 from pypto_moe.kernels.tiling.problem import EAGER_EXPERT_BUCKETS, EXPERT_BUCKETS, Operands, Problem, bucket
 from pypto_moe.kernels.tiling.space import EXPERT_BLOCKS
 
@@ -67,40 +69,56 @@ def _check_values(ids: Tensor, expert_map: Tensor | None, expert_mask: Tensor | 
     checks.values_within("topk_ids", ids, -1, known - 1)
 
 
-def _run_sorted(launch: Launch, capacity: int, routes: dict[str, Any], out: Tensor) -> None:
-    """Plan and run at most `capacity` tokens. `launch` has their hidden states and the experts' layers."""
-    x, ids, weights = launch.first, routes["topk_ids"], routes["topk_weights"]
-    (num_tokens, top_k), num_experts, block = ids.shape, launch.tensors["w2"].shape[0], launch.tiling.block
+def _counted(launch: Launch, capacity: int, routes: dict[str, Any]) -> tuple[Launch, dict[str, Tensor]]:
+    """The plan for many tokens, and its tensors as the experts take them."""
+    ids, weights, columns = routes["topk_ids"], routes["topk_weights"], len(launch.tensors["w2"]) + 1
     plan = {
-        "ranks": weights.new_empty(num_experts + 1, capacity),
-        "slot_rows": ids.new_empty(capacity, top_k),
-        "ends": ids.new_empty(1, num_experts + 1),
+        "ranks": weights.new_empty(columns, capacity),
+        "slot_rows": ids.new_empty(capacity, ids.shape[1]),
+        "ends": ids.new_empty(1, columns),
         "slot_weights": torch.empty_like(weights),
     }
-    once: dict[str, Tensor] = {}
-    if launch.options["format"] is specs.W8A8 and launch.tensors["w13_smooth"] is None:  # the same for each expert
-        quantized, scale = torch.empty_like(x, dtype=torch.int8), weights.new_empty(num_tokens, 1)
-        once = {"hidden_states": x, "quantized": quantized, "token_scale": scale}
-        launch = launch.with_tensors(hidden_states=quantized, token_scale=scale)
-    launches.run(Launch(EXPERTS_PLAN, routes | plan | once, {"block": block}))
+    taken = {"counting": dispatch.counting(ids.device).view(-1, 1), "slot_weights": plan["slot_weights"].unsqueeze(2)}
+    return Launch(EXPERTS_PLAN, routes | plan, {"block": launch.options["blocks"].size}), plan | taken
 
-    pairs = num_tokens * min(top_k, num_experts)
-    rows = 1 + pairs + min(num_experts, pairs) * (block - 1)
-    # An expert's result can be too large for fp16 until it is weighted.
-    row_dtype = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
-    tensors = (
-        launch.tensors
-        | plan
-        | {
-            "counting": dispatch.counting(x.device).view(-1, 1),
-            "slot_rows": plan["slot_rows"][:num_tokens],
-            "slot_weights": plan["slot_weights"].unsqueeze(2),
-            "results": x.new_empty(rows, x.shape[1], dtype=row_dtype),
-            "out": out.unsqueeze(1),
-        }
-    )
-    most_rows = 1 + capacity * min(top_k, num_experts) + num_experts * (block - 1)
-    launches.run(launch._replace(tensors=tensors, most_rows=most_rows))
+
+def _listed(launch: Launch, capacity: int, routes: dict[str, Any]) -> tuple[Launch, dict[str, Tensor]]:
+    """The same for few tokens."""
+    ids, weights, blocks = routes["topk_ids"], routes["topk_weights"], launch.options["blocks"]
+    top_k = ids.shape[1]
+    by_slot = {name: ids.new_empty(capacity, top_k) for name in ("slot_rows", "slot_experts")}
+    lists = {
+        "row_tokens": ids.new_empty(1, round_up(blocks.most_rows, 8)),
+        "block_experts": ids.new_empty(1, round_up(blocks.most_rows // blocks.size + 2, 8)),
+        "ends": ids.new_empty(1, len(launch.tensors["w2"]) + 1),
+    }
+    flat = {name: tensor.view(1, -1) for name, tensor in (by_slot | {"topk_ids": ids}).items()}
+    tensors = flat | lists | {"expert_map": routes["expert_map"], "counting": dispatch.counting(ids.device)}
+    plan = Launch(EXPERTS_LIST, tensors, {"top_k": top_k, "block": blocks.size})
+    return plan, by_slot | lists | {"row_tokens": lists["row_tokens"][0], "slot_weights": weights.unsqueeze(2)}
+
+
+def _results(x: Tensor, rows: int, format: Format, is_listed: bool) -> dict[str, Tensor]:
+    """Scratch for the experts' rows. A result can be too large for fp16 until it is weighted."""
+    dtype = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
+    if not is_listed or format is specs.UNQUANTIZED:
+        return {"results": x.new_empty(rows, x.shape[1], dtype=dtype)}
+    sums = {"results": x.new_empty(rows, x.shape[1], dtype=torch.int32 if format is specs.W8A8 else torch.float32)}
+    has_scales = format.activation is not Number.FLOAT16
+    return sums | {"result_scales": x.new_empty(rows, 1, dtype=torch.float32)} if has_scales else sums
+
+
+def _run_sorted(launch: Launch, capacity: int, routes: dict[str, Any], out: Tensor) -> None:
+    """Plan and run at most `capacity` tokens. `launch` has their hidden states and the experts' layers."""
+    x, blocks, format = launch.first, launch.options["blocks"], launch.options["format"]
+    plan, tensors = (_listed if blocks.is_listed else _counted)(launch, capacity, routes)
+    if format is specs.W8A8 and launch.tensors["w13_smooth"] is None:  # each expert quantises a token alike
+        quantized, scale = torch.empty_like(x, dtype=torch.int8), x.new_empty(x.shape[0], 1, dtype=torch.float32)
+        plan = plan.with_tensors(hidden_states=x, quantized=quantized, token_scale=scale)
+        tensors |= {"hidden_states": quantized, "token_scale": scale}
+    launches.run(plan)
+    tensors |= _results(x, blocks.rows_for(x.shape[0]), format, blocks.is_listed) | {"out": out.unsqueeze(1)}
+    launches.run(launch._replace(tensors=launch.tensors | tensors, most_rows=blocks.most_rows))
 
 
 @operator("out")
@@ -157,6 +175,8 @@ def _fused_experts(
     if capacity == EXPERT_BUCKETS[0]:
         tensors |= routes | {"slot_results": weights.new_empty(num_tokens * top_k + 1, x.shape[1]), "out": out}
         return launches.run(Launch(EXPERTS_DECODE, tensors, options, choice))
+    layer = Layer(len(up), len(up) if table is None else table.shape[1], top_k)
+    options["blocks"] = blocks_for(chip, problem, layer, choice.tiling.block)
     launch = Launch(EXPERTS_SORTED, tensors, options, choice)
     if num_tokens <= capacity:
         return _run_sorted(launch, capacity, routes, out)

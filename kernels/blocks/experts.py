@@ -20,3 +20,8 @@ def await_input(value: pypto.SymbolicScalar, target: pypto.Tensor, row: Index) -
 
 def add_in_order(terms: list[pypto.Tensor]) -> pypto.Tensor:
     return functools.reduce(pypto.add, terms)
+
+
+def result_dtype(out: pypto.Tensor) -> pypto.DataType:
+    """What an expert's result is rounded to. It can be too large for fp16 until it is weighted."""
+    return pypto.DT_BF16 if out.dtype == pypto.DT_BF16 else pypto.DT_FP32

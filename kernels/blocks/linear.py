@@ -50,6 +50,12 @@ class Linear:
         smoothed = x if self.smooth is None else pypto.mul(x, rows.repeat(self.smooth))
         return Operand(*QUANTIZERS[self.format.activation](smoothed, dtype))
 
+    def products(self, rows: Rows, x: Operand, tiling: MatmulTiling, narrowed: bool) -> list[pypto.Tensor]:
+        """See `partial_products`. No scale is applied yet."""
+        if self.is_stacked:  # the load of an NZ weight needs the size of one matrix
+            pypto.set_matrix_size([rows.size, x.values.shape[1], self.width])
+        return partial_products(rows, x.values, self.weight, tiling, self.is_transposed, narrowed, self.is_stacked)
+
     def apply(
         self,
         rows: Rows,
@@ -60,12 +66,10 @@ class Linear:
         repeats_scale: bool = False,
     ) -> pypto.Tensor:
         """The result, in vector tiles of `tile`. `repeats_scale` suits tiles of whole rows: see `Rows.repeat`."""
-        if self.is_stacked:  # the load of an NZ weight needs the size of one matrix
-            pypto.set_matrix_size([rows.size, x.values.shape[1], self.width])
         needs_no_vector_stage = (
             self.scale is None and x.scale is None and tiling.splits == 1 and dtype == x.values.dtype
         )
-        terms = partial_products(rows, x.values, self.weight, tiling, self.is_transposed, needs_no_vector_stage)
+        terms = self.products(rows, x, tiling, needs_no_vector_stage)
         pypto.set_vec_tile_shapes(*tile)
         if needs_no_vector_stage:
             return terms[0]

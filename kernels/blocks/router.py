@@ -110,7 +110,9 @@ class Router:
         weights = pypto.gather(scores, 1, ids)
         if routing.renormalize:
             weights = pypto.div(unshared(weights), pypto.add(row_sums(weights), 1e-20))
-        rows.store(pypto.mul(weights, routing.factor), self.topk_weights, self.columns[0])
+        rows.store(
+            weights if routing.factor == 1 else pypto.mul(weights, routing.factor), self.topk_weights, self.columns[0]
+        )
         rows.store(ids, self.topk_ids, self.columns[1])
 
     def store(self, rows: Rows, terms: list[pypto.Tensor], task_rows: int, logits_out: pypto.Tensor | None) -> None:

@@ -69,6 +69,11 @@ def row_of(matrix: pypto.Tensor, index: Index) -> pypto.Tensor:
     return pypto.view(matrix, [1, matrix.shape[1]], [index, 0])
 
 
+def at_most(rows: int, source: pypto.Tensor) -> pypto.Tensor:
+    """A gather's source needs a fixed shape."""
+    return Rows(0, rows, source.shape[0]).load(source)
+
+
 def clamp(value: Index, least: Index, most: Index) -> pypto.SymbolicScalar:
     return pypto.min(pypto.max(value, least), most)
 

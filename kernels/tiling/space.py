@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from pypto_moe.kernels.chips import ASCEND_910, CHIPS, Chip
 from pypto_moe.kernels.sizes import (
     ALIGNMENT,
+    L1_BYTES,
     MAX_REDUCTION_ROWS,
+    MAX_TILE_COLUMNS,
     MX_TILE_COLUMNS,
     VECTOR_ELEMENTS,
     ceil_div,
@@ -30,7 +32,6 @@ from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, INT8_WEIGHTS, Probl
 
 Choose = Callable[[str, Sequence[int], int], int]  # (name, legal options in order, preferred option) -> option
 
-L1_BYTES = 448 * 1024  # of 512 KB; fuller tiles spill
 L0_BYTES = 64 * 1024
 # These two and VECTOR_ELEMENTS fill a 910's vector buffer. `Space.room` scales them to the chip's.
 DEQUANTISE_ELEMENTS = 20 * 1024  # a cast and a product need twice their tile
@@ -40,6 +41,7 @@ SORT_ELEMENTS = 6 * 1024  # a sort needs four times its tile
 # The block is no choice, since the plan, which is another launch, must agree on it.
 EXPERT_BLOCKS = dict(zip(EXPERT_BUCKETS, (1, 16, 32, 32, 64, 128), strict=True))
 
+SMALL_GATE_BYTES = 768 * 1024
 NARROW_EXPERT = 512  # the largest intermediate size of one
 EXPERTS_WORKSPACE = 128 << 20
 
@@ -114,12 +116,19 @@ def _gate_matmul(space: Space, problem: Problem, block: int, tasks: float) -> Ma
     return _matmul(space, "gate", block, problem.hidden, problem.experts, item_bytes, tasks, 2 if block <= 32 else 4)
 
 
+def _is_small_gate(problem: Problem) -> bool:
+    """Whether two cores load the weight in less time than it takes to start many."""
+    is_small = problem.hidden * problem.experts * problem.gate_bytes <= SMALL_GATE_BYTES
+    return is_small and problem.typical_tokens <= 16 and not problem.casts_for_gate
+
+
 def _gate(space: Space, problem: Problem, logit_rows: int = 32) -> GateTiling:
     block = _block(space, problem)
+    tasks = 2 if _is_small_gate(problem) else min(_cores_per_block(space, problem, block), 20)
     return GateTiling(
         block,
         cast_rows=_task_rows(space, "cast_rows", block, problem.hidden, 4, 2 * VECTOR_ELEMENTS),
-        gate=_gate_matmul(space, problem, block, min(_cores_per_block(space, problem, block), 20)),
+        gate=_gate_matmul(space, problem, block, tasks),
         logit_rows=_task_rows(space, "logit_rows", block, problem.experts, logit_rows, SORT_ELEMENTS),
     )
 
@@ -207,15 +216,21 @@ def _fused_experts(space: Space, problem: Problem) -> FfnTiling:
     hidden, intermediate = problem.hidden, problem.intermediate
     block = EXPERT_BLOCKS[problem.max_tokens]
     item_bytes = problem.format.cube_bytes
+    is_narrow = intermediate <= NARROW_EXPERT
     tasks = min(hidden * intermediate * item_bytes / (400_000 if block == 1 else 1_500_000), 20)
-    up = _matmul(space, "up", block, hidden, problem.up_width, item_bytes, max(tasks * 1.2, 1), None)
-    down = _matmul(space, "down", block, intermediate, hidden, item_bytes, max(tasks, 1), None)
-    out_columns = round_up(down.n, ALIGNMENT)
+    up_tasks, down_tasks, stage_tasks = max(tasks * 1.2, 1), max(tasks, 1), 1
+    if block == 1 and is_narrow:  # a rank holds all such experts of a token, which are commonly 8
+        up_tasks = stage_tasks = max(space.chip.cube_cores // 8, 1)
+    up = _matmul(space, "up", block, hidden, problem.up_width, item_bytes, up_tasks, None)
+    down = _matmul(space, "down", block, intermediate, hidden, item_bytes, down_tasks, None)
     # A cube core idles for some 5,000 cycles between tasks, which is about as long as a tile of a narrow expert takes.
-    # A rank holds enough of those to fill its cores, so each of their stages is best one task.
-    merged = ceil_div(hidden, down.n) if block > 1 and intermediate <= NARROW_EXPERT else 1
-    cube_merge = space.pick("cube_merge", range(1, 9) if block > 1 else (1,), merged)
-    vector_merge = 1 if block == 1 and item_bytes == 1 else 4 if cube_merge <= 4 else 8
+    # A rank holds enough of those to fill its cores, so each of their stages is best few tasks.
+    merged = ceil_div(ceil_div(hidden, down.n), stage_tasks) if is_narrow else 1
+    cube_merge = space.pick("cube_merge", range(1, 9), merged)
+    out_columns = round_up(down.n, ALIGNMENT)
+    if block == 1:  # one row of several cube tiles fits a vector tile
+        out_columns *= min(cube_merge, max(MAX_TILE_COLUMNS // out_columns, 1))
+    vector_merge = 1 if block == 1 and (item_bytes == 1 or is_narrow) else 4 if cube_merge <= 4 else 8
     return FfnTiling(
         block,
         quant_rows=_task_rows(space, "quant_rows", block, hidden, 4, VECTOR_ELEMENTS // item_bytes),

@@ -14,9 +14,16 @@ from pypto_moe.kernels.releases import Release
 STREAM = 0x5712EA
 VARIANT_BYTES = 200_000_000
 # These always read a tensor's value. test_schedules.py holds `reads_values` to the generated code.
-READS = ("experts_decode", "experts_plan", "experts_sorted", "grouped_plan", "grouped_matmul_finalize_routing")
+READS = (
+    "experts_decode",
+    "experts_list",
+    "experts_plan",
+    "experts_sorted",
+    "grouped_plan",
+    "grouped_matmul_finalize_routing",
+)
 # PyPTO has a table for each argument of changing length that two loops touch.
-TABLED = ("slot_results", "results", "products")
+TABLED = ("slot_results", "results", "result_scales", "products")
 
 
 def reads_values(kernel, options):
