@@ -36,7 +36,7 @@ def _uses(rows: Rows, columns: pypto.Tensor, experts: int) -> pypto.Tensor:
     return pypto.mul(pypto.scatter(rows.full(experts + 1, 0.0), 1, columns, 1.0), is_expert)
 
 
-@pypto.frontend.jit(**jit_options(blocks_in_flight=64))
+@pypto.frontend.jit(**jit_options(blocks_in_flight=256))  # all trips, or the last would wait for the others
 def experts_plan(
     topk_ids: per_token(),
     topk_weights: per_token(),

@@ -74,8 +74,8 @@ def _store_unscaled(
 
 def _for_a_trip(tiling: FfnTiling, blocks: Blocks) -> FfnTiling:
     """The like tiles of all a trip's blocks are one task."""
-    merges = {name: getattr(tiling, name) * blocks.per_trip for name in ("cube_merge", "vector_merge")}
-    return replace(tiling, **merges)
+    cube_merge, vector_merge = tiling.cube_merge * blocks.tiles_per_task, tiling.vector_merge * blocks.per_trip
+    return replace(tiling, cube_merge=cube_merge, vector_merge=vector_merge)
 
 
 @pypto.frontend.jit(**jit_options(blocks_in_flight=32, reads_values=True))

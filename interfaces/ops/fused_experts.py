@@ -176,7 +176,7 @@ def _fused_experts(
         tensors |= routes | {"slot_results": weights.new_empty(num_tokens * top_k + 1, x.shape[1]), "out": out}
         return launches.run(Launch(EXPERTS_DECODE, tensors, options, choice))
     layer = Layer(len(up), len(up) if table is None else table.shape[1], top_k)
-    options["blocks"] = blocks_for(chip, problem, layer, choice.tiling.block)
+    options["blocks"] = blocks_for(chip, problem, layer, choice.tiling)
     launch = Launch(EXPERTS_SORTED, tensors, options, choice)
     if num_tokens <= capacity:
         return _run_sorted(launch, capacity, routes, out)

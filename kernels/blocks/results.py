@@ -9,6 +9,8 @@ from pypto_moe.kernels.blocks.rows import Rows, at_most, cast, to_fp32
 from pypto_moe.kernels.sizes import ALIGNMENT, VECTOR_ELEMENTS, round_up, tile_columns
 from pypto_moe.kernels.tiling.blocks import Blocks
 
+FINISHED_BF16_ELEMENTS = 16 * 1024  # of a tile. Such rows need the fewest temporaries
+
 
 def _per_slot(column: pypto.Tensor, width: int) -> pypto.Tensor:
     shape = [*column.shape[:2], width]
@@ -37,7 +39,9 @@ class Results:
         """Weight the results of a few tokens, and add each token's in slot order. `out` is [T, 1, H]."""
         size, top_k, hidden = tokens.size, self.slot_rows.shape[1], self.rows.shape[1]
         weight_scales = self.weight_scales if self.blocks.is_listed else None
-        room = VECTOR_ELEMENTS // (1 if weight_scales is None else 2)
+        room = VECTOR_ELEMENTS // 2 if weight_scales is not None else VECTOR_ELEMENTS
+        if not self.blocks.is_listed and self.rows.dtype == pypto.DT_BF16:
+            room = FINISHED_BF16_ELEMENTS
         step = min(tile_columns(hidden, room // (size * top_k)), hidden)
         pypto.set_vec_tile_shapes(size, top_k, round_up(step, ALIGNMENT))
         # A broadcast along rows takes a pipe flag that PyPTO also hands to gathers, and a flag that is set twice can

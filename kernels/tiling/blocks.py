@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pypto_moe.kernels.chips import Chip
-from pypto_moe.kernels.sizes import GATHER_ROWS, MOST_LISTED_ROWS, round_up
+from pypto_moe.kernels.sizes import GATHER_ROWS, MOST_LISTED_ROWS, ceil_div, round_up
+from pypto_moe.kernels.tiling.classes import FfnTiling
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.space import NARROW_EXPERT
 
@@ -28,6 +29,7 @@ class Blocks:
     capacity: int  # tokens
     experts: int
     top_k: int
+    tiles_per_task: int  # times the tiling's `cube_merge`
 
     def rows_for(self, tokens: int) -> int:
         """The most that any routing gives, with the row of zeros and the padding of the last trip."""
@@ -41,18 +43,19 @@ class Blocks:
 
 
 @functools.lru_cache(maxsize=256)
-def blocks_for(chip: Chip, problem: Problem, layer: Layer, largest: int) -> Blocks:
-    """`largest` is the tiling's block."""
+def blocks_for(chip: Chip, problem: Problem, layer: Layer, tiling: FfnTiling) -> Blocks:
     tokens, share = problem.max_tokens, min(layer.top_k / layer.all_experts, 1)
     load = tokens * share  # of an expert, on average
-    size = min(round_up(math.ceil(load + 3 * load**0.5), GATHER_ROWS), largest)
-    per_trip = 1
-    if problem.intermediate <= NARROW_EXPERT and problem.format.allows_nz:
-        # A cube core idles for some 5,000 cycles between tasks, which is about as long as a narrow expert takes.
-        # So each core gets two tasks for each matmul: the first one's activation then runs beside the second.
-        used = layer.local_experts * (1 - (1 - share) ** tokens)
-        per_trip = min(max(round(used / (2 * chip.cube_cores)), 1), MOST_PER_TRIP)
-    listed = Blocks(size, per_trip, True, tokens, layer.local_experts, layer.top_k)
+    size = min(round_up(math.ceil(load + 3 * load**0.5), GATHER_ROWS), tiling.block)
+    used = layer.local_experts * (1 - (1 - share) ** tokens)
+    # A cube core idles for some 5,000 cycles between tasks, so they should be few. But each core needs two for each
+    # matmul, so that the first one's activation runs beside the second.
+    per_core = used / (2 * chip.cube_cores) if problem.format.allows_nz else 0
+    if problem.intermediate <= NARROW_EXPERT:
+        per_trip, tiles = min(max(round(per_core), 1), MOST_PER_TRIP), 1
+    else:
+        per_trip, tiles = 1, 2 if per_core * ceil_div(problem.up_width, tiling.up.n) >= 2 * tiling.cube_merge else 1
+    listed = Blocks(size, per_trip, True, tokens, layer.local_experts, layer.top_k, per_trip * tiles)
     if tokens <= MOST_LISTED_TOKENS and listed.most_rows <= MOST_LISTED_ROWS:
         return listed
-    return replace(listed, size=largest, per_trip=1, is_listed=False)
+    return replace(listed, size=tiling.block, per_trip=1, is_listed=False, tiles_per_task=tiles)
