@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import logging
 from typing import Any, NamedTuple
 
 import torch
@@ -87,7 +88,12 @@ class Launch(NamedTuple):
 @functools.cache
 def load_kernel(kernel: Kernel) -> Any:
     """The jit function that a launch names. This imports PyPTO."""
-    import pypto
+    # PyPTO's import turns on debug messages for the whole program, unless the root logger has a handler.
+    logging.root.addHandler(guard := logging.NullHandler())
+    try:
+        import pypto
+    finally:
+        logging.root.removeHandler(guard)
 
     from pypto_moe.kernels.jit import RELEASE
 

@@ -70,3 +70,14 @@ def test_serving_imports_no_engine():
     modules = [f"pypto_moe.interfaces.serving.{path.stem}" for path in (ROOT / "interfaces/serving").glob("*.py")]
     loaded = loaded_by(f"import sys; sys.modules.update(vllm=None, vllm_ascend=None); import {', '.join(modules)}")
     assert set(modules) <= set(loaded) and not any("vllm_plugin" in name for name in loaded)
+
+
+def test_loading_a_kernel_leaves_the_programs_logging_alone():
+    script = """
+import logging
+from pypto_moe.interfaces.runtime.launch import load_kernel
+from pypto_moe.kernels.catalog import GATE
+load_kernel(GATE)
+assert (logging.root.level, logging.root.handlers) == (logging.WARNING, [])
+"""
+    assert "pypto" in loaded_by(script)

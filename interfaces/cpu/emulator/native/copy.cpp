@@ -39,6 +39,17 @@ void copy(const char* name, Pipe pipe, const void* out, const void* in, Bursts b
   }
 }
 
+void copy(const char* name, Pipe pipe, const void* out, const void* in, Bursts bursts, const CopyLoops& loops) {
+  constexpr uint64_t INNER = (1 << 21) - 1, GLOBAL = (1ULL << 40) - 1;
+  for (uint64_t outer = 0; outer < loops.sizes >> 21; outer++)
+    for (uint64_t inner = 0; inner < (loops.sizes & INNER); inner++) {
+      Int global = inner * (loops.strides[0] & GLOBAL) + outer * (loops.strides[1] & GLOBAL);
+      Int buffer = inner * (loops.strides[0] >> 40) + outer * (loops.strides[1] >> 40);
+      bool stores = pipe == Pipe::MTE3;
+      copy(name, pipe, bytes_at(out, stores ? global : buffer), bytes_at(in, stores ? buffer : global), bursts);
+    }
+}
+
 // Loads row-major matrices into L1 as strips one block wide. The last strip is filled up with zeros.
 void load_as_strips(const void* out, const void* in, Int element_size, Matrices matrices) {
   issue(Pipe::MTE2, "a matmul's load");

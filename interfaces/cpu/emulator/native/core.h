@@ -26,6 +26,12 @@ enum class Type { F32, F16, BF16, E4M3, S32, U32, S16, U16, S8, U8 };
 
 extern bool is_950;
 
+// On a 950, a copy repeats in two outer loops. Each path has its own.
+struct CopyLoops {
+  uint64_t sizes = 1 << 21 | 1;  // 21 bits for the inner one, and then the outer one
+  uint64_t strides[2] = {};      // of the inner and the outer one: 40 bits for global memory, and then the buffer's
+};
+
 struct Registers {
   uint64_t mask[2] = {~0ULL, ~0ULL};  // a bit for each element of a repeat or, if mask_counts, a number of elements
   bool mask_counts = false;
@@ -37,6 +43,7 @@ struct Registers {
   bool adds_atomically = false;
   Type atomic_type = Type::F32;
   uint64_t strip_layout = 0;  // on a 950, where a matmul's load puts its rows
+  CopyLoops outtoub, ubtoout, outtol1;
 };
 extern Registers registers;
 
@@ -89,6 +96,7 @@ struct Matrices {
   Int out_matrix_stride, out_row_stride, out_strip_stride;
 };
 void copy(const char* name, Pipe pipe, const void* out, const void* in, Bursts bursts);
+void copy(const char* name, Pipe pipe, const void* out, const void* in, Bursts bursts, const CopyLoops& loops);
 void load_as_strips(const void* out, const void* in, Int element_size, Matrices matrices);
 void load_columns_as_strips(const void* out, const void* in, Int element_size, Matrices matrices);
 void fill_l1(const void* out, uint64_t config, uint32_t pattern);

@@ -250,30 +250,29 @@ inline void copy_gm_to_ubuf_align_v2(const void* out, const void* in, Int, Int c
   if (left_pad || right_pad || pads) not_emulated("a load with padding");
   if (count > 1 && out_stride % BLOCK && !is_packed) not_emulated("a load with an unaligned stride");
   copy("a load", Pipe::MTE2, out, in,
-       {count, bytes, out_stride, in_stride, is_packed ? 0 : whole_blocks(bytes) - bytes});
+       {count, bytes, out_stride, in_stride, is_packed ? 0 : whole_blocks(bytes) - bytes}, registers.outtoub);
 }
 inline void copy_ubuf_to_gm_align_v2(const void* out, const void* in, Int, Int count, Int bytes, Int, Int out_stride,
                                      Int in_stride) {
   if (emulator::registers.adds_atomically) emulator::not_emulated("a store with an atomic add");
-  emulator::copy("a store", emulator::Pipe::MTE3, out, in, {count, bytes, out_stride, in_stride});
+  emulator::copy("a store", emulator::Pipe::MTE3, out, in, {count, bytes, out_stride, in_stride},
+                 emulator::registers.ubtoout);
 }
 inline void copy_gm_to_cbuf_align_v2(const void* out, const void* in, Int, Int count, Int bytes, Int left_pad,
                                      Int right_pad, bool, Int, Int in_stride, Int out_stride) {
   if (left_pad || right_pad) emulator::not_emulated("a load into L1 with padding");
-  emulator::copy("a load into L1", emulator::Pipe::MTE2, out, in, {count, bytes, out_stride, in_stride});
+  emulator::copy("a load into L1", emulator::Pipe::MTE2, out, in, {count, bytes, out_stride, in_stride},
+                 emulator::registers.outtol1);
 }
 inline void copy_ubuf_to_ubuf(const void* out, const void* in, Int count, Int length, Int in_gap, Int out_gap) {
   emulator::barrier(emulator::Pipe::V);
   copy_ubuf_to_ubuf(out, in, 0, count, length, in_gap, out_gap);
 }
 
-// A copy can repeat in two outer loops, whose sizes have 21 bits each.
-#define EMULATOR_COPY_LOOPS(path)                                           \
-  inline void set_loop_size_##path(uint64_t sizes) {                        \
-    if (sizes != (1 << 21 | 1)) emulator::not_emulated("a copy in a loop"); \
-  }                                                                         \
-  inline void set_loop1_stride_##path(uint64_t) {}                          \
-  inline void set_loop2_stride_##path(uint64_t) {}
+#define EMULATOR_COPY_LOOPS(path)                                                                          \
+  inline void set_loop_size_##path(uint64_t sizes) { emulator::registers.path.sizes = sizes; }             \
+  inline void set_loop1_stride_##path(uint64_t strides) { emulator::registers.path.strides[0] = strides; } \
+  inline void set_loop2_stride_##path(uint64_t strides) { emulator::registers.path.strides[1] = strides; }
 EMULATOR_COPY_LOOPS(outtoub)
 EMULATOR_COPY_LOOPS(ubtoout)
 EMULATOR_COPY_LOOPS(outtol1)

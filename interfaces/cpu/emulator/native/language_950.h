@@ -69,8 +69,9 @@ constexpr unsigned CCE_VL = 256, ELE_CNT_B8 = 256, ELE_CNT_B16 = 128, ELE_CNT_B3
   X(PK)                                                                                                         \
   X(BLK)                                                                                                        \
   X(BRC_B8)                                                                                                     \
-  X(BRC_B16) X(BRC_B32) X(UNPK_B8) X(UNPK_B16) X(UNPK_B32) X(UNPK4_B8) X(DINTLV_B8) X(DINTLV_B16) X(DINTLV_B32) \
-      X(E2B_B16) X(E2B_B32)
+  X(BRC_B16)                                                                                                    \
+  X(BRC_B32) X(UNPK_B8) X(UNPK_B16) X(UNPK_B32) X(UNPK4_B8) X(DINTLV_B8) X(DINTLV_B16) X(DINTLV_B32) X(E2B_B16) \
+      X(E2B_B32)
 #define EMULATOR_STORE_MODES(X) \
   X(NORM_B8)                    \
   X(NORM_B16)                   \
