@@ -30,7 +30,7 @@ class Exchange:
         self.moves_tokens = False in self.all_gathers or self.sequence_parallel or self.gathered_ranks > 1
 
     def tokens_seen(self, op: str, batch: int) -> set[int]:
-        """The token counts that `op` may be called with in a batch of this size."""
+        """The token counts that the layer may have at the step of `op`, in a batch of this size."""
         share = -(-batch // self.tensor_ranks)
         if op not in ("select_experts", "fused_experts"):  # these two run after the exchange
             return {share if self.sequence_parallel else batch}

@@ -61,7 +61,7 @@ def _in_block(block: Any, layer: Layer, x: Tensor) -> tuple[Any, Tensor]:
 
 def find_gate(block: Any, layer: Layer) -> Gate:
     """The module that turns the layer's hidden states into its logits, if it is a product with its weight."""
-    x = probe_tokens(layer, layer.config.hidden_dim)
+    x = probe_tokens(layer, layer.hidden)
     module, given = (layer.own_gate, x) if layer.own_gate is not None else _in_block(block, layer, x)
     weight = module.weight
     if not weight.is_floating_point() or weight.shape[1:] != x.shape[1:]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from pypto_moe.interfaces.vllm_plugin.shared_tokens import SharedTokens
 from pypto_moe.kernels.specs import Routing
 
 Reasons = dict[str, Any]  # each reason, and whether it applies
@@ -47,6 +48,8 @@ class Layer(abc.ABC):
     expert_map: Tensor | None
     own_gate: Any  # the gate, if the layer runs it. Otherwise the block does
     shared: Any  # the shared expert, if there is one
+    hidden: int  # the width that the gate and the shared expert see. The routed experts may see a projection
+    shared_tokens = SharedTokens()
     sequence_parallel: bool  # each tensor-parallel rank brings its share of a batch
 
     @abc.abstractmethod

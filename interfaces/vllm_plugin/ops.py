@@ -11,9 +11,11 @@ from torch import Tensor
 
 import pypto_moe
 from pypto_moe.interfaces.vllm_plugin import routes
+from pypto_moe.interfaces.vllm_plugin.exchange import Exchange
 from pypto_moe.interfaces.vllm_plugin.gate import Gate
 from pypto_moe.interfaces.vllm_plugin.layer import Layer, Steps
 from pypto_moe.interfaces.vllm_plugin.shared_expert import SharedExpert
+from pypto_moe.interfaces.vllm_plugin.shared_tokens import SharedTokens
 
 SHARED_WEIGHTS = ("w13", "w13_scale", "w2", "w2_scale")
 
@@ -22,6 +24,7 @@ class BoundOps:
     def __init__(self, layer: Layer, gate: Gate, shared: SharedExpert | None, routes: bool) -> None:
         """`moe_fusion` takes in the shared expert if there is one, and the top-k if it `routes`."""
         self.layer, self.stock_gate, self.shared, self.routes = layer, gate, shared, routes
+        self.shared_tokens = layer.shared_tokens if shared else SharedTokens()
 
     def _bias(self) -> Tensor | None:
         bias = self.layer.router.e_score_correction_bias
@@ -37,15 +40,22 @@ class BoundOps:
         return pypto_moe.moe_fusion(weight, x, e_score_bias=self._bias(), topk_weights=topk_weights, **keywords)
 
     def _fused_steps(self, x: Tensor, moves_tokens: bool) -> Steps:
+        tokens, route = self.shared_tokens.of(x), None
         if not self.routes:
-            return Steps(*self.moe_fusion(x))
-        carrier = x.new_empty(len(x), len(self.stock_gate.module.weight), dtype=torch.float32)  # in place of logits
-        if not moves_tokens:
-            weights, ids, shared = self.moe_fusion(x)
-            return Steps(carrier, shared, lambda carrier: (weights, ids))
-        top_k = self.layer.router.top_k
-        _, ids, shared = self.moe_fusion(x, carrier[:, :top_k])
-        return Steps(routes.pack(carrier, ids), shared, functools.partial(routes.unpack, top_k))
+            logits, shared = self.moe_fusion(tokens)
+        else:
+            top_k = self.layer.router.top_k
+            logits = x.new_empty(len(tokens), len(self.stock_gate.module.weight), dtype=torch.float32)
+            if not (moves_tokens or self.shared_tokens.differ):  # nothing reads the logits
+                weights, ids, shared = self.moe_fusion(x)
+                return Steps(logits, shared, lambda logits: (weights, ids))
+            _, ids, shared = self.moe_fusion(tokens, logits[:, :top_k])
+            logits, route = routes.pack(logits, ids), functools.partial(routes.unpack, top_k)
+        shared, logits = self.shared_tokens.back(x, shared, logits)
+        return Steps(logits, shared, route)
+
+    def _shared_step(self, x: Tensor) -> Tensor:
+        return self.shared_tokens.back(x, self.ffn_shared_expert_quant(self.shared_tokens.of(x)), None)[0]
 
     def gate(self, x: Tensor) -> Tensor:
         return pypto_moe.gate(x, self.stock_gate.module.weight)
@@ -79,10 +89,16 @@ class BoundOps:
         else:
             steps = Steps(
                 self.gate(x) if "gate" in ops else None,
-                self.ffn_shared_expert_quant(x) if "ffn_shared_expert_quant" in ops else None,
+                self._shared_step(x) if "ffn_shared_expert_quant" in ops else None,
                 self.select_experts if "select_experts" in ops else None,
             )
         return steps._replace(experts=self.fused_experts) if "fused_experts" in ops else steps
+
+    def tokens_seen(self, op: str, batch: int, exchange: Exchange) -> set[int]:
+        """The token counts that `op` may be called with in a batch of this size."""
+        counts = exchange.tokens_seen(op, batch)
+        runs_shared = op in ("moe_fusion", "ffn_shared_expert_quant")
+        return {self.shared_tokens.count(batch, own) for own in counts} if runs_shared else counts
 
     def inputs(self, op: str, x: Tensor) -> list[Tensor]:
         """Tensors like those that serving gives `op`. Their values follow from the hidden states."""

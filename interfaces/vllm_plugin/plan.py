@@ -37,9 +37,9 @@ def _server_obstacle(exchange: Exchange) -> str | None:
 
 def _refusal(op: str, bound: BoundOps, exchange: Exchange) -> str | None:
     """What the op's own checks say of these weights. Nothing is launched."""
-    if (most := max(exchange.tokens_seen(op, exchange.max_tokens))) > MAX_TOKENS:
+    if (most := max(bound.tokens_seen(op, exchange.max_tokens, exchange))) > MAX_TOKENS:
         return f"a batch may bring it {most} tokens, and it takes {MAX_TOKENS}"
-    x = random_tokens(bound.layer, 1, bound.layer.config.hidden_dim)
+    x = random_tokens(bound.layer, 1, bound.layer.hidden)
     try:
         with dispatch.intercept(lambda launch: None, dispatch.target_chip(x)):
             getattr(bound, op)(*bound.inputs(op, x))
@@ -67,7 +67,7 @@ def _fusion(layer: Layer, gate: Gate, exchange: Exchange) -> Plan:
         first(layer.routing_obstacles())
         or first(
             {
-                "its routes do not fit the logits' place": exchange.moves_tokens
+                "its routes do not fit the logits' place": (exchange.moves_tokens or layer.shared_tokens.differ)
                 and 2 * layer.router.top_k > len(gate.module.weight)
             }
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 from pypto_moe.interfaces.model.activation import measure
 from pypto_moe.interfaces.ops.moe_fusion_pto import shared_weights
 from pypto_moe.interfaces.serving.trial import Unfit
-from pypto_moe.interfaces.vllm_plugin.layer import Layer, first
+from pypto_moe.interfaces.vllm_plugin.layer import Layer, first, swapped
 from pypto_moe.kernels.specs import Activation
 
 PROBE_WIDTH = 64  # an NPU's activation ops need aligned rows
@@ -41,8 +41,10 @@ def _activation(layer: Layer) -> Activation:
         wide = rows.float().repeat_interleave(PROBE_WIDTH, dim=1).to(layer.config.device)
         return layer.shared.act_fn(wide)[:, :1].cpu()
 
-    if activation := measure(on_device):
-        return activation
+    # In MXFP8, MiniMax-M3's activation also quantises its result, which would blur the measure.
+    with swapped(vars(layer.shared.act_fn), "use_mx_quant", False):
+        if activation := measure(on_device):
+            return activation
     raise Unfit("its activation is none that we have")
 
 

@@ -76,7 +76,7 @@ class Takeover:
         return LayerReport(() if self.state.is_declined else self.ops, self.state.notes)
 
     def example(self, tokens: int, seed: int = 0) -> Tensor:
-        return random_tokens(self.layer, tokens, self.layer.config.hidden_dim, seed)
+        return random_tokens(self.layer, tokens, self.layer.hidden, seed)
 
     def batch(self, tokens: int) -> Any:
         """The forward context for `call`."""
@@ -100,5 +100,5 @@ class Takeover:
         return [
             (getattr(bound, op), bound.inputs(op, self.example(tokens, seed)))
             for op in self.ops
-            for tokens in self.exchange.tokens_seen(op, batch)
+            for tokens in bound.tokens_seen(op, batch, self.exchange)
         ]

@@ -99,3 +99,18 @@ class Launcher(list):
             if compiled.is_launched:
                 self.freed_in_use.append((kernel.__name__, rows))
             compiled.table_rows = rows
+
+
+def stand_ins(native):
+    """What to replace, so that CPU tensors pose as the device's and their launches reach `native`."""
+    import pypto
+    from pypto.frontend.parser.entry import JitCallableWrapper
+
+    return [
+        (pypto.pypto_impl, "LaunchKernelTorch", native),
+        (pypto.pypto_impl, "KernelModule", lambda kernel: object()),
+        (JitCallableWrapper, "_kernel_module_cache", {}),  # or those objects would outlive a test
+        (JitCallableWrapper, "alloc", staticmethod(lambda size: 0)),
+        (JitCallableWrapper, "compile", lambda kernel, tensors, definitions: None),
+        (npu, "holds", lambda tensor: True),
+    ]

@@ -6,33 +6,25 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.log import warn_once
 from pypto_moe.interfaces.runtime.npu import compiles, launcher, reservations, variants
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.releases import Release
-from support.launcher import STREAM, Launcher
+from support.launcher import STREAM, Launcher, stand_ins
 
 
 @pytest.fixture
 def launches(torch_npu, monkeypatch):
     compiles.redirect_output()
-    import pypto
-    from pypto.frontend.parser.entry import JitCallableWrapper
-
     import pypto_moe.kernels.jit  # noqa: F401  it must see the true release, before a test poses as another
 
     native = Launcher(torch_npu)
-    monkeypatch.setattr(pypto.pypto_impl, "LaunchKernelTorch", native)
-    monkeypatch.setattr(pypto.pypto_impl, "KernelModule", lambda kernel: object())
-    monkeypatch.setattr(JitCallableWrapper, "_kernel_module_cache", {})  # or those objects would outlive the test
-    monkeypatch.setattr(JitCallableWrapper, "alloc", staticmethod(lambda size: 0))
+    for stand_in in stand_ins(native):
+        monkeypatch.setattr(*stand_in)
     monkeypatch.setattr(
         torch, "npu", SimpleNamespace(current_stream=lambda: SimpleNamespace(npu_stream=STREAM)), raising=False
     )
-    monkeypatch.setattr(npu, "holds", lambda tensor: True)
     monkeypatch.setattr(launcher, "_device_in_use", None)
-    monkeypatch.setattr(JitCallableWrapper, "compile", lambda kernel, tensors, definitions: None)
     monkeypatch.setattr(compiles, "seconds", [])
     monkeypatch.setattr(os, "environ", dict(os.environ))
     warn_once.cache_clear()

@@ -38,6 +38,26 @@ DEPLOYMENTS = {
         "npu_moe_token_unpermute",
         "deepseek_v3",
     ),
+    "flashcomm": Deployment(
+        "FlashComm, without it",
+        DP | TP | {"ascend": {"enable_flashcomm1": True}},
+        ALL,
+        "npu_moe_token_unpermute",
+        "deepseek_v3",
+    ),
+    "shared_expert_dp": Deployment(
+        "`enable_shared_expert_dp` alone, by MC2",
+        DP | TP | A3 | {"ascend": {"enable_shared_expert_dp": True}},
+        ALL,
+        "npu_moe_distribute_dispatch_v2",
+    ),
+    "pcp": Deployment(
+        "Prefill context parallelism",
+        {"prefill_context_parallel_size": 2, **EP},
+        ALL,
+        "npu_moe_token_unpermute",
+        "deepseek_v3",
+    ),
     "eplb": Deployment(
         "Dynamic expert balancing, by MC2",
         DP | A3 | {"balances": True},

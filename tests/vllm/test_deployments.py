@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from deployments import A3, ALL, DEPLOYMENTS, DP, EP, ROUTER, TP
+from deployments import A3, ALL, DEPLOYMENTS, DP, EP, TP
 
-from harness import RELEASE, release
+from harness import release
 from harness.checkpoints import checkpoint
 from harness.comparison import assert_replaces, both_ways, run
 from harness.server import serve
@@ -29,12 +29,6 @@ def test_one_launch_matches_stock(ranks_for, name):
         assert bool(on_second_stream[0]) == name.startswith("overlap")
 
 
-def test_the_recipe_of_the_serving_guide(four_ranks):
-    """0.23 turns FlashComm on with it. 0.35 splits the shared expert's tokens instead, which we leave to `auto`."""
-    results = four_ranks(both_ways, "glm4_moe", (), DP | TP | A3 | {"ascend": SHARED_DP})
-    assert_replaces(ALL if RELEASE == "0.23.0" else ROUTER, results, "glm4_moe")
-
-
 @pytest.mark.parametrize(
     ("family", "arguments", "steps"),
     [
@@ -46,6 +40,13 @@ def test_the_recipe_of_the_serving_guide(four_ranks):
 )
 def test_other_layouts(ranks, family, arguments, steps):
     assert_replaces(steps, ranks(both_ways, family, (), arguments), family)
+
+
+@pytest.mark.parametrize("name", ["flashcomm", "shared_expert_dp"])
+def test_the_shared_expert_alone_on_its_own_tokens(four_ranks, name):
+    _, arguments, *_, family, _ = DEPLOYMENTS[name]
+    results = four_ranks(both_ways, family, (), arguments, "1,-moe_fusion")
+    assert_replaces(["shared expert"], results, family, kernels=["ffn_shared_expert_quant"])
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,7 @@ class StockLayer(AscendLayer):
     def __init__(self, module: Any) -> None:
         self.module = self.experts = self.router = module
         self.config, self.expert_map, self.shared = module.moe_config, module._expert_map, module._shared_experts
+        self.hidden = self.config.hidden_dim
         self.own_gate = module.gate if module.is_internal_router else None
         self.sequence_parallel = bool(module.is_sequence_parallel or enable_sp() or enable_sp_by_pass())
 

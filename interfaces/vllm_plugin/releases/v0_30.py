@@ -19,9 +19,11 @@ from vllm_ascend.ops.fused_moe.shared_experts import SharedExpertParallelMode as
 
 from pypto_moe.interfaces.vllm_plugin.layer import Reasons, Steps
 from pypto_moe.interfaces.vllm_plugin.releases.common import AscendLayer, Swap, experts_swap, server_obstacles
+from pypto_moe.interfaces.vllm_plugin.shared_tokens import Gathered, Split
 from pypto_moe.kernels.specs import Routing
 
 MODULE = AscendMoERunner
+SHARED_TOKENS = {Mode.SEQUENCE_PARALLEL_ONLY: Gathered, Mode.SHARED_EXPERT_DATA_PARALLEL_ONLY: Split}
 
 
 def obstacles() -> Reasons:
@@ -50,7 +52,6 @@ def forward_context(config: Any, tokens: int, tokens_across_dp: Tensor) -> Itera
 
 class StockLayer(AscendLayer):
     TOP_K = "_compute_routing"  # the router's method that we replace
-    GATHERING_MODES: tuple[Any, ...] = (Mode.SEQUENCE_PARALLEL_ONLY,)
 
     def __init__(self, module: Any) -> None:
         self.module, self.config, self.own_gate, self.router = module, module.moe_config, module.gate, module.router
@@ -58,9 +59,17 @@ class StockLayer(AscendLayer):
         self.executor = module.ascend_shared_experts
         self.shared = self.executor and self.executor.layer
         self.sequence_parallel = self.config.is_sequence_parallel
+        self.projection = module.routed_input_transform
+        self.hidden = self.config.hidden_dim if self.projection is None else self.projection.input_size
+        if self.executor and (tokens := SHARED_TOKENS.get(self.executor.parallel_mode())):
+            self.shared_tokens = tokens(self.executor)
 
     def obstacles(self) -> Reasons:
-        return {"the experts work on a projection of the hidden states": self.module.routed_input_transform}
+        return {
+            "the experts' projection overlaps the exchange for the shared expert": (
+                self.module._can_overlap_sp_shared_with(self.projection)
+            )
+        }
 
     def routing_obstacles(self) -> Reasons:
         router = self.router
@@ -73,25 +82,16 @@ class StockLayer(AscendLayer):
         return {"it routes by token id": router.tid2eid is not None or router.bias_vl is not None}
 
     def shared_obstacles(self) -> Reasons:
-        return self.dropped_gate() | self.gathered_tokens()
-
-    def gathered_tokens(self) -> Reasons:
-        gathers = self.executor.parallel_mode() in self.GATHERING_MODES
-        return {
-            "it works on the tokens of other ranks too (see enable_shared_expert_dp)": gathers,
-        }
+        return self.dropped_gate()
 
     def shared_advantages(self) -> Reasons:
-        splits = self.executor.parallel_mode() is Mode.SHARED_EXPERT_DATA_PARALLEL_ONLY
-        return {
-            "it overlaps the routed experts on a second stream": self.executor.multistream_overlap,
-            "each rank runs it on a share of the tokens": splits,
-        }
+        return {"it overlaps the routed experts on a second stream": self.executor.multistream_overlap}
 
     def expert_obstacles(self) -> Reasons:
         is_balanced = self.router.eplb_state is not None or getattr(self.experts, "log2phy", None) is not None
         return self.expert_obstacles_with(self.config, is_balanced) | {
-            "context parallelism quantises the tokens that it gathers": self.config.pcp_size > 1
+            "context parallelism quantises the tokens that it gathers": self.config.pcp_size > 1,
+            "the experts work on a projection of the hidden states": self.projection is not None,
         }
 
     def routing(self) -> Routing:
@@ -104,10 +104,10 @@ class StockLayer(AscendLayer):
     def install(self, choose_steps: Callable[[Tensor], Steps]) -> None:
         stock = self.module._forward_impl
 
-        def forward_impl(x: Tensor, logits: Tensor, *args: Any, **kwargs: Any) -> Any:
-            steps = choose_steps(x)
+        def forward_impl(x: Tensor, logits: Tensor, whole: Any, *args: Any, **kwargs: Any) -> Any:
+            steps = choose_steps(x if self.projection is None else whole)
             with self.without(steps):
-                return stock(x, logits if steps.logits is None else steps.logits, *args, **kwargs)
+                return stock(x, logits if steps.logits is None else steps.logits, whole, *args, **kwargs)
 
         self.module._forward_impl = forward_impl
 

@@ -18,13 +18,17 @@ def obstacles() -> Reasons:
 
 class StockLayer(v0_30.StockLayer):
     TOP_K = "_compute_native_routing"
-    GATHERING_MODES = (Mode.SEQUENCE_PARALLEL_ONLY, Mode.FINE_GRAINED_TENSOR_PARALLEL)
 
     def obstacles(self) -> Reasons:
         return super().obstacles() | {"DeepGEMM's MegaMoe runs the gate": self.config.deepgemm_mega_moe}
 
     def shared_obstacles(self) -> Reasons:
-        return {"MegaMoe runs it": self.executor.megamoe_shared_weights_ready} | self.gathered_tokens()
+        return {
+            "MegaMoe runs it": self.executor.megamoe_shared_weights_ready,
+            "it works on the tokens of other data-parallel ranks too": (
+                self.executor.parallel_mode() is Mode.FINE_GRAINED_TENSOR_PARALLEL
+            ),
+        }
 
     def swaps(self, steps: Steps) -> Iterator[Swap]:
         yield from super().swaps(steps)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import save_file
 
-from harness import release, scratch
-from pypto_moe import quantize_per_channel
+from harness import RELEASE, release, scratch
+from pypto_moe import quantize_mx, quantize_per_channel
 from support import hf_models
 
 hf_models.FAMILIES.setdefault("minimax_m2", {"num_local_experts": 16, "head_dim": 32})
@@ -27,9 +27,23 @@ class Family(NamedTuple):
     sizes: dict  # changes to its config
     published: dict  # what only vLLM reads in the config
     is_same_maths: bool = True
+    since: str = "0.23"  # the first release of ours that has it
+    names: tuple = ()  # of tensors, as pairs of an old and a new part
 
 
-FORMATS = {"qwen3_5": ("W8A8_DYNAMIC", "FLOAT")}  # where a family is not all W8A8
+def guest(block, since, names=(), **published):
+    """A block that takes DeepSeek-V3's weights, and computes something else with them."""
+    return Family("deepseek_v3", ONE_GROUP, DEEPSEEK | {"guest_block": block} | published, False, since, names)
+
+
+def qwen(block, since):
+    published = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "guest_block": block}
+    # Only with a dense layer does the host model know of gate_up_proj.
+    return Family("qwen2_moe", {"mlp_only_layers": [0]}, published, since=since)
+
+
+LATENT = 64  # the width that Kimi-K3's routed experts see
+FORMATS = dict.fromkeys(("qwen3_5", "qwen4"), ("W8A8_DYNAMIC", "FLOAT"))  # where a family is not all W8A8
 FAMILIES = {
     "glm4_moe": Family("glm4_moe", {}, {}),
     "glm5": Family("deepseek_v3", ONE_GROUP, DEEPSEEK | {"moe_router_dtype": "float32"}),  # DeepSeek's block
@@ -38,22 +52,67 @@ FAMILIES = {
     "deepseek_v4_hashed": Family("deepseek_v3", ONE_GROUP, V4 | {"num_hash_layers": 2}, is_same_maths=False),
     "kimi_k2": Family("deepseek_v3", ONE_GROUP | {"n_routed_experts": 24, "routed_scaling_factor": 2.827}, DEEPSEEK),
     "qwen3_moe": Family("qwen3_moe", {}, {}),
-    "qwen3_5": Family(
-        "qwen2_moe",
-        {"mlp_only_layers": [0]},  # only with a dense layer does the host model know of gate_up_proj
-        {
-            "architectures": ["Qwen3MoeForCausalLM"],
-            "model_type": "qwen3_moe",
-            "guest_block": "vllm.model_executor.models.qwen3_next:Qwen3NextSparseMoeBlock",
-        },
-    ),
+    "qwen3_5": qwen("vllm.model_executor.models.qwen3_next:Qwen3NextSparseMoeBlock", "0.23"),
     "minimax_m2": Family(
         "minimax_m2",
         {"intermediate_size": 128},
         {"use_routing_bias": True, "rotary_dim": 16, "scoring_func": "sigmoid"},
+        names=((".mlp.", ".block_sparse_moe."), ("gate_proj", "w1"), ("down_proj", "w2"), ("up_proj", "w3")),
+    ),
+    "qwen4": qwen("vllm.models.qwen4_exp.nvidia.model:Qwen4ExpSparseMoeBlock", "0.30"),
+    "deepseek_v41": guest(
+        "vllm_ascend.models.deepseek_v41.model:DeepseekV41MoE",
+        "0.30",
+        scoring_func="sqrtsoftplus",
+        swiglu_limit=1.0,
+        num_hash_layers=0,
+    ),
+    "glm5_flash": guest(
+        "vllm_ascend.models.glm5next.model:Glm5NextMoE",
+        "0.30",
+        swiglu_limit=1.0,
+        num_experts_per_token=4,
+        moe_renormalize=True,
+    ),
+    "minimax_m3": guest(
+        "vllm_ascend.models.minimax_m3.minimax_m3:MiniMaxM3MoE",
+        "0.30",
+        [("gate.e_score", "e_score")],
+        num_local_experts=16,
+        use_routing_bias=True,
+        guest_act="swigluoai",
+        swiglu_alpha=1.702,
+        swiglu_limit=1.0,
+    )._replace(sizes=ONE_GROUP | {"intermediate_size": 128}),
+    "hy4": guest(
+        "vllm.models.hy_v4.nvidia.moe:HYV4MoEFused",
+        "0.30",
+        [("gate.e_score_correction_bias", "expert_bias")],
+        num_experts=16,
+        expert_hidden_dim=128,
+        num_shared_experts=1,
+        route_norm=True,
+        router_scaling_factor=2.5,
+    ),
+    "kimi_k3": guest(
+        f"vllm_ascend.models.kimi_k3{'' if RELEASE < '0.35' else '.kimi_k3'}:AscendKimiMoE",
+        "0.30",
+        [("routed_expert_up_proj", "lift")],
+        num_experts=16,
+        num_experts_per_token=4,
+        num_shared_experts=1,
+        routed_expert_hidden_size=LATENT,
+        latent_moe_use_norm=False,
+        guest_act="situ",
+        activation_situ_beta=4.0,
+        activation_situ_linear_beta=25.0,
+        moe_renormalize=True,
+        use_grouped_topk=True,
+        num_expert_group=1,
+        moe_router_activation_func="sigmoid",
     ),
 }
-MINIMAX_NAMES = {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+FAMILIES = {name: family for name, family in FAMILIES.items() if family.since <= RELEASE}
 
 
 class Checkpoint(NamedTuple):
@@ -72,6 +131,21 @@ def _weights(model):
                     yield f"{prefix}.{expert}.{part}.weight", view
         elif ".self_attn." not in name:
             yield name, tensor
+
+
+def _latent(weights):
+    """The routed experts work on a projection."""
+    for name, weight in weights:
+        if name.endswith("mlp.gate.weight"):
+            down = torch.randn(LATENT, weight.shape[1], generator=torch.Generator().manual_seed(0))
+            yield name.replace("gate.", "routed_expert_down_proj."), down / 8
+            yield name.replace("gate.", "routed_expert_up_proj."), down.T.contiguous() / 8
+        yield name, weight.narrow(int("down_proj" not in name), 0, LATENT) if ".experts." in name else weight
+
+
+def _mxfp8(name, weight):
+    values, scale = quantize_mx(weight.T)
+    return {name: values.T.contiguous(), f"{name}_scale": scale.transpose(0, 1).flatten(1).contiguous()}
 
 
 def _w8a8(name, weight):
@@ -96,7 +170,7 @@ def _w4a8(name, weight):
 
 
 def _renamed(family, entries):
-    for old, new in MINIMAX_NAMES.items() if family == "minimax_m2" else ():
+    for old, new in FAMILIES[family].names:
         entries = {name.replace(old, new): value for name, value in entries.items()}
     if family == "deepseek_v4_hashed":
         entries = {name: value for name, value in entries.items() if "e_score" not in name}
@@ -106,14 +180,14 @@ def _renamed(family, entries):
 @functools.cache
 def checkpoint(family, experts="W8A8_DYNAMIC", shared="W8A8_DYNAMIC", **changes):
     """`experts` and `shared` are ModelSlim's names for the formats. If both are FLOAT, it is a plain bf16 model."""
-    source, sizes, published, _ = FAMILIES[family]
+    source, sizes, published, *_ = FAMILIES[family]
     model = hf_models.small_model(source, **sizes | changes)
     tensors, description = {}, {}
-    for name, weight in _weights(model):
+    for name, weight in (_latent if family == "kimi_k3" else iter)(_weights(model)):
         is_shared = ".shared_expert." in name or ".shared_experts." in name
         description[name] = kind = experts if ".experts." in name else shared if is_shared else "FLOAT"
         tensors |= (
-            {"W8A8_DYNAMIC": _w8a8, "W4A8_DYNAMIC": _w4a8}[kind](name, weight)
+            {"W8A8_DYNAMIC": _w8a8, "W4A8_DYNAMIC": _w4a8, "W8A8_MXFP8": _mxfp8}[kind](name, weight)
             if kind != "FLOAT"
             else {name: weight.clone()}
         )
@@ -125,7 +199,7 @@ def checkpoint(family, experts="W8A8_DYNAMIC", shared="W8A8_DYNAMIC", **changes)
     (folder / "config.json").write_text(json.dumps(config))
     save_file(_renamed(family, tensors), folder / "model.safetensors")
     if (experts, shared) != ("FLOAT", "FLOAT"):
-        description = _renamed(family, description) | {"version": "1.0.0", "group_size": 0}
+        description |= _renamed(family, description) | {"version": "1.0.0", "group_size": 32 if "MX" in shared else 0}
         (folder / "quant_model_description.json").write_text(json.dumps(description))
     return Checkpoint(str(folder), model.model.layers[-1].mlp)
 

@@ -47,6 +47,13 @@ def npu_dequant_swiglu_quant(
     return stand_in.npu_dynamic_quant(_swiglu(product, alpha=glu_alpha, limit=clamp_limit, bias=glu_bias))
 
 
+def dequant_situ_quant(*, x, weight_scale, activation_scale, beta, linear_beta, activate_left, quant_mode, **_):
+    assert activate_left and quant_mode == "dynamic"
+    gate, up = (x * weight_scale * activation_scale[:, None]).chunk(2, 1)
+    up = linear_beta * (up / linear_beta).tanh() if linear_beta else up
+    return stand_in.npu_dynamic_quant(beta * (gate / beta).tanh() * gate.sigmoid() * up)
+
+
 def shared_expert_gate_add(shared, gate, routed):
     return (gate.float().sigmoid() * shared + routed).to(shared.dtype)
 
@@ -133,6 +140,7 @@ TORCH_NPU = (
     npu_moe_token_unpermute,
 )
 VLLM_ASCEND = (
+    dequant_situ_quant,
     dispatch_ffn_combine,
     grouped_matmul_swiglu_quant_v2,
     grouped_matmul_swiglu_quant_weight_nz,

@@ -4,11 +4,13 @@ import contextlib
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
+from unittest import mock
 
 import torch
 
 from harness import device, leaf_ops
 from support import stand_in
+from support.launcher import STREAM
 
 calls = []  # the name of each stock op as it is called, and whether that was on a second stream
 
@@ -17,6 +19,7 @@ class Stream:
     """CPU ops finish in order, so there is nothing to wait for."""
 
     entered = []  # noqa: RUF012
+    npu_stream = STREAM
 
     def record_event(self):
         return device.Event()
@@ -51,6 +54,18 @@ def module(name, **members):
     return made
 
 
+def unused(name):
+    """A module that cannot be imported here, and of which no MoE block needs more than the names."""
+
+    def member(attribute):
+        if attribute.startswith("__"):
+            raise AttributeError(attribute)
+        # Subclasses extend these two.
+        return type(attribute, (), {"hf_to_vllm_mapper": mock.MagicMock(), "packed_modules_mapping": {}})
+
+    module(name, __getattr__=member)
+
+
 def install():
     torch.Tensor.npu = torch.Tensor.cpu
     vars(torch.accelerator).update(device.memory.functions(), empty_cache=lambda: None)
@@ -62,6 +77,7 @@ def install():
         config=SimpleNamespace(),
         current_device=lambda: "cpu",
         current_stream=Stream,
+        device=contextlib.nullcontext,
         empty_cache=lambda: None,
         get_device_properties=lambda *_: SimpleNamespace(cube_core_num=24),
         get_soc_version=lambda: 220,
@@ -83,11 +99,12 @@ def install():
         float4_e2m1fn_x2=296,
         float8_e8m0fnu=293,
         hifloat8=290,
-        **{name: _recorded(name, op) for name, op in ops.items()},
+        **{name: _recorded(name, op) for name, op in ops.items()} | {"get_npu_format": stand_in.get_npu_format},
     )
     module("torch_npu.op_plugin.atb._atb_ops", _register_atb_extensions=lambda: None)
     module("torch_npu.profiler", dynamic_profile=None)
     module("acl.rt", memcpy=None)
+    torch.ops.npu.npu_clipped_swiglu = ops["npu_clipped_swiglu"]
     for op in leaf_ops.VLLM_ASCEND:
         setattr(torch.ops._C_ascend, op.__name__, _recorded(op.__name__, op))
     torch.ops._C_ascend.npu_moe_init_routing_custom = leaf_ops.npu_moe_init_routing_v2

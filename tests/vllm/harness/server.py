@@ -24,11 +24,12 @@ from vllm_ascend import ascend_config, ascend_forward_context, utils
 from vllm_ascend.distributed.parallel_state import destroy_ascend_model_parallel, init_ascend_model_parallel
 from vllm_ascend.worker.worker import NPUWorker
 
-from harness import device, npu, release, scratch
+from harness import device, launcher, npu, release, scratch
 from harness.host import Groups
 from harness.models import without_attention
 from pypto_moe.interfaces.cpu import host
 from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime.npu import chip as target
 from pypto_moe.interfaces.runtime.npu import schedules
 from pypto_moe.kernels.catalog import OUTPUT, SCRATCH
 from pypto_moe.kernels.chips import ASCEND_910
@@ -46,12 +47,12 @@ def _interpret_once(launch):
     """A start-up repeats its launches many times. The routed kernels pass values in scratch, and so always run."""
     outputs = launch.having(OUTPUT)
     if launch.having(SCRATCH):
-        return host.interpret(launch)
+        return host.interpret(launch, target())
     inputs = [tensor for name, tensor in launch.having().items() if name not in outputs and name != "any_int32"]
     contents = [(t.shape, t.dtype, hash(t.detach().contiguous().view(torch.uint8).numpy().tobytes())) for t in inputs]
-    key = launch.kernel, str(launch.keywords), *contents, *(tensor.shape for tensor in outputs.values())
+    key = target(), launch.kernel, str(launch.keywords), *contents, *(tensor.shape for tensor in outputs.values())
     if key not in _results:
-        host.interpret(launch)
+        host.interpret(launch, target())
         _results[key] = {name: tensor.clone() for name, tensor in outputs.items()}
     for name, tensor in outputs.items():
         tensor.copy_(_results[key][name])
@@ -97,6 +98,7 @@ class Server:
 
     def interpret(self, launch):
         self.launches.append(launch)
+        self.on_device = launcher.send(launch)
         device.memory.launch(WORKSPACE)
         for output in launch.having(OUTPUT).values() if device.Clock.capturing else ():
             output.zero_()  # the stock ops after it run at once here, and need valid ids
@@ -120,7 +122,11 @@ class Server:
         takes_ids = "input_ids" in inspect.signature(self.block.forward).parameters
         self.launches, npu.calls[:] = [], []
         is_graph = context.get("aclgraph_runtime_mode", CUDAGraphMode.NONE) != CUDAGraphMode.NONE
-        with self.batch(tokens, **context), dispatch.intercept(self.interpret), schedules.as_captured(is_graph):
+        with (
+            self.batch(tokens, **context),
+            dispatch.intercept(self.interpret, target()),
+            schedules.as_captured(is_graph),
+        ):
             result = block(x.clone(), _input_ids(len(x))) if takes_ids else block(x.clone())
         self.stock_calls = list(npu.calls)
         return group.all_gather(result, 0)[:tokens] if is_share else result
@@ -186,7 +192,8 @@ def _forget_last_server(chip):
     ascend_forward_context._mc2_tokens_capacity = ascend_forward_context._reserved_mc2_mask = None
     envs.environment_variables.pop("PYPTO_MOE_VLLM", None)
     vars(envs).pop("VLLM_ENABLE_STARTUP_PLAN", None)
-    torch.npu.get_soc_version = lambda: {"A2": 220, "A3": 250}[chip]
+    torch.npu.get_soc_version = lambda: {"A2": 220, "A3": 250, "A5": 260}[chip]
+    launcher.forget_chip()
     device.memory.__init__()
     Groups.server += 1
     release.reset(chip)
@@ -216,8 +223,9 @@ def serve(checkpoint, switches, ascend=None, runner=Runner, chip="A2", balances=
         with set_current_vllm_config(config):
             with mock.patch.object(utils, "adapt_patch"):  # these patches bind vLLM to HCCL and Triton
                 worker = NPUWorker(config, rank, rank, "")
-            ensure_model_parallel_initialized(config.parallel_config.tensor_parallel_size, 1)
-            init_ascend_model_parallel(config.parallel_config)
+            parallel = config.parallel_config
+            ensure_model_parallel_initialized(parallel.tensor_parallel_size, 1, parallel.prefill_context_parallel_size)
+            init_ascend_model_parallel(parallel)
             worker.model_runner, worker._warm_up_atb = runner(config), mock.Mock()
         worker.device, worker.requested_memory = torch.device("cpu"), 0.9 * device.TOTAL
         worker.init_snapshot = MemorySnapshot(

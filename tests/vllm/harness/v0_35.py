@@ -22,6 +22,16 @@ for package in ("attention", "ops"):  # it needs fla_npu
     npu.module(f"vllm_ascend.{package}.gdn", AscendGatedDeltaNetAttention=type("Unused", (), {}))
 npu.module("vllm_ascend.patch.worker.patch_async_output", AscendAsyncOutput=None)
 npu.module("vllm_ascend.patch.worker.patch_qwen3_5", enable_dense_sp=lambda config: False)  # it needs torchvision
+for name in (
+    "vllm.model_executor.models.qwen3_5",
+    "vllm.model_executor.models.qwen3_vl",
+    "vllm.model_executor.models.glm4_1v",
+    "vllm_ascend.ops.kimi_kda",
+    "vllm_ascend.models.glm5next.kda",
+    "vllm_ascend.models.glm5next.multimodal",
+    "vllm_ascend.models.minimax_m3.minimax_m3_vl",
+):
+    npu.unused(name)  # they need torchvision or fla_npu
 
 # Of the platform's patches, only those that shape an MoE layer. The others bind vLLM to HCCL, Triton and its front end.
 npu.module("vllm_ascend.patch.platform", __path__=[f"{vllm_ascend.__path__[0]}/patch/platform"])
@@ -30,6 +40,7 @@ for patch in ("eplb", "fused_moe", "parallel_config"):
     importlib.import_module(f"vllm_ascend.patch.platform.patch_{patch}")
 for module in (gate_linear, moe_comm_method, shared_experts, token_dispatcher, w4a8, w8a8_dynamic):
     module.torch = HostTorch()
+shared_experts.pad_rows = lambda x, rows: torch.nn.functional.pad(x, (0, 0, 0, rows))  # a Triton kernel
 moe_utils.enable_custom_op = lambda: True  # those of `leaf_ops`
 
 npu.module("vllm_ascend.ops.triton.qwen4_exp.moe_gate_add", shared_expert_gate_add=leaf_ops.shared_expert_gate_add)
