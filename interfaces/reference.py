@@ -144,14 +144,15 @@ def ffn_shared_expert_quant(
     mx_round_up: bool = False,
     **activation: Any,
 ) -> Tensor:
-    spec = Activation.from_keywords(**activation)
+    spec, opening = Activation.from_keywords(**activation), hidden_states.new_ones((), dtype=torch.float32)
+    if shared_gate_weight is not None:
+        opening = _exact_matmul(hidden_states, shared_gate_weight.reshape(-1, 1)).sigmoid()
     if w13.dtype == torch.float8_e4m3fn and w13_scale is not None and w2_scale is not None:
         inner = activate(_mx_linear(hidden_states, w13, w13_scale, mx_round_up).float(), spec)
-        result = _mx_linear(inner.to(hidden_states.dtype), w2, w2_scale, mx_round_up).float()
-    else:
-        result = _shared_linear(activate(_shared_linear(hidden_states.float(), w13, w13_scale), spec), w2, w2_scale)
-    if shared_gate_weight is not None:
-        result = result * _exact_matmul(hidden_states, shared_gate_weight.reshape(-1, 1)).sigmoid()
+        result = _mx_linear(inner.to(hidden_states.dtype), w2, w2_scale, mx_round_up).float() * opening
+    else:  # the last layer is linear, so the gate may scale its input. The kernel does, before it rounds that
+        inner = activate(_shared_linear(hidden_states.float(), w13, w13_scale), spec)
+        result = _shared_linear(inner * opening, w2, w2_scale)
     return _deliver(result.to(hidden_states.dtype), ffn_res)
 
 

@@ -31,8 +31,9 @@ def _log_through_vllm() -> None:
     theirs = logging.getLogger("vllm.pypto_moe")  # under "vllm", it gets vLLM's handler and level
     forward = logging.Handler()
     vars(forward)["emit"] = theirs.handle
+    forward.addFilter(lambda record: theirs.isEnabledFor(record.levelno))  # vLLM 0.35 sets its level after we load
     logger.handlers, logger.propagate = [forward], False
-    logger.setLevel(theirs.getEffectiveLevel())
+    logger.setLevel(logging.DEBUG)
 
 
 def register() -> None:

@@ -48,7 +48,7 @@ def test_matches_stock_and_transformers(family, switches, kernels):
 def test_a_layer_can_be_run_outside_its_block(switches):
     model = checkpoint("glm4_moe")
     server, x = serve(model, switches), clear_tokens(model.block, 7)
-    with schedules.as_captured(False):
+    with dispatch.intercept(server.interpret):
         assert torch.equal(self_check.run(server.deployment.takeovers[0], x, "ours"), server(x))
 
 

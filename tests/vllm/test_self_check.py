@@ -17,6 +17,7 @@ from harness.comparison import run
 from harness.server import Runner, batches_of, graphs, serve
 from pypto_moe import KernelError
 from pypto_moe.interfaces.model.comparison import row_error
+from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.serving import peers, self_check
 from pypto_moe.interfaces.serving.trial import STOCK
 from pypto_moe.interfaces.vllm_plugin.releases.common import AscendLayer
@@ -59,10 +60,11 @@ def test_ties_in_rounded_logits_are_no_mismatch(monkeypatch):
     server = serve(checkpoint("qwen3_moe"), "1", **batches_of(255))
     takeover = server.deployment.takeovers[-1]
     xs = [takeover.example(255, seed) for seed in range(self_check.DRAWS)]
-    errors = [row_error(self_check.run(takeover, x, "ours"), self_check.run(takeover, x, STOCK)) for x in xs]
-    assert max(errors) > 2 * self_check.TOLERANCE  # there are such ties
-    with mock.patch.object(self_check, "DRAWS", 1):
-        self_check.require_match(takeover, "ours", [255], peers.Peers(get_tp_group().cpu_group))
+    with dispatch.intercept(server.interpret):
+        errors = [row_error(self_check.run(takeover, x, "ours"), self_check.run(takeover, x, STOCK)) for x in xs]
+        assert max(errors) > 2 * self_check.TOLERANCE  # there are such ties
+        with mock.patch.object(self_check, "DRAWS", 1):
+            self_check.require_match(takeover, "ours", [255], peers.Peers(get_tp_group().cpu_group))
 
 
 def lose_the_scaling_factor():

@@ -8,13 +8,16 @@ from pypto_moe.interfaces.cpu import host, splitting
 from pypto_moe.interfaces.model.comparison import row_error
 from pypto_moe.interfaces.ops import fused_experts
 from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.tools.common.presets import PRESETS
 from pypto_moe.tools.workloads import FusedExperts
 from support.cases import assert_accurate, assert_identical, assert_matches_reference
 from support.models import changed, model_of
 
 MODEL = model_of(hidden=160, experts=8, top_k=3, intermediate=48)
-BOTH_PATHS = pytest.mark.parametrize("tokens", [3, 21])
+# Slot by slot, from a list of rows, and from a counting sort.
+EACH_PATH = pytest.mark.parametrize("tokens", [3, 21, 69])
+EACH_PATH_IN_THE_SWEEP = pytest.mark.parametrize("tokens", [3, 21, pytest.param(69, marks=pytest.mark.sweep)])
 
 
 def ints(values):
@@ -25,7 +28,7 @@ def run(workload, device, **changes):
     return workload.call(workload.to_device(workload.arguments() | changes, device)).cpu()
 
 
-@BOTH_PATHS
+@EACH_PATH_IN_THE_SWEEP
 @pytest.mark.parametrize("activation", ["swiglu", "gelu"])
 @pytest.mark.parametrize("quant", FusedExperts.quants)
 def test_types_and_activations(device, quant, activation, tokens):
@@ -35,7 +38,7 @@ def test_types_and_activations(device, quant, activation, tokens):
     )
 
 
-@pytest.mark.parametrize("tokens", [1, 4, 5, 32, 33, 256, 257, 1025, 2048, 2051])
+@pytest.mark.parametrize("tokens", [1, 4, 5, 16, 17, 64, 65, 256, 257, 1025, 2048, 2051])
 def test_token_counts_around_each_path(device, tokens):
     assert_matches_reference(FusedExperts(changed(MODEL, experts=4, top_k=2), tokens, ep=2), device)
 
@@ -49,7 +52,7 @@ def test_a_preset(device):
     assert_matches_reference(FusedExperts(PRESETS["qwen3-30b-a3b"], 7, ep=32), device)
 
 
-@BOTH_PATHS
+@EACH_PATH_IN_THE_SWEEP
 @pytest.mark.parametrize("activation", ["swiglu", "gelu"])
 def test_16_bit_against_plain_maths(device, tokens, activation):
     workload = FusedExperts(changed(MODEL, activation=activation), tokens, dtype=torch.float16, quant="none")
@@ -79,7 +82,7 @@ def test_every_fp8_value_is_decoded_exactly(device):
     assert_identical(out[0].float(), values.view(fp8).float() * 16)
 
 
-@BOTH_PATHS
+@EACH_PATH_IN_THE_SWEEP
 @pytest.mark.parametrize(("ranks", "table"), [(2, "expert_map"), (4, "expert_mask"), (8, "expert_map")])
 def test_ranks_add_up_to_one_rank(device, ranks, table, tokens):
     workload = FusedExperts(MODEL, tokens, dtype=torch.float16)
@@ -92,7 +95,7 @@ def test_ranks_add_up_to_one_rank(device, ranks, table, tokens):
     assert row_error(sum(parts), run(workload, device)) < 1e-3
 
 
-@BOTH_PATHS
+@EACH_PATH_IN_THE_SWEEP
 def test_shared_experts_as_extra_slots_beside_the_routers(device, tokens):
     """Six routed experts of which three are here, two shared ones, and a dummy id for another rank's tokens."""
     workload = FusedExperts(changed(MODEL, experts=5, top_k=4), tokens)
@@ -108,7 +111,7 @@ def test_shared_experts_as_extra_slots_beside_the_routers(device, tokens):
     )
 
 
-@BOTH_PATHS
+@EACH_PATH
 def test_absent_slots_add_exactly_nothing(device, tokens):
     workload = FusedExperts(changed(MODEL, top_k=2), tokens, ep=2)
     x = workload.arguments()["hidden_states"][:1].repeat(tokens, 1)
@@ -118,14 +121,15 @@ def test_absent_slots_add_exactly_nothing(device, tokens):
     assert out[0].all() and torch.equal(out[1], out[0] / 2) and not out[2:].any()
 
 
-@pytest.mark.parametrize("tokens", [3, 100])
+@pytest.mark.parametrize("tokens", [3, 64, 100])
 @pytest.mark.parametrize("ids", [[2, 2, 2], [5, 6, 7]], ids=["one expert in every slot", "no local expert"])
 def test_skewed_routing(device, tokens, ids):
     assert_matches_reference(FusedExperts(MODEL, tokens, ep=2), device, topk_ids=ints([ids] * tokens))
 
 
-def test_a_row_is_the_same_on_both_paths_and_beside_bad_rows(device):
-    workload = FusedExperts(MODEL, 40)
+@pytest.mark.parametrize("tokens", [40, 69])
+def test_a_row_is_the_same_on_each_path_and_beside_bad_rows(device, tokens):
+    workload = FusedExperts(MODEL, tokens)
     a = workload.arguments()
     clean = run(workload, device)
     assert_identical(
@@ -136,6 +140,21 @@ def test_a_row_is_the_same_on_both_paths_and_beside_bad_rows(device):
     assert torch.equal(out[2:], clean[2:]) and not out[1].any()
 
 
+def test_several_experts_in_a_trip(monkeypatch):
+    """Padding blocks run expert 0, which no token uses here. The interpreter then takes the experts in pieces."""
+    workload = FusedExperts(model_of(64, 14, 2, 32), 7)
+    a = workload.arguments()
+    a["topk_ids"][a["topk_ids"] == 0] = -1
+    expected = pypto_moe.reference.fused_experts(**a)
+    a["w13_scale"][0] = a["w2_scale"][0] = torch.nan
+    with dispatch.modelling(chip := ASCEND_910.with_cores(2)):
+        assert workload.launches(chip)[-1].options["blocks"].per_trip == 3
+        whole = workload.call(a)
+        monkeypatch.setattr(splitting, "COMFORTABLE_BYTES", 1e6)
+        assert_identical(workload.call(a), whole)
+    assert_accurate(workload.compare(a, whole, expected))
+
+
 def test_empty_batch():
     a = FusedExperts(MODEL, 1).arguments()
     with dispatch.intercept(lambda launch: pytest.fail("launched")):
@@ -143,7 +162,7 @@ def test_empty_batch():
     assert out.shape == (0, MODEL.hidden)
 
 
-@BOTH_PATHS
+@EACH_PATH
 @pytest.mark.parametrize("has_map", [False, True])
 def test_the_kernels_drop_what_is_out_of_range(tokens, has_map):
     """As on the device, where nothing checks values first."""
@@ -182,7 +201,7 @@ def test_bad_arguments(change, error, message):
         run(FusedExperts(MODEL, 1), "cpu", **change)
 
 
-@BOTH_PATHS
+@EACH_PATH
 def test_weights_may_be_widened_a_few_experts_at_a_time(device, monkeypatch, tokens):
     workload = FusedExperts(changed(MODEL, experts=10), tokens, ep=2, quant="w8a16")
     whole = run(workload, device)
@@ -197,7 +216,7 @@ def test_a_call_too_large_for_the_interpreter_is_refused():
         workload.call(workload.arguments(values=False))
 
 
-@pytest.mark.parametrize(("tokens", "quant"), [(3, "w8a8-smooth"), (37, "w8a8-smooth"), (5, "fp8")])
+@pytest.mark.parametrize(("tokens", "quant"), [(3, "w8a8-smooth"), (37, "w8a8-smooth"), (69, "w8a8"), (5, "fp8")])
 def test_the_interpreter_may_take_a_few_experts_at_a_time(monkeypatch, tokens, quant):
     workload = FusedExperts(model_of(128, 12, 3, 64), tokens, ep=2, quant=quant)
     arguments, launches, interpret = workload.arguments(), [], host._interpret_whole
@@ -211,7 +230,7 @@ def test_the_interpreter_may_take_a_few_experts_at_a_time(monkeypatch, tokens, q
     assert len(launches) >= 3 and len(launches[-1].tensors["w13"]) < 6
 
 
-@pytest.mark.parametrize("tokens", [3, 21])
+@EACH_PATH
 def test_a_result_too_large_for_fp16_is_weighted_first(device, tokens):
     ones = functools.partial(torch.ones, device=device)
     layers = {"w13": ones(1, 64, 96, dtype=torch.int8), "w2": ones(1, 48, 64, dtype=torch.int8)}

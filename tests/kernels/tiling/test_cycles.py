@@ -1,6 +1,7 @@
 """Modelled cycles must not get worse. They repeat exactly, so nothing here is timed."""
 
 import operator
+import statistics
 from dataclasses import replace
 
 import pytest
@@ -96,6 +97,29 @@ def test_int4_weights(quant, most):
 def test_routed_experts_stay_near_the_floor(tokens, routing, most):
     draws = FusedExperts(GLM, tokens, ep=8, routing=routing).draws()
     assert sum(measure.cycles(draw) / draw.floor_cycles(draw.arguments(values=False)) for draw in draws) <= 3 * most
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("model", "tokens", "options", "cores", "most", "most_mb"),
+    [
+        ("qwen3-30b-a3b", 16, {"tp": 4}, 24, 155_000, 138),
+        ("qwen3-30b-a3b", 16, {"tp": 4}, 20, 180_000, 138),
+        ("qwen3-30b-a3b", 16, {"tp": 4, "quant": "none"}, 24, 250_000, 225),
+        ("qwen3.5-35b-a3b", 16, {"tp": 4}, 24, 155_000, 122),
+        ("qwen3.5-35b-a3b", 64, {"tp": 4}, 24, 315_000, 285),
+        ("glm-4.5", 16, {"tp": 8}, 24, 385_000, 420),
+        ("deepseek-v3", 1, {"tp": 8}, 24, 112_000, 64),
+        ("deepseek-v3", 4, {"tp": 8}, 24, 290_000, 235),
+        ("deepseek-v3", 64, {"tp": 8}, 24, 1_500_000, 1800),
+        ("glm-4.5", 1024, {"ep": 8}, 24, 860_000, 790),
+    ],
+)
+def test_routed_experts_under_the_default_rule(model, tokens, options, cores, most, most_mb):
+    draws = FusedExperts(PRESETS[model], tokens, **options).draws()
+    rows = [measure.modelled(draw, ASCEND_910.with_cores(cores)) for draw in draws]
+    cycles, moved = (statistics.mean(row[name] for row in rows) for name in ("cycles", "bytes_moved"))
+    assert cycles <= most and moved <= most_mb * 1e6
 
 
 def test_an_expert_without_tokens_costs_no_traffic():

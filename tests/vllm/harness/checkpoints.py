@@ -42,7 +42,7 @@ def qwen(block, since):
     return Family("qwen2_moe", {"mlp_only_layers": [0]}, published, since=since)
 
 
-LATENT = 64  # the width that Kimi-K3's routed experts see
+LATENT = 96  # the width that Kimi-K3's routed experts see
 FORMATS = dict.fromkeys(("qwen3_5", "qwen4"), ("W8A8_DYNAMIC", "FLOAT"))  # where a family is not all W8A8
 FAMILIES = {
     "glm4_moe": Family("glm4_moe", {}, {}),
@@ -199,7 +199,12 @@ def checkpoint(family, experts="W8A8_DYNAMIC", shared="W8A8_DYNAMIC", **changes)
     (folder / "config.json").write_text(json.dumps(config))
     save_file(_renamed(family, tensors), folder / "model.safetensors")
     if (experts, shared) != ("FLOAT", "FLOAT"):
-        description |= _renamed(family, description) | {"version": "1.0.0", "group_size": 32 if "MX" in shared else 0}
+        projections = {name: "FLOAT" for name in description if "routed_expert_" in name}  # by their modules' names
+        description = (
+            _renamed(family, description)
+            | projections
+            | {"version": "1.0.0", "group_size": 32 if "MX" in shared else 0}
+        )
         (folder / "quant_model_description.json").write_text(json.dumps(description))
     return Checkpoint(str(folder), model.model.layers[-1].mlp)
 

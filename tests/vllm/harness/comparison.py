@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from vllm.distributed import get_dp_group
 
-from harness.checkpoints import FAMILIES, checkpoint, clear_tokens
+from harness.checkpoints import FAMILIES, LATENT, checkpoint, clear_tokens
 from harness.server import serve
 from pypto_moe.interfaces.model.comparison import row_error
 from pypto_moe.interfaces.serving.choices import Choices
@@ -46,7 +46,8 @@ def run(server):
     ran = {
         "gate": (experts, hidden) in products,
         "top-k": names & TOP_K,
-        "shared expert": "npu_quant_matmul" in names or any(width == hidden for width, _ in products),
+        "shared expert": "npu_quant_matmul" in names
+        or any(rows == hidden and columns != LATENT for rows, columns in products),
     }
     steps = {step for step in ran if ran[step]}
     return Run(result[: len(x)], server.kernels, server.stock_calls, steps, server.summary())

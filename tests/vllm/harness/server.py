@@ -144,7 +144,7 @@ class Server:
     @property
     def said(self):
         """The records that are more than progress."""
-        return [record for record in self.log if not record.msg.startswith("pypto-moe is %s")]
+        return [record for record in self.log if not record.msg.startswith(("pypto-moe is %s", "pypto-moe compiled"))]
 
     def logged(self):
         """Without progress, and without the cost, which varies."""
