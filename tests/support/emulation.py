@@ -22,7 +22,7 @@ def as_generated_code(nz=True, chip=ASCEND_910):
     """Each launch must obey the rules, and then runs in the emulator, which raises on any finding."""
 
     def run(launch):
-        assert code_rules.violations(host.generate(launch, chip, nz), launch) == []
+        assert not (violations := code_rules.violations(host.generate(launch, chip, nz), launch)), violations
         host.emulate(launch, nz, chip)
 
     return dispatch.intercept(run, chip)

@@ -3,10 +3,10 @@
 from unittest import mock
 
 import pytest
-from deployments import ALL
+from deployments import ALL, ROUTER
 
 from harness import RELEASE, launcher
-from harness.checkpoints import FORMATS, checkpoint, clear_tokens
+from harness.checkpoints import checkpoint, clear_tokens
 from harness.comparison import assert_replaces, run, tokens
 from harness.server import serve
 from pypto_moe.interfaces.model.comparison import row_error
@@ -17,11 +17,13 @@ from pypto_moe.kernels.chips import ASCEND_950
 MX_TOLERANCE = 0.05  # the stock ops round to bf16 before they quantise again, which moves some values by a step of fp8
 
 
-def test_nz_gate():
-    model, nz = checkpoint("qwen3_5", *FORMATS["qwen3_5"]), {"weight_nz_mode": 2}
+@pytest.mark.parametrize(("family", "steps"), [("qwen3_moe", ROUTER), *[("deepseek_v3", ALL)] * (RELEASE >= "0.35")])
+def test_nz_gate(family, steps):
+    """Earlier releases leave DeepSeek's gate ND."""
+    model, nz = checkpoint(family), {"weight_nz_mode": 2}
     stock = run(serve(model, "", nz))
     server = serve(model, "1", nz)
-    assert_replaces(ALL, [(tokens(model, 0), stock, run(server))], "qwen3_5", FORMATS["qwen3_5"])
+    assert_replaces(steps, [(tokens(model, 0), stock, run(server))], family)
     gate = server.on_device["gate_weight"]
     assert npu.is_nz(gate) and gate.data_ptr() == server.block.gate.weight.data_ptr()
 

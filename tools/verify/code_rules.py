@@ -39,7 +39,7 @@ TILE_CALL = re.compile(r"\s*(T\w+)(<.*?>)?\(((?:ub|gm|l1)Tensor_\d+.*)")
 LAST_USE = re.compile(r"LastUse\dDim<([\d, ]+)>")  # 1 for each operand that is not read again
 # Besides its first operand, an instruction writes this one.
 SCRATCH_OPERAND = {"TRowMaxSingle": 2, "TRowSumSingle": 2, "TBitSort": 2, "TMrgSort": 2, "TgatherElement": 3}
-SCRATCH_OPERAND |= {f"TWhere{operands}": 1 for operands in ("TT", "TS", "ST", "SS")}
+SCRATCH_OPERAND |= {"TTrans": 2} | {f"TWhere{operands}": 1 for operands in ("TT", "TS", "ST", "SS")}
 
 
 def rule(check: Check) -> None:

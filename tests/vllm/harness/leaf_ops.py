@@ -43,8 +43,8 @@ def npu_dequant_swiglu_quant(
     *, x, weight_scale, activation_scale, activate_left, quant_mode, clamp_limit, glu_alpha=1.0, glu_bias=0.0, **options
 ):
     assert activate_left and quant_mode == 1 and weight_scale.dtype == torch.float32
-    if (counts := options.get("group_index")) is not None:  # a row of scales for each expert
-        used = weight_scale.repeat_interleave(counts, 0)
+    if weight_scale.dim() == 2:  # a row for each expert
+        used = weight_scale.repeat_interleave(options["group_index"], 0)
         weight_scale = torch.nn.functional.pad(used, (0, 0, 0, len(x) - len(used)))
     product = x * weight_scale * activation_scale[:, None]
     return stand_in.npu_dynamic_quant(_swiglu(product, alpha=glu_alpha, limit=clamp_limit, bias=glu_bias))

@@ -228,6 +228,10 @@ inline void vci(Lanes950 out, double first, step_t step = INC_ORDER) { simd::cou
 inline void vsel(Lanes950 out, Lanes950 if_set, Lanes950 if_clear, Mask950 mask) {
   simd::select(out, if_set, if_clear, mask);
 }
+inline void vmov(Lanes950 out, Lanes950 in, Mask950 mask, inactive_lanes_t lanes) {
+  if (lanes != MODE_MERGING) emulator::not_emulated("a move that clears its other lanes");
+  simd::select(out, in, out, mask);
+}
 inline void vselr(Lanes950 out, Lanes950 table, Lanes950 indices) { simd::permute(out, table, indices); }
 inline void vintlv(Lanes950 low, Lanes950 high, Lanes950 left, Lanes950 right) {
   simd::interleave(low, high, left, right, false);
