@@ -16,7 +16,7 @@ import pypto
 from pypto_moe.kernels.blocks import planning
 from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, Rows, to_fp32
 from pypto_moe.kernels.jit import fixed, given, jit_options, known_at_launch, per_token, table
-from pypto_moe.kernels.sizes import MOST_LISTED_ROWS
+from pypto_moe.kernels.sizes import ALIGNMENT, MOST_LISTED_ROWS, round_up
 
 
 def _one_tile() -> None:
@@ -77,8 +77,9 @@ def experts_list(
         padded = pypto.mul(planning.in_whole_blocks(counts, block), is_expert)
         padding = pypto.sub(padded, counts)
         last, padding_so_far = planning.totals_so_far(padded), planning.totals_so_far(padding)
-        _one_tile()
+        pypto.set_vec_tile_shapes(1, round_up(slots, ALIGNMENT))  # the chip sorts no tile as wide as the others
         negated, slot = pypto.topk(pypto.mul(column, -1.0), slots, -1, True)
+        _one_tile()
         in_order = pypto.mul(negated, -1.0)
         shift = pypto.gather(pypto.sub(padding_so_far, padding), 1, _floor(in_order))
         row = pypto.mul(pypto.add(pypto.add(position, shift), 1.0), pypto.minimum(in_order, 1.0))

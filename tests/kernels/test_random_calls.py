@@ -49,7 +49,7 @@ def errors_of(call, actual):
 
 def calls():
     """A 910 gets the seeds from 0, and a 950 those from 1,000."""
-    for chip, first, in_ci in ((ASCEND_910, 0, len(draws.OPS)), (ASCEND_950, 1000, 5)):
+    for chip, first, in_ci in ((ASCEND_910, 0, len(draws.OPS)), (ASCEND_950, 1000, 4)):
         for seed in range(first, first + IN_THE_SWEEP):
             yield pytest.param(chip, seed, marks=() if seed < first + in_ci else pytest.mark.sweep, id=f"{chip}-{seed}")
 

@@ -128,7 +128,7 @@ def test_an_expert_without_tokens_costs_no_traffic():
         arguments = workload.arguments(values=False) | {"topk_ids": torch.ones(5, 1, dtype=torch.int32)}
         return measure.host.model(measure.modelled_launches(workload, arguments=arguments)[-1]).bytes_moved
 
-    assert bytes_moved(2) == bytes_moved(16) > 3 * 512 * 256
+    assert bytes_moved(16) == bytes_moved(64) > 3 * 512 * 256
 
 
 @pytest.mark.sweep

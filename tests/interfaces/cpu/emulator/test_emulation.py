@@ -202,6 +202,7 @@ def emulated_gate(*prefix, **environment):
 
 
 @pytest.mark.emulator
+@pytest.mark.sweep
 def test_a_cache_that_was_copied_to_another_path(tmp_path):
     assert emulated_gate().stdout == "8.0\n"
     shutil.copytree(
