@@ -18,6 +18,8 @@ from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, Rows, to_fp32
 from pypto_moe.kernels.jit import fixed, given, jit_options, known_at_launch, per_token, table
 from pypto_moe.kernels.sizes import ALIGNMENT, MOST_LISTED_ROWS, round_up
 
+KEY_STEP = 4096.0  # more than any count of slots, and small enough for the keys to be exact in fp32
+
 
 def _one_tile() -> None:
     pypto.set_vec_tile_shapes(1, MOST_LISTED_ROWS)
@@ -77,10 +79,12 @@ def experts_list(
         padded = pypto.mul(planning.in_whole_blocks(counts, block), is_expert)
         padding = pypto.sub(padded, counts)
         last, padding_so_far = planning.totals_so_far(padded), planning.totals_so_far(padding)
-        pypto.set_vec_tile_shapes(1, round_up(slots, ALIGNMENT))  # the chip sorts no tile as wide as the others
-        negated, slot = pypto.topk(pypto.mul(column, -1.0), slots, -1, True)
         _one_tile()
-        in_order = pypto.mul(negated, -1.0)
+        keys = pypto.sub(pypto.mul(column, -KEY_STEP), position)  # no two are equal, so any sort gives one order
+        pypto.set_vec_tile_shapes(1, round_up(slots, ALIGNMENT))  # the chip sorts no tile as wide as the others
+        negated, slot = pypto.topk(keys, slots, -1, True)
+        _one_tile()
+        in_order = to_fp32(_floor(pypto.mul(negated, -1 / KEY_STEP)))
         shift = pypto.gather(pypto.sub(padding_so_far, padding), 1, _floor(in_order))
         row = pypto.mul(pypto.add(pypto.add(position, shift), 1.0), pypto.minimum(in_order, 1.0))
 
