@@ -96,6 +96,11 @@ DEPLOYMENTS = {
 }
 
 
+def names(release):
+    """0.30's first model runner has no context parallelism."""
+    return [name for name in DEPLOYMENTS if not (name == "pcp" and release.startswith("0.30"))]
+
+
 def table():
     rows = (f"| `{name}` | {row.description} | {', '.join(row.fused)} |" for name, row in DEPLOYMENTS.items())
     return "\n".join(["| Test | Deployment | In one launch of `moe_fusion` |", "|---|---|---|", *rows])

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from deployments import A3, ALL, DEPLOYMENTS, DP, EP, TP
+from deployments import A3, ALL, DEPLOYMENTS, DP, EP, TP, names
 
-from harness import release
+from harness import RELEASE, release
 from harness.checkpoints import checkpoint
 from harness.comparison import assert_replaces, both_ways, run
 from harness.server import serve
@@ -17,7 +17,7 @@ SHARED_DP = {"enable_shared_expert_dp": True}
 FLASHCOMM = {"enable_flashcomm1": True}
 
 
-@pytest.mark.parametrize("name", DEPLOYMENTS)
+@pytest.mark.parametrize("name", names(RELEASE))
 def test_one_launch_matches_stock(ranks_for, name):
     _, arguments, fused, stock_op, family, formats = DEPLOYMENTS[name]
     results = ranks_for(arguments)(both_ways, family, formats, arguments)

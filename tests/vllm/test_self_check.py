@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from deployments import A3, DEPLOYMENTS, DP, TP
+from deployments import A3, DEPLOYMENTS, DP, TP, names
 from vllm.distributed import get_tp_group
 from vllm.forward_context import is_forward_context_available
 
@@ -38,7 +38,7 @@ def assert_stock_everywhere(results, stock, reason):
         assert ours.kernels == [] and ours.result.equal(theirs.result)
 
 
-@pytest.mark.parametrize("name", DEPLOYMENTS)
+@pytest.mark.parametrize("name", names(RELEASE))
 def test_a_sound_deployment_passes(ranks_for, name):
     row = DEPLOYMENTS[name]
     for log, ours in ranks_for(row.arguments)(started, row.arguments | graphs(), row.family, row.formats):

@@ -41,7 +41,8 @@ VECTOR_WORK = {
 
 
 def _stage_name(task: Task) -> str:
-    works = (work for start, work in VECTOR_WORK.items() if any(code.startswith(start) for code in task.opcodes))
+    codes = task.opcodes - {"EXPAND"}  # a broadcast, which is no EXP
+    works = (work for start, work in VECTOR_WORK.items() if any(code.startswith(start) for code in codes))
     return f"{task.stage + 1}. {'matmul' if task.core_type == 'AIC' else next(works, 'copy')}"
 
 
