@@ -4,6 +4,7 @@ import hashlib
 import importlib.metadata
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -22,6 +23,8 @@ from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.releases import Release
 
 LIBRARY = "libtile_fwk_calculator.so"
+# PyPTO 9.2's interpreter fails on these two lines of `quant_mx`. They fill unread scratch, in a wrong shape.
+FAULTY_COPIES = re.compile(rb"(?m)^ *(tmax|tscaling)\.second\.copy_\(.*;$")
 
 
 def pypto_version() -> str:
@@ -66,6 +69,11 @@ def _interpreter_sources() -> list[Path]:
     return sorted((releases.folder() / "lib" / dialects.installed().calculator).glob("*.cpp"))
 
 
+def _mended(source: Path) -> bytes:
+    text = source.read_bytes()
+    return FAULTY_COPIES.sub(b"", text) if releases.installed() is Release.CANN_9_2 else text
+
+
 def _build_library(folder: Path) -> None:
     cxx, torch_dir, lib = compiler(), Path(torch.__file__).parent, releases.folder() / "lib"
     layout = dialects.installed()
@@ -78,19 +86,23 @@ def _build_library(folder: Path) -> None:
         headers = Path(sys.base_prefix, "include")
     for include in (headers, headers / "torch/csrc/api/include", *(lib / name for name in layout.calculator_includes)):
         flags += ["-isystem", str(include)]
-    sources = _interpreter_sources()
+    flags += ["-iquote", str(lib / layout.calculator)]
+    sources = [folder / source.name for source in _interpreter_sources()]
+    for copy, source in zip(sources, _interpreter_sources(), strict=True):
+        copy.write_bytes(_mended(source))
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda source: _compile([*cxx, *flags, "-c", str(source)], folder), sources))
     objects = [f"{source.stem}.o" for source in sources]
     # No run path: the worker has loaded these libraries already, wherever its environment keeps them.
     libraries = [f"-L{torch_dir / 'lib'}", f"-L{lib}", "-Wl,--no-as-needed", "-ltorch_cpu", "-lc10", "-lc_sec"]
     _compile([*cxx, "-shared", *objects, "-o", LIBRARY, *libraries], folder)
-    for name in objects:
-        (folder / name).unlink()
+    for source in sources:
+        source.unlink()
+        source.with_suffix(".o").unlink()
 
 
 def interpreter_library() -> Path:
-    sources = [path.read_bytes() for path in _interpreter_sources()]
+    sources = list(map(_mended, _interpreter_sources()))
     tag = digest(sources, torch.version.git_version, torch.compiled_with_cxx11_abi(), os.uname().machine)
     return cached(f"interpreter-pypto{pypto_version()}-torch{torch.__version__}-{tag}", _build_library) / LIBRARY
 
