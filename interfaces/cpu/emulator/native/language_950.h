@@ -63,20 +63,14 @@ struct vector_address {};
 constexpr unsigned CCE_VL = 256, ELE_CNT_B8 = 256, ELE_CNT_B16 = 128, ELE_CNT_B32 = 64, ELE_CNT_B64 = 32;
 
 // How a load spreads memory over the lanes, and how a store packs them. Each run of B8, B16 and B32 is in that order.
-#define EMULATOR_LOAD_MODES(X)                                                                                  \
-  X(NORM)                                                                                                       \
-  X(US)                                                                                                         \
-  X(PK)                                                                                                         \
-  X(BLK)                                                                                                        \
-  X(BRC_B8)                                                                                                     \
-  X(BRC_B16)                                                                                                    \
-  X(BRC_B32) X(UNPK_B8) X(UNPK_B16) X(UNPK_B32) X(UNPK4_B8) X(DINTLV_B8) X(DINTLV_B16) X(DINTLV_B32) X(E2B_B16) \
-      X(E2B_B32)
+// clang-format off
+#define EMULATOR_LOAD_MODES(X) \
+  X(NORM) X(US) X(PK) X(BLK) X(BRC_B8) X(BRC_B16) X(BRC_B32) X(UNPK_B8) X(UNPK_B16) X(UNPK_B32) X(UNPK4_B8) \
+  X(DINTLV_B8) X(DINTLV_B16) X(DINTLV_B32) X(E2B_B16) X(E2B_B32)
 #define EMULATOR_STORE_MODES(X) \
-  X(NORM_B8)                    \
-  X(NORM_B16)                   \
-  X(NORM_B32)                   \
-  X(ONEPT_B8) X(ONEPT_B16) X(ONEPT_B32) X(PK_B16) X(PK_B32) X(PK_B64) X(PK4_B32) X(INTLV_B8) X(INTLV_B16) X(INTLV_B32)
+  X(NORM_B8) X(NORM_B16) X(NORM_B32) X(ONEPT_B8) X(ONEPT_B16) X(ONEPT_B32) X(PK_B16) X(PK_B32) X(PK_B64) \
+  X(PK4_B32) X(INTLV_B8) X(INTLV_B16) X(INTLV_B32)
+// clang-format on
 #define EMULATOR_ENUMERATOR(name) DIST_##name,
 #define EMULATOR_LOAD_MODE(name) constexpr std::integral_constant<Dist, Dist::DIST_##name> name;
 #define EMULATOR_STORE_MODE(name) constexpr std::integral_constant<DistVST, DistVST::DIST_##name> name;
