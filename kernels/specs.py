@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields
 from enum import Enum
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 MX_STEP = 64  # MX scales come in pairs, each for 32 values
@@ -141,7 +142,7 @@ class Format:
         """Of one element, as the cube reads it."""
         return 1 if self.activation in (Number.INT8, Number.FP8, Number.MXFP8) else 2
 
-    @property
+    @cached_property
     def allows_nz(self) -> bool:
         """Only the cube reads NZ. A weight that is narrower than the cube's operands goes through vector code first."""
         return self.cube_bytes == 1 or self.weight is Number.FLOAT16

@@ -32,8 +32,8 @@ Shape = tuple[int | str, ...]
 
 
 Checked = TypeVar("Checked")
-PLAIN_TYPES = frozenset((int, bool, float, str, type(None)))
 REAL_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
+KNOWN_TYPES = REAL_TENSORS | {int, bool, float, str, type(None)}
 
 
 def remembered(check: Callable[..., Checked]) -> Callable[..., Checked]:
@@ -42,15 +42,12 @@ def remembered(check: Callable[..., Checked]) -> Callable[..., Checked]:
 
     @functools.wraps(check)
     def lookup(*arguments: Any, **keywords: Any) -> Checked:
-        traits: list[Any] = [*keywords]
-        for value in (*arguments, *keywords.values()):
-            if (kind := type(value)) in REAL_TENSORS:
-                traits += value.shape, value.dtype, value.device
-            elif kind in PLAIN_TYPES:
-                traits += kind, value
-            else:  # being traced, or wrong
-                return check(*arguments, **keywords)
-        if (result := results.get(key := tuple(traits))) is None:
+        values = (*arguments, *keywords.values())
+        if not KNOWN_TYPES.issuperset(kinds := tuple(map(type, values))):  # being traced, or wrong
+            return check(*arguments, **keywords)
+        if not REAL_TENSORS.isdisjoint(kinds):
+            values = tuple([(x.shape, x.dtype, x.device) if type(x) in REAL_TENSORS else x for x in values])
+        if (result := results.get(key := (kinds, values, *keywords))) is None:
             if len(results) > 4096:
                 results.clear()
             result = results[key] = check(*arguments, **keywords)

@@ -71,7 +71,7 @@ def _check_values(ids: Tensor, expert_map: Tensor | None, expert_mask: Tensor | 
 
 def _counted(launch: Launch, capacity: int, routes: dict[str, Any]) -> tuple[Launch, dict[str, Tensor]]:
     """The plan for many tokens, and its tensors as the experts take them."""
-    ids, weights, columns = routes["topk_ids"], routes["topk_weights"], len(launch.tensors["w2"]) + 1
+    ids, weights, columns = routes["topk_ids"], routes["topk_weights"], launch.options["blocks"].experts + 1
     plan = {
         "ranks": weights.new_empty(columns, capacity),
         "slot_rows": ids.new_empty(capacity, ids.shape[1]),
@@ -90,7 +90,7 @@ def _listed(launch: Launch, capacity: int, routes: dict[str, Any]) -> tuple[Laun
     lists = {
         "row_tokens": ids.new_empty(1, round_up(blocks.most_rows, 8)),
         "block_experts": ids.new_empty(1, round_up(blocks.most_rows // blocks.size + 2, 8)),
-        "ends": ids.new_empty(1, len(launch.tensors["w2"]) + 1),
+        "ends": ids.new_empty(1, blocks.experts + 1),
     }
     flat = {name: tensor.view(1, -1) for name, tensor in (by_slot | {"topk_ids": ids}).items()}
     tensors = flat | lists | {"expert_map": routes["expert_map"], "counting": dispatch.counting(ids.device)}
@@ -138,7 +138,7 @@ def _fused_experts(
     activation: str,
     quantize: bool,
 ) -> None:
-    num_tokens, top_k = topk_ids.shape
+    (num_tokens, top_k), local = topk_ids.shape, w2.shape[0]
     if num_tokens == 0:
         return
     ranges = EXPERT_BUCKETS if schedules.is_captured(hidden_states) else EAGER_EXPERT_BUCKETS
@@ -159,9 +159,9 @@ def _fused_experts(
         "w2_smooth": strides.optional("w2_smooth_scale", w2_smooth_scale),
     }
     if not options["format"].allows_nz:
-        tensors |= _room_to_widen(up, down, x.dtype, capacity * top_k if capacity == EXPERT_BUCKETS[0] else len(up))
+        tensors |= _room_to_widen(up, down, x.dtype, capacity * top_k if capacity == EXPERT_BUCKETS[0] else local)
     if dispatch.sees_values(x):
-        _check_values(topk_ids, expert_map, expert_mask, w2.shape[0])
+        _check_values(topk_ids, expert_map, expert_mask, local)
     ids, weights = (
         strides.activation("topk_ids", topk_ids).int(),
         strides.activation("topk_weights", topk_weights).float(),
@@ -175,7 +175,7 @@ def _fused_experts(
     if capacity == EXPERT_BUCKETS[0]:
         tensors |= routes | {"slot_results": weights.new_empty(num_tokens * top_k + 1, x.shape[1]), "out": out}
         return launches.run(Launch(EXPERTS_DECODE, tensors, options, choice))
-    layer = Layer(len(up), len(up) if table is None else table.shape[1], top_k)
+    layer = Layer(local, local if table is None else table.shape[1], top_k)
     options["blocks"] = blocks_for(chip, problem, layer, choice.tiling)
     launch = Launch(EXPERTS_SORTED, tensors, options, choice)
     if num_tokens <= capacity:

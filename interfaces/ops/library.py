@@ -53,13 +53,15 @@ def operator(*outputs: str) -> Callable[[Callable[..., None]], Callable[..., lis
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"pypto_moe::{name}", trace, lib=_library)
         registered, places = getattr(torch.ops.pypto_moe, name).default, list(map(parameters.index, outputs))
+        tensors = [key for key, kind in function.__annotations__.items() if kind in (torch.Tensor, torch.Tensor | None)]
+        inputs = [parameters.index(key) for key in tensors if key not in outputs]
 
         def call(*arguments: Any) -> list[Any]:
             registered(*arguments)
             results = [arguments[place] for place in places]
             if not torch.is_grad_enabled():
                 return results
-            tracked = [x for at, x in enumerate(arguments) if getattr(x, "requires_grad", False) and at not in places]
+            tracked = [x for place in inputs if (x := arguments[place]) is not None and x.requires_grad]
             return [gradients.tied(result, name, tracked) for result in results] if tracked else results
 
         return call

@@ -4,6 +4,7 @@ A tiling is built by a series of named choices. Every option offered fits the ch
 before it. `default_tiling` takes the preferred option each time, and the tuner tries the others.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -244,6 +245,7 @@ def _fused_experts(space: Space, problem: Problem) -> FfnTiling:
     )
 
 
+@functools.cache
 def trips_in_flight(problem: Problem) -> int | None:
     """How many blocks of sorted experts to schedule together. None leaves the number to the kernel.
 

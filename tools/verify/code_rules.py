@@ -222,7 +222,7 @@ def _row_major_operands(program: Program, root: Root) -> Iterator[tuple[int, str
 @rule
 def _room_for_loads(program: Program, launch: Launch) -> Iterator[str]:
     """PyPTO 0.2.0 loads a row-major matmul operand in whole tiles, so the launch must know of it and make room."""
-    arguments, known = _arguments_by_slot(program), padding.spare_rows(launch, ())
+    arguments, known = _arguments_by_slot(program), padding.spare_rows(launch)
     for root in program.roots:
         for slot, place in _row_major_operands(program, root):
             if slot in arguments and (name := program.arguments[arguments[slot]]) not in known:

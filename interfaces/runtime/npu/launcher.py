@@ -9,6 +9,7 @@ from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
 from pypto_moe.interfaces.runtime.npu import ai_cpus, compiles, padding, reservations, variants
 from pypto_moe.kernels.chips import Chip
+from pypto_moe.kernels.tiling.table import Scheduling
 
 # PyPTO keeps a launch's arguments in shared objects and calls back into Python while it uses them.
 _lock = threading.Lock()
@@ -17,9 +18,8 @@ _device_in_use: torch.device | None = None
 
 def prepare(launch: Launch, chip: Chip, rehearses: bool = True) -> tuple[Any, list[torch.Tensor], dict[str, Any]]:
     """The jit function and its arguments. Only the rehearsal of a new routed variant needs a chip."""
-    choice = launch.choice
-    scheduling = choice.scheduling._replace(stitch_function_max_num=choice.in_flight) if choice else None
-    kernel = variants.scheduled(launch.kernel, chip, scheduling, launch.options.get("keeps_schedule", False))
+    chosen = (launch.choice.scheduling, launch.choice.in_flight) if launch.choice else (Scheduling(), None)
+    kernel = variants.scheduled(launch.kernel, chip, *chosen, launch.options.get("keeps_schedule", False))
     if padding.occur():
         launch = padding.padded(launch)
     elif launch.kernel.has_scratch:  # only loops that pass rows to one another need a table

@@ -4,6 +4,7 @@ PyPTO 0.2.0 loads such an operand in whole tiles, whatever their valid shape, an
 unused, but the memory may not be mapped. A tensor whose storage lacks that room is copied. Later versions need none.
 """
 
+import functools
 from collections.abc import Collection
 
 import torch
@@ -12,49 +13,53 @@ from torch import Tensor
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels import releases
-from pypto_moe.kernels.catalog import GATE, GROUPED_MATMUL, MOE_FUSION, SCRATCH, SHARED_EXPERT
+from pypto_moe.kernels.catalog import GATE, GROUPED_MATMUL, MOE_FUSION, SCRATCH, SHARED_EXPERT, WEIGHT
 from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.sizes import ALIGNMENT, ceil_div, round_up
+
+ROWWISE_MATMULS = (GATE.name, SHARED_EXPERT.name, MOE_FUSION.name)
 
 
 def occur() -> bool:
     return releases.installed() is Release.WHEEL
 
 
-def _unit(tensor: Tensor) -> int:
-    """A load rounds both axes of a matrix up to a multiple of this."""
-    return ALIGNMENT if tensor.element_size() == 1 else 16
-
-
-def _for_columns(tensor: Tensor) -> int:
-    """The rows that a load of the last row runs on into."""
-    columns = tensor.shape[-1]
-    return ceil_div(-columns % _unit(tensor), columns)
+@functools.lru_cache(maxsize=1024)
+def _overrun(rows: int, columns: int, item_bytes: int) -> int:
+    """The rows that a load runs on into, after a matrix of this shape. It rounds both axes up."""
+    unit = ALIGNMENT if item_bytes == 1 else 16
+    return -rows % unit + ceil_div(-columns % unit, columns)
 
 
 def _for_weight(weight: Tensor, k_groups: int = 1) -> int:
-    return -(weight.shape[-2] // k_groups) % _unit(weight) + _for_columns(weight)
+    shape = weight.shape
+    return _overrun(shape[-2] // k_groups, shape[-1], weight.itemsize)
 
 
-def spare_rows(launch: Launch, nz: Collection[str]) -> dict[str, int]:
-    """For each tensor that the cube loads row-major, the rows that must exist after it. `nz` names the NZ weights."""
-    tensors, tiling, x = launch.tensors, launch.tiling, launch.first
-    spare = {name: _for_weight(weight) for name, weight in launch.cube_weights().items() if name not in nz}
-    if launch.kernel.name in (GATE.name, SHARED_EXPERT.name, MOE_FUSION.name):
+def _for_block(tensor: Tensor, block: int, present: int = 0) -> int:
+    """For a load of `block` rows, of which only `present` are sure to exist."""
+    return block - present + _overrun(block, tensor.shape[-1], tensor.itemsize)
+
+
+def spare_rows(launch: Launch) -> dict[str, int]:
+    """For each tensor that the cube loads, the rows that must exist after it if it is row-major."""
+    tensors, kernel, x = launch.tensors, launch.kernel.name, launch.first
+    spare = {name: _for_weight(weight) for name, weight in launch.cube_weights().items()}
+    if kernel in ROWWISE_MATMULS:
         # The cube loads an operand as it is if the other has its type, or is widened to it.
-        gate_weight, w13 = tensors.get("gate_weight"), tensors.get("w13")
-        is_gate_operand = gate_weight is not None and x.dtype in (gate_weight.dtype, torch.float32)
-        if is_gate_operand or (w13 is not None and w13.dtype == x.dtype):
-            last_block = (len(x) - 1) // tiling.block * tiling.block
-            spare["hidden_states"] = last_block + round_up(tiling.block, _unit(x)) - len(x) + _for_columns(x)
-        if gate_weight is not None and gate_weight.dtype in (x.dtype, torch.float32) and "gate_weight" not in nz:
+        gate_weight, w13, dtype = tensors.get("gate_weight"), tensors.get("w13"), x.dtype
+        is_gate_operand = gate_weight is not None and dtype in (gate_weight.dtype, torch.float32)
+        if is_gate_operand or (w13 is not None and w13.dtype == dtype):
+            block = launch.tiling.block
+            spare["hidden_states"] = _for_block(x, block, (x.shape[0] - 1) % block + 1)
+        if gate_weight is not None and gate_weight.dtype == torch.float32:
             spare["gate_weight"] = _for_weight(gate_weight)
-    elif launch.kernel.name == GROUPED_MATMUL.name:
-        spare["x"] = round_up(tiling.block, ALIGNMENT) + _for_columns(x)  # a group can start at any row
+    elif kernel == GROUPED_MATMUL.name:
+        spare["x"] = _for_block(x, round_up(launch.tiling.block, ALIGNMENT))  # a group can start at any row
         if launch.options["repacked"]:
-            spare["w"] = _for_weight(tensors["w"], len(tensors["scale"]) // len(tensors["w"]))
+            spare["w"] = _for_weight(tensors["w"], tensors["scale"].shape[0] // tensors["w"].shape[0])
     elif "w13_wide" in tensors:
-        spare |= {name: ALIGNMENT + _for_columns(tensors[name]) for name in ("w13_wide", "w2_wide")}
+        spare |= {name: _for_block(tensors[name], ALIGNMENT) for name in ("w13_wide", "w2_wide")}
     return spare
 
 
@@ -63,7 +68,7 @@ def with_room(tensor: Tensor, rows: int, keep_values: bool = True) -> Tensor:
     size = tensor.numel() + rows * tensor.shape[-1]
     if (tensor.storage_offset() + size) * tensor.element_size() <= tensor.untyped_storage().nbytes():
         return tensor
-    roomy = tensor.new_empty(size)[: tensor.numel()].view(tensor.shape)
+    roomy = tensor.new_empty(size).as_strided(tensor.shape, tensor.stride())
     return roomy.copy_(tensor) if keep_values else roomy
 
 
@@ -72,14 +77,14 @@ def roomy_weight(weight: Tensor, k_groups: int = 1) -> Tensor:
     return with_room(weight, _for_weight(weight, k_groups)) if occur() else weight
 
 
-def padded(launch: Launch, nz: Collection[str] | None = None) -> Launch:
+def padded(launch: Launch, nz: Collection[str] = ()) -> Launch:
     """`nz` names the NZ weights, where their tensors do not tell."""
     if not occur():
         return launch
-    nz = [name for name, weight in launch.cube_weights().items() if npu.is_nz(weight)] if nz is None else nz
+    tensors, roles = launch.tensors, launch.kernel.tensors
     roomy = {
-        name: with_room(launch.tensors[name], rows, keep_values=launch.kernel.tensors[name] is not SCRATCH)
-        for name, rows in spare_rows(launch, nz).items()
-        if rows
+        name: with_room(tensors[name], rows, keep_values=roles[name] is not SCRATCH)
+        for name, rows in spare_rows(launch).items()
+        if rows and not (roles[name] is WEIGHT and (name in nz or npu.is_nz(tensors[name])))
     }
     return launch.with_tensors(**roomy) if roomy else launch

@@ -45,9 +45,9 @@ def allowed(kernel: Kernel, chip: Chip) -> list[str]:
 
 
 @functools.cache
-def scheduled(kernel: Kernel, chip: Chip, scheduling: Scheduling | None, keeps_schedule: bool) -> Any:
+def scheduled(kernel: Kernel, chip: Chip, scheduling: Scheduling, in_flight: int | None, keeps_schedule: bool) -> Any:
     """The jit function with these options."""
-    tuned = scheduling.options() if scheduling else {}
+    tuned = scheduling._replace(stitch_function_max_num=in_flight).options()
     options = {name: value for name, value in tuned.items() if name in allowed(kernel, chip)}
     if releases.installed() is Release.WHEEL:
         if keeps_schedule:  # it keeps none unless it is given room

@@ -30,7 +30,7 @@ def test_report(command, small, tmp_path):
 
 def test_generated_code_is_checked_with_no_emulator(command, small, monkeypatch):
     monkeypatch.setattr(requirements, "missing", lambda: "Install clang.")
-    monkeypatch.setattr(padding, "spare_rows", lambda launch, nz: {})
+    monkeypatch.setattr(padding, "spare_rows", lambda launch: {})
     done = command("verify", *small, "--op", "gate", "--tokens", 3)
     assert done.status == 1 and "not emulated. Install clang." in done.out and "room_for_loads: " in done.out
 
