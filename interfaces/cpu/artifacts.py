@@ -18,6 +18,7 @@ from pypto_moe.interfaces.cpu.results import Access, Op, Operand, Profile, Task,
 
 TENSOR_GRAPH, BLOCK_GRAPH = 0, 3  # a function's "graphtype" in program.json
 DIALECT = dialects.installed()
+CONSTANT = 0  # the kind of a dumped expression that is a number
 TILE_MARK = " in tiles of "  # between an op's file and its vector tile, in a trace
 DTYPES = {int(dtype): name.removeprefix("DT_") for name, dtype in pypto.DataType.__members__.items()}
 
@@ -87,8 +88,9 @@ def _ops(function: dict[str, Any]) -> Iterator[Op]:
     operands = {}
     for tensor in function["tensors"]:
         raw = storage[tensor["rawtensor"]]
+        is_partial = any(kind != CONSTANT for kind, *_ in tensor.get("dynvalidshape", ()))
         operands[tensor["magic"]] = Operand(
-            DTYPES[raw["datatype"]], tuple(tensor["shape"]), raw["format"] == 1, tensor["magic"]
+            DTYPES[raw["datatype"]], tuple(tensor["shape"]), raw["format"] == 1, tensor["magic"], is_partial
         )
     for op in function["operations"]:
         file, _, tile = op.get("file", "").partition(TILE_MARK)

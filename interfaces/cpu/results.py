@@ -8,6 +8,7 @@ class Operand(NamedTuple):
     shape: tuple[int, ...]
     is_nz: bool
     number: int  # the same wherever one tensor is used
+    is_partial: bool  # how much of it is valid is known only at launch
 
 
 class Op(NamedTuple):

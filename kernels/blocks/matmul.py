@@ -4,9 +4,9 @@ import functools
 
 import pypto
 
-from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
+from pypto_moe.kernels.blocks.rows import Index, Rows, tile_rows, to_fp32
 from pypto_moe.kernels.sizes import ALIGNMENT, L1_BYTES, ceil_div, round_up
-from pypto_moe.kernels.tiling.classes import MatmulTiling
+from pypto_moe.kernels.tiling.classes import MatmulTiling, StripTiling
 
 L0_TILE_BYTES = 32 * 1024  # with half of L0A or L0B for a tile, the next one loads while this one multiplies
 
@@ -67,3 +67,20 @@ def gate_products(
         return partial_products(rows, x, gate_weight, tiling, transposed=True)
     tile_rows(2, x.shape[1])
     return partial_products(rows, wide_x, to_fp32(gate_weight), tiling, transposed=True)
+
+
+def store_gate_strip(
+    rows: Rows,
+    hidden_states: pypto.Tensor,
+    gate_weight: pypto.Tensor,
+    strip: Index,
+    tiling: StripTiling,
+    logits: pypto.Tensor,
+) -> None:
+    """One strip of the experts' logits, into a tensor that holds only these rows."""
+    (experts, hidden), x = gate_weight.shape, rows.load(hidden_states)
+    width = experts // tiling.strips
+    if experts % (16 * tiling.strips) or tiling.gate.splits > 1 or x.dtype != gate_weight.dtype:
+        raise ValueError("strips need a multiple of 16 experts each, one split, and a gate of the hidden states' type")
+    weight = pypto.view(gate_weight, [width, hidden], [strip * width, 0])
+    pypto.assemble(partial_products(rows, x, weight, tiling.gate, transposed=True)[0], [0, strip * width], logits)

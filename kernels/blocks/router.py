@@ -128,3 +128,12 @@ class Router:
                 part.store(logits if part is rows or len(terms) > 1 else pypto.add(logits, 0.0), logits_out)
             if given(self.topk_ids) is not None:
                 self._route(part, logits, task_rows)
+
+    def store_from(self, rows: Rows, scratch: pypto.Tensor, task_rows: int, logits_out: pypto.Tensor | None) -> None:
+        """The same for logits that an earlier loop has left in `scratch`."""
+        logits = Rows(0, rows.size, rows.valid).load(scratch)
+        if logits_out is not None:
+            # If the view is stored as it is, PyPTO loses its valid shape in the top-k. Adding 0 copies it.
+            tile_rows(task_rows, scratch.shape[1])
+            rows.store(pypto.add(logits, 0.0), logits_out)
+        self.store(rows, [logits], task_rows, None)

@@ -22,6 +22,13 @@ class GateTiling:
 
 
 @dataclass(frozen=True)
+class StripTiling(GateTiling):
+    """Of `moe_fusion` without a shared expert."""
+
+    strips: int = 1  # above 1, an inner loop computes the logits of an equal share of the experts in each trip
+
+
+@dataclass(frozen=True)
 class RouterTiling:
     block: int  # tokens in one loop trip, which is one task
 

@@ -28,6 +28,7 @@ from pypto_moe.kernels.tiling.classes import (
     GroupedTiling,
     MatmulTiling,
     RouterTiling,
+    StripTiling,
 )
 from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, INT8_WEIGHTS, Problem
 
@@ -198,9 +199,21 @@ def _ffn(space: Space, problem: Problem) -> FfnTiling:
     )
 
 
-def _moe_fusion(space: Space, problem: Problem) -> FusionTiling | GateTiling:
+def _router(space: Space, problem: Problem) -> StripTiling:
+    """For few tokens, each core takes a strip of the experts. It loads all the tokens, so more would gain nothing."""
+    whole = _gate(space, problem, logit_rows=16)
+    block, experts = whole.block, problem.experts
+    counts = [count for count in range(2, space.chip.cube_cores + 1) if experts % (16 * count) == 0]
+    if problem.casts_for_gate or problem.typical_tokens > 32 or not counts:
+        return StripTiling(**vars(whole))
+    strips = space.pick("strips", [1, *counts], counts[-1])
+    gate = _matmul(space, "strip", block, problem.hidden, experts // strips, problem.gate_bytes, 1, None)
+    return StripTiling(block, whole.cast_rows, gate if strips > 1 else whole.gate, whole.logit_rows, strips)
+
+
+def _moe_fusion(space: Space, problem: Problem) -> FusionTiling | StripTiling:
     if not problem.intermediate:
-        return _gate(space, problem, logit_rows=16)
+        return _router(space, problem)
     ffn = _ffn(space, problem)
     cores, is_light = _cores_per_block(space, problem, ffn.block), _is_light(problem)
     gate_tasks = cores / 3 * ffn.cube_merge if is_light and not problem.casts_for_gate else min(cores, 10)

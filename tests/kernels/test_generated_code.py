@@ -6,10 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from pypto_moe import KernelError
 from pypto_moe.interfaces.cpu import host
 from pypto_moe.interfaces.ops import fused_experts
+from pypto_moe.interfaces.runtime import tilings
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
+from pypto_moe.kernels.tiling.classes import MatmulTiling, StripTiling
 from pypto_moe.kernels.tiling.problem import BUCKETS
+from pypto_moe.kernels.tiling.table import Scheduling
 from pypto_moe.tools.common.names import GROUPED_MATMUL
 from pypto_moe.tools.common.presets import PRESETS, find_model
 from pypto_moe.tools.verify import code_rules
@@ -229,3 +233,23 @@ def test_rows_outside_the_output_are_dropped():
     a = workload.arguments()
     wild = torch.cat([torch.tensor([-1, 10, 10**9]), a["row_index"][3:]])
     assert_sound(workload, valid={"logit": a["logit"] * (torch.arange(20) > 2)}, row_index=wild)
+
+
+def router_in_strips(tokens, strips):
+    workload = MoeFusion(changed(PRESETS["qwen3-30b-a3b"], hidden=256), tokens, gate_dtype=BF16)
+    (launch,) = workload.launches()
+    tiling = StripTiling(16, 4, MatmulTiling(16, 32, 256), 16, strips)
+    return workload, tilings.on_trial(ASCEND_910, launch.problem, tiling, Scheduling())
+
+
+def test_strips_over_several_blocks():
+    """No rule gives such a tiling, but a user's table can."""
+    workload, tiled = router_in_strips(41, 4)
+    with tiled:
+        assert_sound(workload)
+
+
+def test_strips_that_would_leave_experts_out_are_refused():
+    workload, tiled = router_in_strips(1, 3)
+    with tiled, pytest.raises(KernelError, match="strips need a multiple of 16 experts each"):
+        assert_sound(workload)

@@ -15,7 +15,6 @@ from support.emulation import as_generated_code
 
 pytestmark = pytest.mark.emulator
 
-IN_THE_SWEEP = 500
 OUTPUTS = ("topk_weights", "topk_ids", "ffn_res", "router_logits_out")
 
 
@@ -47,17 +46,25 @@ def errors_of(call, actual):
     return errors
 
 
-def calls():
-    """A 910 gets the seeds from 0, and a 950 those from 1,000."""
-    for chip, first, in_ci in ((ASCEND_910, 0, len(draws.OPS)), (ASCEND_950, 1000, 4)):
-        for seed in range(first, first + IN_THE_SWEEP):
-            yield pytest.param(chip, seed, marks=() if seed < first + in_ci else pytest.mark.sweep, id=f"{chip}-{seed}")
-
-
-@pytest.mark.parametrize(("chip", "seed"), list(calls()))
-def test_a_random_call(chip, seed):
-    call = draws.call_of(seed, has_mx(chip))
+def assert_right(call, chip):
     print(call)
     with as_generated_code(call.nz, chip), schedules.as_captured(not call.is_eager):
         actual = getattr(pypto_moe, call.op)(**call.arguments)
     assert_accurate(errors_of(call, actual))
+
+
+def seeds(in_the_sweep, *in_ci):
+    """A 910 gets the seeds from 0, and a 950 those from 1,000."""
+    for chip, first, count in zip((ASCEND_910, ASCEND_950), (0, 1000), in_ci, strict=True):
+        for seed in range(first, first + in_the_sweep):
+            yield pytest.param(chip, seed, marks=() if seed < first + count else pytest.mark.sweep, id=f"{chip}-{seed}")
+
+
+@pytest.mark.parametrize(("chip", "seed"), list(seeds(500, len(draws.OPS), 4)))
+def test_a_random_call(chip, seed):
+    assert_right(draws.call_of(seed, has_mx(chip)), chip)
+
+
+@pytest.mark.parametrize(("chip", "seed"), list(seeds(40, 2, 0)))
+def test_a_random_router_in_strips(chip, seed):
+    assert_right(draws.call_in_strips(seed), chip)

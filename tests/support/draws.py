@@ -325,3 +325,18 @@ def call_of(seed, has_mx=False):
     if dice.chance():
         arguments = {name: _with_odd_strides(value) for name, value in arguments.items()}
     return Call(op.__name__, arguments, nz, dice.chance(0.3))
+
+
+def call_in_strips(seed):
+    """A captured router of few tokens, with a gate of their type. `call_of` seldom draws one."""
+    dice = Dice(seed, has_mx=False)
+    tokens, experts = dice.size(32), 32 * dice.size(EXPERTS // 32) if dice.chance() else 16 * dice.randint(2, 24)
+    x = dice.activations(tokens, dice.size(WIDTH, ELEMENTS / experts))
+    arguments = {
+        "hidden_states": x,
+        "gate_weight": _gate_weight(dice, experts, x.shape[1]).to(x.dtype),
+        **_routing(dice, tokens, experts, "e_score_bias"),
+        **dict.fromkeys(("w13", "w13_scale", "w2", "w2_scale")),
+        "router_logits_out": dice.output(tokens, experts, FP32),
+    }
+    return Call("moe_fusion", arguments, ("gate_weight",) * dice.chance(), is_eager=False)

@@ -5,7 +5,7 @@ import signal
 
 import pypto
 
-from pypto_moe.kernels.jit import fixed, jit_options, weight
+from pypto_moe.kernels.jit import fixed, jit_options, per_token, weight
 
 FP32, INT8 = pypto.DT_FP32, pypto.DT_INT8
 
@@ -82,3 +82,12 @@ def reads_unwritten_scratch(x: fixed(), out: fixed()):
         pypto.assemble(pypto.add(pypto.view(x, [8, 64], [0, 0]), 1.0), [0, 0], scratch)
     for half in pypto.loop(2):
         pypto.assemble(pypto.add(pypto.view(scratch, [8, 64], [half * 8, 0]), 1.0), [half * 8, 0], out)
+
+
+@pypto.frontend.jit(**jit_options(blocks_in_flight=4))
+def stores_a_padded_view(x: fixed(), out: per_token(), other: per_token()):
+    for _ in pypto.loop(1):
+        pypto.set_vec_tile_shapes(8, 64)
+        padded = pypto.view(x, [8, 64], [0, 0], valid_shape=[out.shape[0], 64])
+        pypto.assemble(padded, [0, 0], out)
+        pypto.assemble(pypto.add(padded, 1.0), [0, 0], other)

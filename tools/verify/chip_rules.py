@@ -201,3 +201,14 @@ def _stored_offset(program: Program) -> Iterator[str]:
     for op in _named(program.trace.ops, "ASSEMBLE"):
         if op.inputs[0].number in parts:
             yield f"{_at(op)} stores a part of a matmul's result as it is"
+
+
+@rule("api/operation/pypto-view.md")
+def _stored_valid_shape(program: Program) -> Iterator[str]:
+    """The page does not say so, but once a padded view is stored as it is, its readers can lose the valid shape."""
+    readers = Counter(operand.number for op in program.trace.ops for operand in op.inputs)
+    stored = {op.inputs[0].number for op in _named(program.trace.ops, "REGISTER_COPY")}
+    for op in _named(program.trace.ops, "VIEW"):
+        whole, view = op.inputs[0], op.outputs[0]
+        if view.is_partial and not whole.is_partial and view.number in stored and readers[view.number] > 1:
+            yield f"{_at(op)} is padded, and is stored as it is beside another use"

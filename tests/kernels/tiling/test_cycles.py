@@ -9,6 +9,7 @@ import torch
 
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.kernels.specs import W8A8
+from pypto_moe.kernels.tiling.space import default_tiling
 from pypto_moe.tools.common.names import GROUPED_MATMUL
 from pypto_moe.tools.common.presets import PRESETS, find_model
 from pypto_moe.tools.workloads import FusedExperts, GroupedMatmul, MoeFusion, SelectExperts, measure
@@ -120,6 +121,13 @@ def test_routed_experts_under_the_default_rule(model, tokens, options, cores, mo
     rows = [measure.modelled(draw, ASCEND_910.with_cores(cores)) for draw in draws]
     cycles, moved = (statistics.mean(row[name] for row in rows) for name in ("cycles", "bytes_moved"))
     assert cycles <= most and moved <= most_mb * 1e6
+
+
+@pytest.mark.parametrize("cores", [24, 20])
+def test_a_router_of_few_tokens_under_the_default_rule(cores):
+    chip = ASCEND_910.with_cores(cores)
+    (launch,) = MoeFusion(PRESETS["qwen3-30b-a3b"], 16, gate_dtype=torch.bfloat16).launches(chip)
+    assert measure.host.model(launch.with_tiling(default_tiling(chip, launch.problem)), chip).cycles <= 15_146
 
 
 def test_an_expert_without_tokens_costs_no_traffic():

@@ -18,6 +18,10 @@ BREAKERS = {rule: faulty_launch(rule) for rule in RULES} | {
     "nz_operand": faulty_launch("nz_operand", torch.randint(-9, 9, (32, 64), dtype=torch.int8)),
     "topk_limits": faulty_launch("topk_limits", torch.randn(1, 5632), (1, 8)),
     "reduction_limits": faulty_launch("reduction_limits", torch.randn(256, 64)),
+    "stored_valid_shape": launch_of(
+        "support.faulty_kernels:stores_a_padded_view",
+        {"x": torch.randn(8, 64), "out": torch.zeros(5, 64), "other": torch.zeros(5, 64)},
+    ),
     "scratch_written": launch_of(
         "support.faulty_kernels:reads_unwritten_scratch", {"x": torch.randn(8, 64), "out": torch.zeros(16, 64)}
     ),
