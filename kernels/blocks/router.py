@@ -21,13 +21,14 @@ def _two_best_unsorted(grouped: pypto.Tensor) -> pypto.Tensor:
     """The sum of each row's two largest values.
 
     With many sorts in one task, PyPTO 0.2.0 hands out a pipe flag that a sort also uses, which can hang the core.
+    Each sum has a whole row as one operand, since one between two columns can run under a mask of all zeros.
     """
     best = pypto.amax(grouped, -1, True)
     is_best = pypto.ge(pypto.sub(unshared(grouped), best), 0.0)
-    lower = pypto.amax(pypto.where(is_best, EXCLUDED, grouped), -1, True)
     copies = pypto.minimum(pypto.sum(pypto.where(is_best, 1.0, 0.0), -1, True), 2.0)
-    best_if_twice = pypto.add(best, pypto.mul(pypto.sub(copies, 2.0), -EXCLUDED))
-    return pypto.add(best, pypto.maximum(lower, best_if_twice))
+    all_if_tied = pypto.add(unshared(grouped), pypto.mul(pypto.sub(copies, 2.0), -EXCLUDED))
+    candidates = pypto.maximum(pypto.where(is_best, EXCLUDED, grouped), all_if_tied)  # for the second place
+    return pypto.amax(pypto.add(candidates, best), -1, True)
 
 
 def _exclude_groups(rows: Rows, choice: pypto.Tensor, routing: Routing, task_rows: int) -> pypto.Tensor:

@@ -109,7 +109,7 @@ def test_row_major_weights(workload):
 @sweep
 @pytest.mark.parametrize("group_score", ["max", "top2_sum"])
 @pytest.mark.parametrize("scoring", ["sigmoid", "softmax"])
-@pytest.mark.parametrize(("groups", "members", "kept"), [(2, 3, 1), (3, 20, 2), (8, 32, 4), (128, 8, 16)])
+@pytest.mark.parametrize(("groups", "members", "kept"), [(2, 3, 1), (3, 20, 2), (8, 32, 4), (40, 4, 3), (128, 8, 16)])
 def test_expert_groups(groups, members, kept, scoring, group_score):
     model = model_of(64, groups * members, 3, 32, groups=groups, kept_groups=kept, scoring=scoring)
     assert_sound(MoeFusion(model, 19), group_score=group_score)
