@@ -15,7 +15,10 @@ Model = Annotated[str | None, typer.Option(help=f"{MODELS} Default: glm-4.5.")]
 Tp = Annotated[
     int | None, typer.Option(help="Tensor-parallel ranks that share each expert. Default: 8, but 1 for routed experts.")
 ]
-Ep = Annotated[int | None, typer.Option(help="Expert-parallel ranks. Default for fused_experts: 8.")]
+Ep = Annotated[
+    int | None,
+    typer.Option(help="Expert-parallel ranks. Default: 8 for fused_experts, and for moe_layer without --tp."),
+]
 Quant = Annotated[
     str,
     typer.Option(

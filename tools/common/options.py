@@ -1,6 +1,7 @@
 """What the shared flags select, and the output that the commands share."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from pypto_moe.tools.common.names import GROUPED_MATMUL
 from pypto_moe.tools.common.presets import find_model
 from pypto_moe.tools.workloads import WORKLOADS, Gate, SharedExpert, device
 from pypto_moe.tools.workloads.base import Workload
+from pypto_moe.tools.workloads.layer import MoeLayer
 from pypto_moe.tools.workloads.routed import FusedExperts, GroupedMatmul, Routed
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -48,11 +50,12 @@ def workload(
     dtype: str | None = None,
     routing: str = "even",
     seed: int = 0,
+    kinds: Mapping[str, type[Workload]] = WORKLOADS,
 ) -> Workload:
     """The workload that these options name. Routed experts are whole by default, and the shared one is an eighth."""
-    checks.one_of("--op", op, tuple(WORKLOADS))
+    checks.one_of("--op", op, tuple(kinds))
     checks.one_of("--gate-dtype", gate_dtype, ("fp32", "bf16"))
-    kind, shape = WORKLOADS[op], model if isinstance(model, MoEConfig) else find_model(model_name(op, model))
+    kind, shape = kinds[op], model if isinstance(model, MoEConfig) else find_model(model_name(op, model))
     checks.one_of(f"--quant for {op}", quant, kind.quants)
     # On its own, the gate takes hidden states of its weight's type, as upstream's does.
     dtype = dtype or (gate_dtype if op == "gate" else "bf16")
@@ -63,10 +66,10 @@ def workload(
             f"{shape.top_k} or more, or a --model whose config.json has a smaller num_experts_per_tok."
         )
     if issubclass(kind, Routed):
-        ranks = ep if ep is not None else 8 if kind is FusedExperts and shape.experts % 8 == 0 else 1
-        return kind(
-            shape, tokens, 1 if tp is None else tp, DTYPES[dtype], ep=ranks, quant=quant, routing=routing, seed=seed
-        )
+        is_spread = kind is FusedExperts or (kind is MoeLayer and tp is None)  # a layer is divided in only one way
+        ranks = ep if ep is not None else 8 if is_spread and shape.experts % 8 == 0 else 1
+        types = DTYPES[dtype], DTYPES[gate_dtype]
+        return kind(shape, tokens, 1 if tp is None else tp, *types, quant, ep=ranks, routing=routing, seed=seed)
     if (routing, seed) != ("even", 0):
         raise ValueError(f"--routing and --seed draw the tokens of routed experts, which {op} does not compute")
     if ep is not None:

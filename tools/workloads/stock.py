@@ -213,6 +213,9 @@ def golden(op: str, arguments: Arguments) -> Any:
 
 def rival(op: str, arguments: Arguments) -> Callable[[], Any]:
     """The sequence, with the casts done that vLLM-Ascend does once, when it loads a model."""
+    if op == "moe_layer":
+        parts = rival("moe_fusion", arguments["fusion"]), rival("fused_experts", arguments)
+        return lambda: (*parts[0](), parts[1]())
     kept_in_fp32 = ("w13_scale", "e_score_bias", "e_score_correction_bias")
     floats = [name for name in kept_in_fp32 if arguments.get(name) is not None and arguments[name].itemsize > 1]
     prepared = arguments | {name: arguments[name].float() for name in floats}
@@ -221,6 +224,8 @@ def rival(op: str, arguments: Arguments) -> Callable[[], Any]:
 
 def caveats(op: str, arguments: Arguments) -> list[str]:
     """Where vLLM-Ascend has a kernel of its own that torch_npu lacks, and so is faster than this rival."""
+    if op == "moe_layer":
+        return list(dict.fromkeys(caveats("moe_fusion", arguments["fusion"]) + caveats("fused_experts", arguments)))
     steps = {
         "the top-k": "scoring_func" in arguments and not _has_top_k(arguments),
         "the activation": arguments.get("w2_scale") is not None
