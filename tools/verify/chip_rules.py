@@ -207,7 +207,9 @@ def _stored_offset(program: Program) -> Iterator[str]:
 def _stored_valid_shape(program: Program) -> Iterator[str]:
     """The page does not say so, but once a padded view is stored as it is, its readers can lose the valid shape."""
     readers = Counter(operand.number for op in program.trace.ops for operand in op.inputs)
-    stored = {op.inputs[0].number for op in _named(program.trace.ops, "REGISTER_COPY")}
+    per_token = {op.inputs[0].number for op in _named(program.trace.ops, "ASSEMBLE") if -1 in op.outputs[0].shape}
+    copies = _named(program.trace.ops, "REGISTER_COPY")  # PyPTO puts one between a view and its store
+    stored = {op.inputs[0].number for op in copies if op.outputs[0].number in per_token}
     for op in _named(program.trace.ops, "VIEW"):
         whole, view = op.inputs[0], op.outputs[0]
         if view.is_partial and not whole.is_partial and view.number in stored and readers[view.number] > 1:

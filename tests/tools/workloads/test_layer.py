@@ -13,10 +13,10 @@ from support.cases import SMALL
 from support.hf_models import small_model
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 100])
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.float32), (16, torch.bfloat16), (100, torch.bfloat16)])
 @pytest.mark.parametrize(("family", "quant"), [("glm4_moe", "w8a8"), ("glm4_moe", None), ("qwen3_moe", "w8a8")])
-def test_it_has_the_launches_of_a_real_layer(family, quant, tokens):
-    layer, real = MoELayer.from_transformers(small_model(family).model.layers[-1].mlp, quant), []
+def test_it_has_the_launches_of_a_real_layer(family, quant, tokens, dtype):
+    layer, real = MoELayer.from_transformers(small_model(family).model.layers[-1].mlp.to(dtype), quant), []
     with dispatch.intercept(real.append):
         layer(torch.zeros(tokens, layer.config.hidden).bfloat16())
     ours = MoeLayer(layer.config, tokens, gate_dtype=layer.gate_weight.dtype, quant=quant or "none").launches()
