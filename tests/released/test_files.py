@@ -19,7 +19,7 @@ from pypto_moe.tools.workloads import GroupedMatmul
 from support.cases import assert_accurate
 from support.models import model_of
 
-FIRST, SECOND = (Path(__file__).with_name(commit) for commit in ("db8d775", "a521e64"))
+FIRST, SECOND, THIRD = (Path(__file__).with_name(commit) for commit in ("db8d775", "a521e64", "e3932dd"))
 
 
 def outline(value, path=""):
@@ -39,7 +39,7 @@ def holds(today, released):
 
 
 @pytest.mark.any_pypto
-@pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("release", [FIRST, SECOND, THIRD], ids=lambda folder: folder.name)
 def test_a_table_loses_nothing_when_it_is_written_again(release):
     released = json.loads((release / "tilings.json").read_text())["entries"]
     today = json.loads(table_text(read_table(release / "tilings.json")))["entries"]
@@ -110,8 +110,9 @@ def assert_as_released(today, released):
 
 
 @pytest.mark.parametrize("quant", ["w8a8", None])
-def test_a_state_dict_gives_the_released_output(tmp_path, quant):
-    released = torch.load(FIRST / f"layer_{quant or 'none'}.pt")
+@pytest.mark.parametrize("release", [FIRST, THIRD], ids=lambda folder: folder.name)
+def test_a_state_dict_gives_the_released_output(tmp_path, release, quant):
+    released = torch.load(release / f"layer_{quant or 'none'}.pt")
     save_checkpoint_of_ones(tmp_path, released["config"])
     layer = MoELayer.from_checkpoint(tmp_path, 0, quant)
     layer.load_state_dict(released["state_dict"])
@@ -119,8 +120,9 @@ def test_a_state_dict_gives_the_released_output(tmp_path, quant):
 
 
 @pytest.mark.parametrize("parallel", ["tensor", "expert"])
-def test_the_state_dict_of_one_rank(tmp_path, parallel):
-    released = torch.load(SECOND / f"layer_{parallel}_parallel.pt")
+@pytest.mark.parametrize("release", [SECOND, THIRD], ids=lambda folder: folder.name)
+def test_the_state_dict_of_one_rank(tmp_path, release, parallel):
+    released = torch.load(release / f"layer_{parallel}_parallel.pt")
     save_checkpoint_of_ones(tmp_path, released["config"])
     layer = MoELayer(Checkpoint(tmp_path, 0), released["quant"], Shard(*released["shard"]))
     layer.load_state_dict(released["state_dict"])

@@ -60,7 +60,8 @@ def test_signatures(released):
 
 def test_flags(released):
     today = surface.flags()
-    today["run --tokens"][1] = today["run --tokens"][1] or 16  # without an NPU, as test_run.py shows
+    if released["flags"]["run --tokens"][1] is not None:
+        today["run --tokens"][1] = today["run --tokens"][1] or 16  # without an NPU, as test_run.py shows
     assert {flag: today.get(flag) for flag in released["flags"]} == released["flags"]
     assert [flag for flag, (_, _, is_required) in today.items() if is_required] == []
 
