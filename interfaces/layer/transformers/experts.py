@@ -1,6 +1,9 @@
 """The routed experts of a transformers model, run where they are by `fused_experts`."""
 
+import functools
+import importlib
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +12,10 @@ from torch import Tensor
 from pypto_moe.interfaces.model.activation import measure
 from pypto_moe.interfaces.ops import checks
 from pypto_moe.interfaces.ops.fused_experts import fused_experts
+from pypto_moe.interfaces.runtime.log import warn_once
 from pypto_moe.kernels.specs import ACTIVATIONS, Activation
+
+NAME = "pypto_moe"
 
 # For each module, the settings that it had when it was examined, and the result.
 _examined: "weakref.WeakKeyDictionary[Any, tuple[list[Any], Activation]]" = weakref.WeakKeyDictionary()
@@ -65,8 +71,49 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
     return out.to(hidden_states.dtype)
 
 
+def _warn_if_unused(model: Any) -> None:
+    if not any(hasattr(module, "_apply_gate") for module in model.modules()):
+        warn_once(
+            f'experts_implementation="{NAME}" has no effect on this {model.config.model_type} model: none of its '
+            "modules reads that setting, so it runs transformers' own code."
+        )
+
+
+def _checking_post_init(post_init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(post_init)
+    def checked(model: Any) -> None:
+        post_init(model)
+        # A vision tower is a model too, and inherits the setting from one whose language model may well use it.
+        if model.config._experts_implementation == NAME and (
+            model.can_generate() or any(hasattr(module, "experts") for module in model.modules())
+        ):
+            _warn_if_unused(model)
+
+    return checked
+
+
+def _checking_setter(setter: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(setter)
+    def checked(model: Any, experts_implementation: str | dict[str, str]) -> None:
+        setter(model, experts_implementation)
+        asked = experts_implementation
+        if NAME in (asked.values() if isinstance(asked, dict) else [asked]):
+            _warn_if_unused(model)
+
+    return checked
+
+
+@functools.cache
+def _watch_models() -> None:
+    """transformers accepts the setting for any model, and has no hook there. So we wrap the two places that take it."""
+    base: Any = importlib.import_module("transformers").PreTrainedModel
+    base.post_init = _checking_post_init(base.post_init)
+    base.set_experts_implementation = _checking_setter(base.set_experts_implementation)
+
+
 def register_transformers() -> None:
-    """Make `experts_implementation="pypto_moe"` known to transformers."""
+    """Make `experts_implementation="pypto_moe"` known to transformers. A model that ignores it logs a warning."""
     from transformers.integrations.moe import ExpertsInterface
 
-    ExpertsInterface.register("pypto_moe", experts_forward)
+    ExpertsInterface.register(NAME, experts_forward)
+    _watch_models()

@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import pypto_moe
 from pypto_moe.interfaces.model.comparison import row_error
 from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime.log import warn_once
 from support import hf_blocks
 from support.cases import assert_identical
 from support.hf_models import small_model
@@ -126,3 +127,26 @@ def test_another_ranks_expert_adds_nothing():
 def test_fp32_weights_are_refused_with_the_mend():
     with pytest.raises(TypeError, match=r"MixtralExperts has torch.float32. Load the model with dtype=torch.bfloat16"):
         on_our_kernels(experts_of("mixtral")).float()(*inputs())
+
+
+@pytest.mark.parametrize("is_set_later", [False, True])
+@pytest.mark.parametrize(
+    ("family", "kind", "warnings"),
+    [
+        ("llama4_text", AutoModelForCausalLM, 1),
+        ("llama4_text", AutoModel, 1),
+        ("llama", AutoModelForCausalLM, 1),
+        ("mixtral", AutoModelForCausalLM, 0),
+        ("qwen3_vl_moe", AutoModel, 0),
+    ],
+)
+def test_a_model_that_ignores_the_setting_says_so(caplog, family, kind, warnings, is_set_later):
+    warn_once.cache_clear()
+    config = AutoConfig.for_model(family)
+    config.get_text_config().num_hidden_layers = 1
+    with torch.device("meta"):
+        model = kind.from_config(config, experts_implementation="eager" if is_set_later else "pypto_moe")
+    if is_set_later:
+        model.set_experts_implementation("pypto_moe")
+    assert sum(f"has no effect on this {family}" in message for message in caplog.messages) == warnings
+    assert sum(record.name == "pypto_moe" for record in caplog.records) == warnings
