@@ -1,4 +1,6 @@
-"""Wording that the loaders' errors share."""
+"""Wording that the loaders' messages share."""
+
+KEEPING_16_BITS = "To keep 16 bits, pass quant=None (--quant none)."
 
 
 def some(names: list[str]) -> str:

@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from pypto_moe.interfaces.layer import state
 from pypto_moe.interfaces.layer.checkpoint.source import Checkpoint
+from pypto_moe.interfaces.layer.messages import KEEPING_16_BITS
 from pypto_moe.interfaces.layer.shard import Shard, pack
 from pypto_moe.interfaces.layer.source import Source
 from pypto_moe.interfaces.layer.transformers import convention
@@ -23,6 +23,7 @@ from pypto_moe.interfaces.ops.gate import gate
 from pypto_moe.interfaces.ops.moe_fusion import moe_fusion
 from pypto_moe.interfaces.ops.select_experts import select_experts
 from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.runtime.log import warn_once
 from pypto_moe.interfaces.weights import to_nz
 
 
@@ -39,6 +40,7 @@ class MoELayer(torch.nn.Module):
     """[..., H] -> [..., H], for inference. Build it with `from_transformers` or `from_checkpoint`."""
 
     _version = state.VERSION  # torch records it in a state_dict
+    _tied_weights_keys = convention.Unsavable()
 
     gate_weight: Tensor
     bias: Tensor | None
@@ -119,8 +121,11 @@ class MoELayer(torch.nn.Module):
         device: torch.device | str | None = None,
     ) -> "MoELayer":
         """A replacement for a model's MoE block, if a trial proves that it computes the same. The block is kept."""
-        share, source = _shard(group, parallel), TransformersBlock(block)
-        layer = cls(source, quant, share, group, dtype, device)
+        with torch.device("cpu"):  # whatever the caller's default device is
+            share, source = _shard(group, parallel), TransformersBlock(block)
+            layer = cls(source, quant, share, group, dtype, device)
+        if quant and source.tensors.in_int8 != source.tensors.in_experts:
+            warn_once(f"{source.where}: experts converted to int8. {KEEPING_16_BITS}")
         layer._router_name, layer._result_ranks = source.tensors.router, source.result_ranks
         layer.add_module(layer._router_name, convention.hollow_router(block.get_submodule(layer._router_name)))
         return layer
@@ -137,9 +142,10 @@ class MoELayer(torch.nn.Module):
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> "MoELayer":
-        """One layer of a Hugging Face folder. Each rank of `group` reads only its own share."""
-        source = Checkpoint(Path(path).expanduser(), layer)
-        built = cls(source, quant, _shard(group, parallel), group, dtype, device)
+        """One layer of a Hugging Face folder or hub id. Each rank of `group` reads only its own share."""
+        with torch.device("cpu"):  # safetensors puts what it reads on the default device
+            share, source = _shard(group, parallel), Checkpoint(path, layer)
+            built = cls(source, quant, share, group, dtype, device)
         source.log_conversions(quant)
         return built
 
@@ -214,15 +220,8 @@ class MoELayer(torch.nn.Module):
 
     def _load_from_state_dict(self, stored: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
         state.to_buffers(stored, prefix, metadata.get("version"), self.shard, self.shared_w2)
+        state.fit_to(self._buffers, stored, prefix, metadata.get("assign_to_params_buffers", False))
         super()._load_from_state_dict(stored, prefix, metadata, *rest)
-
-    @property
-    def _tied_weights_keys(self) -> NoReturn:
-        """`save_pretrained`, and nothing else in transformers, asks this of every module before it writes weights."""
-        raise ValueError(
-            "save_pretrained cannot save a model that holds a MoELayer, because from_pretrained would not read its "
-            'packed weights. Save the model before the swap, or use experts_implementation="pypto_moe".'
-        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MoELayer":
         """Follow a model to another device, but not to another dtype, which would narrow the bias and the scales."""

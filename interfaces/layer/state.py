@@ -51,3 +51,40 @@ def to_buffers(state: dict[str, Any], prefix: str, version: int | None, shard: S
     theirs, ours = (_described(*map(int, share.tolist())) for share in (stored, share_of(shard)))
     if theirs != ours:
         raise ValueError(f"{_owner(prefix)} holds {theirs}, but this layer is {ours}. Load each rank's own state.")
+
+
+def _converted(stored: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """`stored` in that type, if it loses no value. Integer weights count steps of a scale, so they are never floats."""
+    if stored.dtype == dtype:
+        return stored
+    if stored.is_meta or stored.is_floating_point() != dtype.is_floating_point:
+        return None
+    converted = stored.to(dtype)
+    return converted if converted.to(stored.dtype).equal(stored) else None
+
+
+def fit_to(buffers: dict[str, Tensor | None], state: dict[str, Any], prefix: str, assign: bool) -> None:
+    """Give the stored tensors the types of `buffers`, or refuse them all. torch would cast them, and copy what fits."""
+
+    def refusal(what: str) -> ValueError:
+        return ValueError(
+            f"{_owner(prefix)} {what}. Load it into a layer with the model, quant and dtype of the one that saved it."
+        )
+
+    for name, own in buffers.items():
+        if (key := prefix + name) not in state:
+            continue
+        if not isinstance(stored := state[key], Tensor):
+            raise TypeError(f"{name} in {_owner(prefix)} must be a torch.Tensor, got {type(stored).__name__}")
+        if own is None:
+            raise refusal(f"has {name}, which this layer does not")
+        if stored.is_meta and not (own.is_meta or assign):
+            raise ValueError(f"{name} in {_owner(prefix)} must hold values, got a tensor on the meta device")
+        if stored.shape != own.shape:
+            raise refusal(f"has {name} of shape {list(stored.shape)}, but this layer's is {list(own.shape)}")
+        if (converted := _converted(stored, own.dtype)) is None:
+            raise refusal(f"has {name} in {stored.dtype}, whose values this layer's {own.dtype} would not keep")
+        partner = name.removesuffix("_scale") if name.endswith("_scale") else f"{name}_scale"
+        if buffers.get(partner) is not None and prefix + partner not in state:
+            raise refusal(f"has {name} without {partner}")
+        state[key] = converted

@@ -3,6 +3,7 @@
 import json
 
 import torch
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from pypto_moe.interfaces.layer.checkpoint.source import Checkpoint
@@ -66,3 +67,17 @@ def error_of_source(folder, block, layer=1):
     x, input_ids = families.tokens(hidden=source.config.hidden)
     ours = unquantised(source, x, *unquantised_routing(source, x, input_ids))
     return row_error(ours, families.run_block(block, x, input_ids))
+
+
+def cached_model(cache, hub_id):
+    """The folder in which a Hugging Face cache keeps that model's files."""
+    home, commit = cache / f"models--{hub_id.replace('/', '--')}", "1" * 40
+    (home / "refs").mkdir(parents=True, exist_ok=True)
+    (home / "refs" / "main").write_text(commit)
+    (folder := home / "snapshots" / commit).mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def go_offline(monkeypatch, cache):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

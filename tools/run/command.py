@@ -1,6 +1,5 @@
 """`pypto-moe run`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,7 +15,9 @@ def run(
         str | None, typer.Option(help="Token counts, separated by commas. Default: 1,16,64 on an NPU, and else 16.")
     ] = None,
     gate_dtype: flags.GateDtype = "fp32",
-    checkpoint: Annotated[Path | None, typer.Option(help="Run a whole layer of this Hugging Face folder.")] = None,
+    checkpoint: Annotated[
+        str | None, typer.Option(help="Run a whole layer of this Hugging Face folder or hub id.")
+    ] = None,
     layer: Annotated[int | None, typer.Option(help="Number of the checkpoint's layer to run.")] = None,
     quant: Annotated[str, typer.Option(help="Format of the experts: w8a8, none (16-bit), or mxfp8 on a 950.")] = "w8a8",
     seed: Annotated[int, typer.Option(help="Seed for the random weights and tokens.")] = 0,

@@ -55,11 +55,11 @@ def title(subject: Workload, model: str) -> str:
 
 
 def run_layer(
-    folder: Path, layer: int, quant: str, tokens: int, seed: int, npu: torch.device | None, chip: Chip
+    checkpoint: str, layer: int, quant: str, tokens: int, seed: int, npu: torch.device | None, chip: Chip
 ) -> Row:
     checks.one_of("--quant", quant, ("w8a8", "none"))
     checks.integer("--tokens", tokens, 1, MAX_TOKENS)
-    source = Checkpoint(folder.expanduser(), layer)
+    source = Checkpoint(checkpoint, layer)
     shape = source.config
     sizes = f"H={shape.hidden}, E={shape.experts}, K={shape.top_k}, I={shape.intermediate}"
     out.print(f"MoELayer    {source.where} ({sizes}), --quant {quant}, {tokens} random tokens", soft_wrap=True)

@@ -77,16 +77,25 @@ def _under_one_name(fields: Fields) -> Fields:
     return unified
 
 
-def family_of(document: Fields) -> Family:
+def _model_type(document: Fields) -> str:
     """A multimodal model's own type comes first, since its `text_config` often borrows another's."""
+    outer, inner = (str(part.get("model_type")).removesuffix("_text") for part in (document, text_fields(document)))
+    return outer if outer in FAMILIES else inner
+
+
+def has_family(document: Fields) -> bool:
+    """Whether `family_of` has a row for it."""
+    return not text_fields(document).get("model_type") or _model_type(document) in FAMILIES
+
+
+def family_of(document: Fields) -> Family:
     fields = text_fields(document)
     if not fields.get("model_type"):  # written by hand: it must give every size, and all that it says counts
         like = FAMILIES["glm4_moe" if "n_routed_experts" in fields else "qwen3_moe"]
         like = FAMILIES["qwen2_moe"] if fields.get(SHARED_WIDTH) else replace(like, gated_shared=False)
         defaults = PLAIN | like.fixed | like.defaults | {"vocab_size": None}
         return replace(like, sizes=(None,) * 4, defaults=defaults, fixed={})
-    outer, inner = (str(part.get("model_type")).removesuffix("_text") for part in (document, fields))
-    checks.one_of("model_type", model_type := outer if outer in FAMILIES else inner, tuple(FAMILIES))
+    checks.one_of("model_type", model_type := _model_type(document), tuple(FAMILIES))
     family = FAMILIES[model_type]
     if family.fixed.get("topk_method") == "noaux_tc" and fields.get("topk_method") not in (None, "noaux_tc"):
         # transformers cannot load a router that has no bias. vLLM can, and obeys these fields.

@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from pypto_moe.interfaces.layer.checkpoint.hub import Repository
 from pypto_moe.interfaces.layer.checkpoint.tensor_files import Homes, as_held, left_over, locate_tensors, open_file
 from pypto_moe.interfaces.layer.messages import some
 
@@ -43,17 +44,22 @@ def _require_no_adapter(folder: Path, layer: int, everything: Homes) -> None:
 
 
 class NamedTensors:
-    def __init__(self, folder: Path, layer: int, names: dict[str, str], chosen_file: object, depth: object) -> None:
+    def __init__(
+        self, repository: Repository, layer: int, names: dict[str, str], chosen_file: object, depth: object
+    ) -> None:
         """`depth` is the model's number of layers. Its draft layers are counted on from there, as in vLLM."""
+        folder = repository.folder
         self.where, self._open = f"layer {layer} in {folder}", functools.cache(open_file)
         self._names, self._depth = names, depth
-        homes = locate_tensors(folder, chosen_file)
+        homes = locate_tensors(folder, repository.fetch_listing(chosen_file))
         leftovers = left_over(folder, homes)
         _require_no_adapter(folder, layer, homes | leftovers)
         if layer not in self._sparse_layers(homes):
             raise self._absence(folder, layer, homes, leftovers)
 
-        found = as_held({match[0]: homes[match[0]] for match in self._in_layer(layer, homes)})
+        listed = {match[0]: homes[match[0]] for match in self._in_layer(layer, homes)}
+        repository.fetch(listed.values())
+        found = as_held(listed)
         own = self._in_layer(layer, found)
         self.homes: dict[str, tuple[Path, str]] = {}
         for match in own:

@@ -125,14 +125,31 @@ def _reader(fields: Fields, config: Any) -> Callable[[Module], Scheme]:
     raise Unsupported(f"quant_method is {method}")
 
 
+def _descriptions(folder: Path) -> list[Path]:
+    return sorted(folder.glob("quant_model_description*.json"), key=lambda path: (len(path.name), path))
+
+
+def _config(fields: Fields) -> Any:
+    return fields.get("quantization_config") or fields.get("compression_config")
+
+
+def declared_method(folder: Path, fields: Fields) -> str | None:
+    """The name of the quantisation that a folder declares, whether we can read it or not."""
+    if _descriptions(folder):
+        return "ModelSlim"
+    if config := _config(fields):
+        stated = config if isinstance(config, dict) else {}
+        return str(stated.get("quant_method") or stated.get("model_quant_type") or "an unnamed method")
+    return fields.get("quantize") or None
+
+
 class Quantization:
     """That of a folder. `fields` are those of its `config.json`."""
 
     def __init__(self, folder: Path, fields: Fields) -> None:
-        descriptions = sorted(folder.glob("quant_model_description*.json"), key=lambda path: (len(path.name), path))
+        descriptions, config = _descriptions(folder), _config(fields)
         self.path = descriptions[0] if descriptions else folder / "config.json"
-        config = fields.get("quantization_config") or fields.get("compression_config")
-        self.is_declared = bool(descriptions or config or fields.get("quantize"))
+        self.is_declared = declared_method(folder, fields) is not None
         description = read_json(self.path) if descriptions else None
         with self._naming_the_file():
             self._read = _reader(fields, config) if description is None else partial(_modelslim, description)

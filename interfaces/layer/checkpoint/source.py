@@ -1,16 +1,17 @@
 """One layer of a Hugging Face folder as a source of weights."""
 
 import functools
-from pathlib import Path
+import os
 
 import torch
 
 from pypto_moe.interfaces.layer.checkpoint.config import family_of, read_config, read_json, text_fields
 from pypto_moe.interfaces.layer.checkpoint.families import BIAS
+from pypto_moe.interfaces.layer.checkpoint.hub import Repository
 from pypto_moe.interfaces.layer.checkpoint.named_tensors import NamedTensors
 from pypto_moe.interfaces.layer.checkpoint.quantization import Module, Quantization, Scheme
 from pypto_moe.interfaces.layer.checkpoint.stored_matrix import COMPANIONS, StoredMatrix, scale_of
-from pypto_moe.interfaces.layer.messages import some
+from pypto_moe.interfaces.layer.messages import KEEPING_16_BITS, some
 from pypto_moe.interfaces.layer.source import ALL, PROJECTIONS, Gates, Projection, Source
 from pypto_moe.interfaces.ops import checks
 from pypto_moe.interfaces.runtime.log import warn_once
@@ -22,15 +23,15 @@ STACKS = ("experts.gate_up_proj", "experts.down_proj")
 class Checkpoint(Source):
     """Reads parts of tensors, and refuses any tensor that would go unused."""
 
-    def __init__(self, folder: Path, layer: int) -> None:
+    def __init__(self, path: str | os.PathLike[str], layer: int) -> None:
         layer = checks.integer("layer", layer, 0, 1 << 16)
-        if not folder.is_dir():
-            raise FileNotFoundError(f"a checkpoint must be a local folder, and {folder} is none")
-        self.folder, self.config = folder, read_config(folder, layer)
+        repository = Repository(path)
+        folder = repository.folder
+        self.name, self.config = repository.name, read_config(folder, layer)
         document = read_json(folder / "config.json")
         fields, chosen_file = text_fields(document), document.get("transformers_weights")
         names, depth = family_of(document).names, fields.get("num_hidden_layers")
-        self.tensors = NamedTensors(folder, layer, names, chosen_file, depth)
+        self.tensors = NamedTensors(repository, layer, names, chosen_file, depth)
         self.where, self.quantization = self.tensors.where, Quantization(folder, fields)
 
         experts = [*range(self.config.experts), *([None] if self.config.shared_experts else [])]
@@ -113,13 +114,14 @@ class Checkpoint(Source):
 
     def log_conversions(self, quant: str | None) -> None:
         """Says where the weights differ from what is stored or from `quant`, once for all the folder's layers."""
-        changes = []
+        changes, advice = [], ""
         for shared, part in ((False, "routed experts"), (True, "shared expert")):
             forms = {matrix.form for matrix in self._part(shared)}
             result = "int8" if quant and not self.keeps_16_bits(shared) else "16 bits"
-            if converted := sorted(forms - {result, "16 bits"}):
+            if converted := sorted(forms - {result}):
+                advice = f" {KEEPING_16_BITS}" if "16 bits" in converted else advice
                 changes.append(f"{part} converted from {' and '.join(converted)} to {result}")
             elif quant and self.keeps_16_bits(shared):
                 changes.append(f"{part} kept in 16 bits, as stored")
         if changes:
-            warn_once(f"{self.folder}: {'; '.join(changes)}.")
+            warn_once(f"{self.name}: {'; '.join(changes)}.{advice}")

@@ -19,7 +19,7 @@ COMPANIONS = (*SCALES, *OFFSETS, "_scale_second", "_packed", "_shape", "_g_idx")
 
 INTEGERS = (torch.int8, torch.int32, torch.int64)
 SCALE_TYPES = (*checks.FLOAT, torch.float8_e8m0fnu, torch.uint8)
-E2M1 = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
 def _signed_nibbles(packed: Tensor, axis: int) -> Tensor:
@@ -28,7 +28,7 @@ def _signed_nibbles(packed: Tensor, axis: int) -> Tensor:
 
 
 def _fp4_nibbles(packed: Tensor, axis: int) -> Tensor:
-    return E2M1[_signed_nibbles(packed.view(torch.int8), axis).int() & 15]
+    return packed.new_tensor(E2M1, dtype=torch.float32)[_signed_nibbles(packed.view(torch.int8), axis).int() & 15]
 
 
 def scale_of(tensors: NamedTensors, weight: str) -> str | None:

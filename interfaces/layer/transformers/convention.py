@@ -1,10 +1,20 @@
 """What a transformers model expects of its MoE block, beside the hidden states."""
 
 import collections
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+
+
+class Unsavable:
+    """As a module's `_tied_weights_keys`, it stops `save_pretrained`, which lists them before it writes any weights."""
+
+    def keys(self) -> NoReturn:
+        raise ValueError(
+            "save_pretrained cannot save a model that holds a MoELayer, because from_pretrained would not read its "
+            'packed weights. Save the model before the swap, or use experts_implementation="pypto_moe".'
+        )
 
 
 def _report(x: Tensor, *, results: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """`MoELayer` against the transformers blocks that it replaces."""
 
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -12,7 +13,8 @@ from pypto_moe.interfaces.layer.shard import Shard
 from pypto_moe.interfaces.layer.transformers.block import TransformersBlock
 from pypto_moe.interfaces.model.comparison import row_error
 from pypto_moe.interfaces.runtime import dispatch
-from support import hf_blocks
+from pypto_moe.interfaces.runtime.log import warn_once
+from support import checkpoints, hf_blocks
 from support.cases import assert_identical
 from support.hf_models import FAMILIES, small_model
 
@@ -191,6 +193,21 @@ def test_a_later_format_is_refused_before_anything_is_loaded():
 def test_can_be_pickled_and_printed():
     layer = MoELayer.from_transformers(last_block())
     assert repr(pickle.loads(pickle.dumps(layer))) == repr(layer)
+
+
+def test_can_be_inspected():
+    layer = MoELayer.from_transformers(last_block())
+    assert dict(inspect.getmembers(layer))["w2"] is layer.w2
+
+
+@pytest.mark.parametrize("quant", ["w8a8", None])
+def test_quantising_on_load_is_logged(tmp_path, caplog, quant):
+    warn_once.cache_clear()
+    MoELayer.from_transformers(checkpoints.save(tmp_path), quant)
+    MoELayer.from_checkpoint(tmp_path, 1, quant)
+    messages = [record.message for record in caplog.records if record.name == "pypto_moe"]
+    assert len(messages) == (2 if quant else 0)
+    assert all("to int8. To keep 16 bits, pass quant=None" in message for message in messages)
 
 
 def swapped(model):
