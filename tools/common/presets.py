@@ -1,10 +1,15 @@
 """The model that `--model` names."""
 
+import json
 import re
 from pathlib import Path
 
-from pypto_moe.interfaces.layer.checkpoint.config import moe_config, read_config
+from pypto_moe.interfaces.layer.checkpoint.config import has_family, moe_config, read_json, text_fields
+from pypto_moe.interfaces.layer.checkpoint.hub import download, is_hub_id
+from pypto_moe.interfaces.layer.checkpoint.quantization import declared_method
+from pypto_moe.interfaces.layer.transformers.from_config import block_config
 from pypto_moe.interfaces.model.config import MoEConfig
+from pypto_moe.interfaces.runtime.log import warn_once
 from pypto_moe.kernels.specs import Routing
 from pypto_moe.tools.common.names import GROUPED_MATMUL, PRESET_CONFIGS
 
@@ -29,14 +34,30 @@ def _from_sizes(text: str) -> MoEConfig:
     return MoEConfig(hidden=sizes["n"], experts=sizes["e"], intermediate=sizes["k"], routing=routing)
 
 
+def _from_file(file: Path) -> MoEConfig:
+    document = read_json(file)
+    try:
+        config = moe_config(document) if has_family(document) else block_config(json.dumps(document))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{file}: {error}") from None
+    if method := declared_method(file.parent, text_fields(document)):
+        warn_once(
+            f"{file}: this model is quantised with {method}, but --model takes only its sizes and routing. "
+            "The weights have the format that --quant names, which is w8a8 by default."
+        )
+    return config
+
+
 def find_model(name: str) -> MoEConfig:
     if name in PRESETS:
         return PRESETS[name]
     if (path := Path(name).expanduser()).exists():
-        return read_config(path)
+        return _from_file(path / "config.json" if path.is_dir() else path)
+    if is_hub_id(name):
+        return _from_file(download(name) / "config.json")
     if re.fullmatch(r"[^/]*=[^/]*", name):
         return _from_sizes(name)
     raise ValueError(
-        f"--model must be one of {', '.join(PRESETS)}, sizes such as {GROUPED_MATMUL}, or an existing config.json, "
-        f"got {name!r}"
+        f"--model must be one of {', '.join(PRESETS)}, sizes such as {GROUPED_MATMUL}, an existing config.json, "
+        f"or a hub id such as org/name, got {name!r}"
     )

@@ -69,7 +69,14 @@ def _routings(base: MoEConfig, owners: list[torch.nn.Module]) -> Iterator[MoECon
             yield dataclasses.replace(base, routing=routing)
 
 
-def _read(block: torch.nn.Module, tensors: BlockTensors) -> tuple[MoEConfig, Any]:
+def tensors_of(block: torch.nn.Module) -> BlockTensors:
+    if hasattr(block.experts, "_apply_gate"):
+        activation_of(block.experts)  # names a bias or a norm better than a list of tensors does
+    return BlockTensors(block)
+
+
+@torch.no_grad()
+def read_block(block: torch.nn.Module, tensors: BlockTensors) -> tuple[MoEConfig, Any]:
     """The proved reading, and a sample of what the block returns."""
     trial, gates = Trial(block, tensors), tensors.gates()
     shared_width = tensors.matrix(None, "down_proj").shape[1] if tensors.shared else 0
@@ -119,13 +126,10 @@ class TransformersBlock(Source):
         self.where = type(block).__name__
         if not isinstance(block, torch.nn.Module) or not isinstance(getattr(block, "experts", None), torch.nn.Module):
             raise TypeError(f"block must be the MoE block of a transformers model, with `experts`, got {self.where}")
-        if hasattr(block.experts, "_apply_gate"):
-            activation_of(block.experts)  # names a bias or a norm better than a list of tensors does
-        self.tensors = BlockTensors(block)
+        self.tensors = tensors_of(block)
         if any(tensor.is_meta for tensor in self.tensors.all.values()):
             raise ValueError("block must hold its weights, got tensors on the meta device")
-        with torch.no_grad():
-            self.config, result = _read(block, self.tensors)
+        self.config, result = read_block(block, self.tensors)
         self.result_ranks = result_ranks(result)
 
     def _checked(self, name: str, tensor: Tensor) -> Tensor:
