@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.distributed import get_tp_group, tensor_model_parallel_all_reduce
 from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.models.glm4_moe import Glm4MoeMLP
 
@@ -41,6 +41,8 @@ class Glm4MoeBlock(torch.nn.Module):
             reduce_results=False,
             prefix=f"{prefix}.shared_experts",
         )
+        if getattr(self.shared_experts.down_proj.custom_op, "comm_group", get_tp_group()) is not get_tp_group():
+            raise ValueError("Glm4MoeBlock does not support shared_expert_tensor_parallel_size")
         self.experts = RoutedExperts(
             num_experts=experts,
             top_k=config.num_experts_per_tok,
@@ -68,4 +70,6 @@ class Glm4MoeBlock(torch.nn.Module):
         # vLLM pads and splits the logits along with the tokens, so the routes travel in a tensor of their shape.
         routes = torch.cat([weights, ids.float()], dim=1)
         routes = torch.nn.functional.pad(routes, (0, config.n_routed_experts - routes.shape[1]))
-        return self.experts(hidden_states, routes) + tensor_model_parallel_all_reduce(shared)
+        if self.shared_experts.down_proj.tp_size > 1:  # with enable_shared_expert_dp, each rank has the whole result
+            shared = tensor_model_parallel_all_reduce(shared)
+        return self.experts(hidden_states, routes) + shared

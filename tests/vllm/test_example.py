@@ -21,7 +21,11 @@ def stock_and_example(arguments):
         return stock, run(serve(model, "", **arguments))
 
 
-@pytest.mark.parametrize("arguments", [{}, TP, TP | EP | A3], ids=["alone", "tp", "mc2"])
+@pytest.mark.parametrize(
+    "arguments",
+    [{}, TP, TP | EP | A3, TP | EP | {"ascend": {"enable_shared_expert_dp": True}}],
+    ids=["alone", "tp", "mc2", "shared-expert-dp"],
+)
 def test_it_matches_the_stock_block(ranks, arguments):
     model = checkpoint("glm4_moe")
     for stock, ours in ranks(stock_and_example, arguments) if arguments else [stock_and_example(arguments)]:
