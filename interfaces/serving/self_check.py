@@ -73,5 +73,7 @@ def require_replay(layer: TrialLayer, way: str, batches: Iterable[int], peers: P
     """Replayed on other inputs, each launch must give what the same variant gives when it is called on those."""
     for tokens in batches:
         step = functools.partial(_replay_error, layer, way, tokens)
-        if worst := max(peers.attempt(step, f"replaying {tokens} tokens", exchanges=False)):
+        with layer.batch(tokens):
+            worst = max(peers.attempt(step, f"replaying {tokens} tokens", exchanges=False))
+        if worst:
             raise Unfit(f"on {tokens} tokens a replayed graph is off the direct call by {worst:.1%} in the worst row")

@@ -22,7 +22,7 @@ class TrialLayer(Protocol):
         """Hidden states, the same on every rank."""
 
     def launches(self, way: str, batch: int, seed: int = 0) -> list[tuple[Callable[..., Any], list[Tensor]]]:
-        """Our ops as such a batch calls them, each with random inputs. They exchange nothing with other ranks."""
+        """Our ops with random inputs, to be called inside `batch`. They exchange nothing with other ranks."""
 
     def batch(self, tokens: int) -> AbstractContextManager[None]:
         """What the engine sets up around a batch of this size."""

@@ -45,7 +45,6 @@ class Layer(abc.ABC):
     config: Any  # vLLM's FusedMoEConfig
     experts: Any  # holds the routed experts' weights
     router: Any  # holds the top-k's options and its `e_score_correction_bias`
-    expert_map: Tensor | None
     own_gate: Any  # the gate, if the layer runs it. Otherwise the block does
     shared: Any  # the shared expert, if there is one
     hidden: int  # the width that the gate and the shared expert see. The routed experts may see a projection
@@ -75,6 +74,10 @@ class Layer(abc.ABC):
     @abc.abstractmethod
     def routing(self) -> Routing:
         """What the stock top-k would do now. Only for a layer without `routing_obstacles`."""
+
+    @abc.abstractmethod
+    def expert_map(self) -> Tensor | None:
+        """Each expert's place on this rank now, if the rank has only some of them."""
 
     @abc.abstractmethod
     def load_counters(self) -> list[Tensor]:

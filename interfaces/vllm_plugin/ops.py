@@ -50,7 +50,8 @@ class BoundOps:
                 weights, ids, shared = self.moe_fusion(x)
                 return Steps(logits, shared, lambda logits: (weights, ids))
             _, ids, shared = self.moe_fusion(tokens, logits[:, :top_k])
-            logits, route = routes.pack(logits, ids), functools.partial(routes.unpack, top_k)
+            slots = routes.new_slots(top_k, x.device)
+            logits, route = routes.pack(slots, logits, ids), functools.partial(routes.unpack, slots)
         shared, logits = self.shared_tokens.back(x, shared, logits)
         return Steps(logits, shared, route)
 
@@ -79,7 +80,7 @@ class BoundOps:
             ids,
             w13_scale=getattr(experts, "w13_weight_scale", None),
             w2_scale=getattr(experts, "w2_weight_scale", None),
-            expert_map=self.layer.expert_map,
+            expert_map=self.layer.expert_map(),
         )
 
     def steps(self, ops: tuple[str, ...], x: Tensor, moves_tokens: bool) -> Steps:

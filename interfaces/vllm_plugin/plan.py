@@ -77,8 +77,11 @@ def _fusion(layer: Layer, gate: Gate, exchange: Exchange) -> Plan:
         notes.append(f"the top-k stays stock: {unrouted}")
     shared, unshared = _shared_expert(layer, gate, exchange)
     ways = {"ours": BoundOps(layer, gate, shared, routes=not unrouted)}
-    if shared and (advantage := first(layer.shared_advantages())):
-        ways = {"ours": BoundOps(layer, gate, None, routes=not unrouted), "fused": ways["ours"]}
+    advantage = shared and first(layer.shared_advantages())
+    if advantage and unrouted:
+        notes.append(f"the shared expert is ours, though `auto` may measure the stock one faster: {advantage}")
+    elif advantage:
+        ways = {"ours": BoundOps(layer, gate, None, routes=True), "fused": ways["ours"]}
         notes.append(f"the shared expert stays stock, unless `auto` measures ours faster: {advantage}")
     elif unshared and layer.shared is not None:
         notes.append(f"the shared expert stays stock: {unshared}")

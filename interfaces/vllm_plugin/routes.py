@@ -4,25 +4,26 @@ The exchange pads, splits or gathers the rows of the logits along with the token
 travel in a tensor of that shape: K weights, and then the bits of K ids.
 """
 
-import functools
-
 import torch
 from torch import Tensor
 
 
-@functools.cache
-def slots(top_k: int, device: torch.device) -> Tensor:
-    """Each id travels XORed with its slot's number. A padding row of zeros then arrives as K distinct, valid ids."""
+def new_slots(top_k: int, device: torch.device) -> Tensor:
+    """Each id travels XORed with its slot's number. A padding row of zeros then arrives as K distinct, valid ids.
+
+    vLLM's sleep may discard any tensor that is not a weight, so each call of a layer makes these anew.
+    """
     return torch.arange(top_k, dtype=torch.int32, device=device)
 
 
-def pack(carrier: Tensor, ids: Tensor) -> Tensor:
+def pack(slots: Tensor, carrier: Tensor, ids: Tensor) -> Tensor:
     """`carrier` is fp32 [T, E], and already has the weights in its first K columns."""
-    top_k = ids.shape[1]
-    torch.bitwise_xor(ids, slots(top_k, ids.device), out=carrier.view(torch.int32)[:, top_k : 2 * top_k])
+    top_k = len(slots)
+    torch.bitwise_xor(ids, slots, out=carrier.view(torch.int32)[:, top_k : 2 * top_k])
     return carrier
 
 
-def unpack(top_k: int, carrier: Tensor) -> tuple[Tensor, Tensor]:
-    ids = carrier.view(torch.int32)[:, top_k : 2 * top_k] ^ slots(top_k, carrier.device)
+def unpack(slots: Tensor, carrier: Tensor) -> tuple[Tensor, Tensor]:
+    top_k = len(slots)
+    ids = carrier.view(torch.int32)[:, top_k : 2 * top_k] ^ slots
     return carrier[:, :top_k].contiguous(), ids

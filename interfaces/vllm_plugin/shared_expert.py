@@ -15,8 +15,10 @@ PROBE_WIDTH = 64  # an NPU's activation ops need aligned rows
 
 
 def _scheme(linear: Any) -> Any:
+    """What runs the product. Block FP8 becomes MXFP8 at the load, and then leaves that to a scheme inside its own."""
     method = getattr(linear, "quant_method", None)
-    return getattr(method, "quant_method", method)
+    scheme = getattr(method, "quant_method", method)
+    return getattr(scheme, "mxfp8_method", None) or scheme
 
 
 def _linear_obstacle(linear: Any) -> str | None:

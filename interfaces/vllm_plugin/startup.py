@@ -116,7 +116,7 @@ class Startup:
 
         @torch.inference_mode()
         def call(way: str, how: str, tokens: int) -> int:
-            with schedules.as_captured(how == REPLAY):
+            with kind[0].batch(tokens), schedules.as_captured(how == REPLAY):
                 calls = (functools.partial(op, *inputs) for op, inputs in kind[0].launches(way, tokens))
                 return max(map(npu.peak_bytes, calls))
 

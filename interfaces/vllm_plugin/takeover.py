@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from vllm.distributed import get_tp_group
-from vllm.forward_context import get_forward_context
 
 from pypto_moe.interfaces.serving.choices import Choices
 from pypto_moe.interfaces.serving.summary import LayerReport
@@ -19,7 +18,7 @@ from pypto_moe.interfaces.vllm_plugin.exchange import Exchange
 from pypto_moe.interfaces.vllm_plugin.layer import Layer, Steps, swapped
 from pypto_moe.interfaces.vllm_plugin.plan import Plan
 from pypto_moe.interfaces.vllm_plugin.probing import random_tokens
-from pypto_moe.interfaces.vllm_plugin.releases.common import batch_tokens
+from pypto_moe.interfaces.vllm_plugin.releases.common import batch_tokens, graph_mode
 
 
 class State(NamedTuple):
@@ -58,7 +57,7 @@ class Takeover:
         return str((self.depth, deepest.shared and deepest.shared.activation, routing, weights))
 
     def _steps(self, x: Tensor) -> Steps:
-        way = self.state.choices(batch_tokens(), get_forward_context().cudagraph_runtime_mode.name)
+        way = self.state.choices(batch_tokens(), graph_mode())
         if way == UNROUNDED:
             return Steps(x.float() @ self.gate.module.weight.float().T)
         steps = Steps() if way == STOCK else self.bound[way].steps(self.ops, x, self.exchange.moves_tokens)
@@ -79,7 +78,7 @@ class Takeover:
         return random_tokens(self.layer, tokens, self.layer.hidden, seed)
 
     def batch(self, tokens: int) -> Any:
-        """The forward context for `call`."""
+        """The forward context for `call` and `launches`."""
         return self.exchange.forward_context(tokens)
 
     def call(self, x: Tensor, way: str) -> Tensor:

@@ -9,14 +9,16 @@ from unittest import mock
 
 import pytest
 import torch
-from deployments import A3, DP, TP
+from deployments import A3, DEPLOYMENTS, DP, TP, names
 from vllm.config import CUDAGraphMode
 
-from harness import device, scratch
+from harness import RELEASE, device, scratch
 from harness.checkpoints import checkpoint
+from harness.comparison import run
 from harness.server import batches_of, graphs, serve
 from pypto_moe.interfaces.runtime import files
 from pypto_moe.interfaces.serving import stored_timings
+from pypto_moe.interfaces.serving.choices import Choices
 from pypto_moe.interfaces.vllm_plugin.takeover import Takeover
 
 ARGUMENTS = (
@@ -64,6 +66,9 @@ def test_ours_serves_only_where_it_wins():
     replay, eager = {2: 80, 4: 99.5, 8: 90}, {1: 120, 3: 90, 7: 90, 15: 110, 16: 90}
     server = start(lambda way, tokens, replayed: (replay if replayed else eager).get(tokens, 0))
     assert ours_at(server, (2, 4, 8), CUDAGraphMode.FULL) == [2, 8]
+    with device.capturing(graph := device.Graph()):  # 0.30's second runner captures whole graphs with the mode NONE
+        assert ours_at(server, (2, 4, 8)) == [2, 8]
+    graph.reset()
     assert ours_at(server, range(1, 17)) == [3, 4, 5, 6, 7, 16]
     assert not device.Graph.alive
     table, summary = (record.getMessage().partition("\n  This took")[0].splitlines() for record in server.said)
@@ -169,6 +174,22 @@ def test_the_slowest_rank_decides_for_all(ranks, arguments):
         return ours_at(server, (2, 4, 8), CUDAGraphMode.FULL)
 
     assert ranks(served) == [[2, 8], [2, 8]]
+
+
+@pytest.mark.parametrize("name", [name for name in ("dp_allgather", "pcp") if name in names(RELEASE)])
+def test_ranks_with_unequal_batches_choose_alike(ranks, name):
+    """The batches have 9 and 5 rows, and ours wins only up to 7."""
+    _, arguments, *_ = DEPLOYMENTS[name]
+
+    def served():
+        model = checkpoint("deepseek_v3")
+        stock, server = run(serve(model, "", **arguments)), serve(model, "1", **arguments)
+        timed = {7: {"stock": 100, "ours": 50}, 15: {"stock": 100, "ours": 150}}
+        server.deployment.takeovers[0].serve(Choices("ours", timings={"eager": timed}))
+        ours = run(server)
+        return ours.kernels, ours.result.equal(stock.result)
+
+    assert ranks(served) == [([], True)] * 2
 
 
 def test_a_rank_that_has_lost_the_result_gets_it_from_the_others(ranks):

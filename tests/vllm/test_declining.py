@@ -1,7 +1,6 @@
 """What the plugin leaves stock, and what its summary says."""
 
 import sys
-from importlib import metadata
 from unittest import mock
 
 import pytest
@@ -9,9 +8,9 @@ import torch
 from vllm import envs
 
 from harness.checkpoints import checkpoint, clear_tokens
-from harness.server import Runner, serve, switched
+from harness.server import runner_with, serve, switched
 from pypto_moe.interfaces.model.comparison import row_error
-from pypto_moe.interfaces.vllm_plugin import releases
+from pypto_moe.interfaces.vllm_plugin import entry, releases
 from pypto_moe.interfaces.vllm_plugin.worker import attach
 from pypto_moe.tools.workloads.accuracy import STOCK_FFN_TOLERANCE
 
@@ -38,8 +37,7 @@ def test_one_summary_names_the_layers():
 
 
 def test_an_unknown_release_goes_ahead(monkeypatch):
-    real = metadata.version
-    monkeypatch.setattr(metadata, "version", lambda name: "0.99.1+vendor" if name == "vllm-ascend" else real(name))
+    monkeypatch.setattr(entry, "metadata", mock.Mock(version={"vllm-ascend": "0.99.1+vendor"}.get))
     summary = serve(checkpoint("glm4_moe"), "1").summary()
     assert "untried with vllm-ascend 0.99.1+vendor" in summary and "layer 1: moe_fusion" in summary
 
@@ -57,8 +55,8 @@ def test_an_unknown_release_whose_import_fails_stays_stock(monkeypatch):
 
 
 def test_the_gate_alone_is_not_worth_a_launch():
-    overlap = {"multistream_overlap_shared_expert": True}
-    assert_stock(serve(checkpoint("deepseek_v4_hashed"), "1", ascend=overlap), "it would replace the gate alone")
+    server = serve(checkpoint("deepseek_v4_hashed", shared="FLOAT"), "1", runner=runner_with(other_activation))
+    assert_stock(server, "it would replace the gate alone")
 
 
 def test_ray_is_told_of_our_variable():
@@ -131,14 +129,9 @@ CHANGES = {  # to GLM's block, and what the summary then says
 
 @pytest.mark.parametrize("case", CHANGES)
 def test_a_block_is_judged_by_what_it_computes(case):
-    class Changed(Runner):
-        def load_model(self):
-            super().load_model()
-            change(self.model.model.layers[-1].mlp)
-
     (change, verdict), model = CHANGES[case], checkpoint("glm4_moe", shared="FLOAT")
-    x = clear_tokens(model.block, 3)
-    stock, server = serve(model, "", runner=Changed)(x), serve(model, "1", runner=Changed)
+    x, runner = clear_tokens(model.block, 3), runner_with(change)
+    stock, server = serve(model, "", runner=runner)(x), serve(model, "1", runner=runner)
     assert verdict in server.summary()
     assert row_error(server(x), stock) < STOCK_FFN_TOLERANCE
     assert server.kernels == (["moe_fusion"] if "moe_fusion" in server.summary() else [])

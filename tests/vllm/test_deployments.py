@@ -5,8 +5,9 @@ import torch
 from deployments import A3, ALL, DEPLOYMENTS, DP, EP, TP, names
 
 from harness import RELEASE, release
-from harness.checkpoints import checkpoint
+from harness.checkpoints import checkpoint, clear_tokens
 from harness.comparison import assert_replaces, both_ways, run
+from harness.placement import EXPERT_IN_SLOT
 from harness.server import serve
 from pypto_moe.interfaces.serving.trial import STOCK
 from pypto_moe.interfaces.vllm_plugin import routes
@@ -86,7 +87,11 @@ def test_balancing_counts_the_same_load(ranks):
         return release.expert_load(server.block)
 
     stock, ours = ranks(load, ""), ranks(load, "1")
-    assert sum(counts.sum() for counts in stock) == 10 * 4  # real tokens, and their experts
+    model, chosen = checkpoint("glm4_moe"), []
+    with model.block.experts.register_forward_pre_hook(lambda _, given: chosen.append(given[1].flatten())):
+        model.block(clear_tokens(model.block, 10)[None].float())
+    by_slot = sum(stock) if stock[0].numel() == 16 else torch.cat(stock)  # all ranks' slots, or each rank's own
+    assert by_slot.flatten().equal(chosen[-1].bincount(minlength=16)[EXPERT_IN_SLOT].to(by_slot))
     assert [counts.tolist() for counts in ours] == [counts.tolist() for counts in stock]
 
 
@@ -106,5 +111,6 @@ def test_our_experts_in_16_bits():
 
 def test_a_padding_row_arrives_with_distinct_ids():
     carrier, ids = torch.full((2, 16), 0.25), torch.tensor([[9, 0, 2, 15], [3, 2, 1, 0]], dtype=torch.int32)
-    weights, arrived = routes.unpack(4, torch.nn.functional.pad(routes.pack(carrier, ids), (0, 0, 0, 1)))
+    slots = routes.new_slots(4, ids.device)
+    weights, arrived = routes.unpack(slots, torch.nn.functional.pad(routes.pack(slots, carrier, ids), (0, 0, 0, 1)))
     assert arrived.tolist() == [*ids.tolist(), [0, 1, 2, 3]] and weights.sum(1).tolist() == [1, 1, 0]

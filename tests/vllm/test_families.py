@@ -7,7 +7,7 @@ from harness import RELEASE
 from harness.checkpoints import FAMILIES, FORMATS
 from harness.comparison import assert_replaces, both_ways
 
-STEPS = {"deepseek_v4_hashed": LOGITS, "qwen3_moe": ROUTER, "minimax_m2": ROUTER}
+STEPS = {"deepseek_v4_hashed": LOGITS, "deepseek_v41": LOGITS, "qwen3_moe": ROUTER, "minimax_m2": ROUTER}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -20,6 +20,12 @@ def test_alone(family):
 def test_with_data_and_expert_parallelism(ranks, family):
     formats, steps = FORMATS.get(family, ()), STEPS.get(family, ALL)
     assert_replaces(steps, ranks(both_ways, family, formats, DP | A3), family, formats)
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if STEPS.get(family) == LOGITS])
+def test_with_a_stock_top_k_the_shared_expert_leaves_its_stream(family):
+    overlap = {"ascend": {"multistream_overlap_shared_expert": True}}
+    assert_replaces(LOGITS, [both_ways(family, (), overlap)], family)
 
 
 def test_a_gated_shared_expert_with_tensor_parallelism(ranks):

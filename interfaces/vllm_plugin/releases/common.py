@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
+from vllm.distributed import get_dp_group
+from vllm.forward_context import get_forward_context
 from vllm_ascend.ascend_config import get_ascend_config
 from vllm_ascend.ascend_forward_context import _EXTRA_CTX, MoECommType, select_moe_comm_method
 from vllm_ascend.ops.fused_moe.moe_comm_method import FusedExpertsResult
 from vllm_ascend.quantization.quant_type import QuantType
 
+from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.vllm_plugin.layer import Layer, Reasons, Steps, swapped
 from pypto_moe.kernels.specs import SCORING_FUNCTIONS, Routing
 
@@ -23,8 +26,19 @@ def all_gathers(config: Any, tokens: int) -> bool:
 
 
 def batch_tokens() -> int:
-    """The size of the present batch: the largest among the data-parallel ranks."""
-    return int(_EXTRA_CTX.max_tokens_across_dp)
+    """The size of the present batch, on which all ranks that gather each other's tokens agree.
+
+    The stock layer pads a batch to the largest among the data-parallel ranks and gathers those. It then pads the
+    result to the largest among the context-parallel ranks, which is unset or 0 where their batches are equal.
+    """
+    across_pcp = getattr(_EXTRA_CTX, "max_tokens_across_pcp", None) or 0
+    return int(max(_EXTRA_CTX.max_tokens_across_dp, -(-across_pcp // get_dp_group().world_size)))
+
+
+def graph_mode() -> str:
+    """The kind of graph that the present batch is for. 0.30's second runner captures whole graphs with mode NONE."""
+    mode: str = get_forward_context().cudagraph_runtime_mode.name
+    return "FULL" if mode == "NONE" and npu.is_capturing() else mode
 
 
 def server_obstacles(is_310p: bool) -> Reasons:

@@ -45,7 +45,7 @@ def forward_context(config: Any, tokens: int, tokens_across_dp: Tensor) -> Itera
 class StockLayer(AscendLayer):
     def __init__(self, module: Any) -> None:
         self.module = self.experts = self.router = module
-        self.config, self.expert_map, self.shared = module.moe_config, module._expert_map, module._shared_experts
+        self.config, self.shared = module.moe_config, module._shared_experts
         self.hidden = self.config.hidden_dim
         self.own_gate = module.gate if module.is_internal_router else None
         self.sequence_parallel = bool(module.is_sequence_parallel or enable_sp() or enable_sp_by_pass())
@@ -84,6 +84,9 @@ class StockLayer(AscendLayer):
     def routing(self) -> Routing:
         # The stock op applies the factor here, and nothing after it does. `routed_scaling_factor` reads 1.
         return self.routing_with(self.module._original_routed_scaling_factor)
+
+    def expert_map(self) -> Tensor | None:
+        return self.module._expert_map
 
     def load_counters(self) -> list[Tensor]:
         return self.runner_v1_counters()

@@ -55,8 +55,7 @@ class StockLayer(AscendLayer):
 
     def __init__(self, module: Any) -> None:
         self.module, self.config, self.own_gate, self.router = module, module.moe_config, module.gate, module.router
-        self.experts, self.expert_map = module.routed_experts, module.routed_experts.ascend_expert_map
-        self.executor = module.ascend_shared_experts
+        self.experts, self.executor = module.routed_experts, module.ascend_shared_experts
         self.shared = self.executor and self.executor.layer
         self.sequence_parallel = self.config.is_sequence_parallel
         self.projection = module.routed_input_transform
@@ -96,6 +95,9 @@ class StockLayer(AscendLayer):
 
     def routing(self) -> Routing:
         return self.routing_with(self.router.routed_scaling_factor)  # 1 while the runner scales the output instead
+
+    def expert_map(self) -> Tensor | None:
+        return self.experts.ascend_expert_map
 
     def load_counters(self) -> list[Tensor]:
         counter = getattr(self.router.eplb_state, "expert_load_view", None)

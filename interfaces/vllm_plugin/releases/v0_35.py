@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+from vllm.forward_context import is_forward_context_available
 from vllm_ascend.ascend_config import get_ascend_config
 from vllm_ascend.ops.fused_moe.shared_experts import SharedExpertParallelMode as Mode
 
 from pypto_moe.interfaces.vllm_plugin.layer import Reasons, Steps
 from pypto_moe.interfaces.vllm_plugin.releases import v0_30
 from pypto_moe.interfaces.vllm_plugin.releases.common import Swap
+from pypto_moe.kernels.specs import Routing
 
 MODULE, forward_context = v0_30.MODULE, v0_30.runner_v2_context
 
@@ -29,6 +31,13 @@ class StockLayer(v0_30.StockLayer):
                 self.executor.parallel_mode() is Mode.FINE_GRAINED_TENSOR_PARALLEL
             ),
         }
+
+    def routing(self) -> Routing:
+        # In a batch whose shared expert runs inside MegaMoe, the top-k applies the factor, and in others the runner
+        # does. The stock layer settles that only after our launch, so we have it do so now.
+        if is_forward_context_available():
+            self.module._sync_router_routed_scaling_factor(self.module._megamoe_shared_expert_fused)
+        return super().routing()
 
     def swaps(self, steps: Steps) -> Iterator[Swap]:
         yield from super().swaps(steps)

@@ -66,6 +66,8 @@ FAMILIES = {
         scoring_func="sqrtsoftplus",
         swiglu_limit=1.0,
         num_hash_layers=0,
+        vision_n_layers=1,  # so every layer has a second bias, for image tokens
+        image_sentinel_base_id=2,  # a batch's ids count from 0, so it has both text and image tokens
     ),
     "glm5_flash": guest(
         "vllm_ascend.models.glm5next.model:Glm5NextMoE",
@@ -193,6 +195,8 @@ def checkpoint(family, experts="W8A8_DYNAMIC", shared="W8A8_DYNAMIC", **changes)
         )
     if family == "deepseek_v4_hashed":
         tensors["model.layers.1.mlp.gate.tid2eid"] = torch.rand(64, 16).topk(4).indices.int()
+    if family == "deepseek_v41":
+        tensors["model.layers.1.mlp.gate.bias_vl"] = torch.arange(16.0)
 
     folder = Path(tempfile.mkdtemp(dir=scratch.name))
     config = model.config.to_diff_dict() | {"architectures": [type(model).__name__]} | published

@@ -4,8 +4,9 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from vllm.distributed import get_dp_group
+from vllm.distributed import get_dp_group, get_pcp_group
 
+from harness import release
 from harness.checkpoints import FAMILIES, LATENT, checkpoint, clear_tokens
 from harness.server import serve
 from pypto_moe.interfaces.model.comparison import row_error
@@ -13,7 +14,7 @@ from pypto_moe.interfaces.serving.choices import Choices
 from pypto_moe.tools.workloads.accuracy import STOCK_FFN_TOLERANCE
 
 W8A8_TOLERANCE = 0.05  # transformers does not quantise activations
-REAL_TOKENS = 7, 3  # of each data-parallel rank
+REAL_TOKENS = 7, 3  # of each data-parallel or context-parallel rank
 PADDING = torch.nan, 0  # a row of each follows them: a graph's padding holds anything
 TOP_K = {"moe_gating_top_k", "moe_gating_top_k_hash", "npu_moe_gating_top_k"}
 
@@ -33,13 +34,15 @@ class Run(NamedTuple):
 
 
 def run(server):
-    """One batch, of another size on each data-parallel rank."""
-    group = get_dp_group()
-    counts = REAL_TOKENS[: group.world_size]
-    x = tokens(server.checkpoint, group.rank_in_group)
+    """One batch, with other tokens and of another size on each data-parallel or context-parallel rank."""
+    x = own_tokens(server.checkpoint)
     padded = torch.cat([x, *(torch.full_like(x[:1], value) for value in PADDING)])
+    sizes = [count + len(PADDING) for count in REAL_TOKENS]
+    context = {"tokens_across_dp": sizes[: get_dp_group().world_size]}
+    if get_pcp_group().world_size > 1:
+        padded, context = release.context_parallel_batch(padded, max(sizes))
     with mock.patch("torch.nn.functional.linear", wraps=torch.nn.functional.linear) as linear:
-        result = server(padded, tokens_across_dp=[count + len(PADDING) for count in counts], real_tokens=len(x))
+        result = server(padded, real_tokens=len(x), **context)
     products = [call.args[1].shape for call in linear.call_args_list]
     experts, hidden = server.block.gate.weight.shape
     names = {name for name, _ in server.stock_calls}
@@ -57,6 +60,10 @@ def tokens(model, rank):
     return clear_tokens(model.block, sum(REAL_TOKENS)).split(REAL_TOKENS)[rank]
 
 
+def own_tokens(model):
+    return tokens(model, get_dp_group().rank_in_group + get_pcp_group().rank_in_group)
+
+
 def both_ways(family, formats, arguments, switches="1", way="ours"):
     """This rank's tokens, and its stock run and ours."""
     model = checkpoint(family, *formats)
@@ -64,7 +71,7 @@ def both_ways(family, formats, arguments, switches="1", way="ours"):
     server = serve(model, switches, **arguments)
     for takeover in server.deployment.takeovers if way != "ours" else ():
         takeover.serve(Choices(way))
-    return tokens(model, get_dp_group().rank_in_group), stock, run(server)
+    return own_tokens(model), stock, run(server)
 
 
 def assert_replaces(steps, results, family, formats=(), kernels=("moe_fusion",)):

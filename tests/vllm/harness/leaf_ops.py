@@ -25,9 +25,12 @@ def moe_gating_top_k(x, *, bias_opt, **options):
     return npu_moe_gating_top_k(x, bias=bias_opt, **options)
 
 
-def moe_gating_top_k_hash(*, x, k, bias, input_ids, tid2eid, group_count, norm_type, routed_scaling_factor, **_):
-    """sqrt(softplus) scores, which the op always renormalises."""
+def moe_gating_top_k_hash(*, x, k, bias, input_ids, tid2eid, group_count, norm_type, routed_scaling_factor, **options):
+    """sqrt(softplus) scores, which the op always renormalises. Image tokens have a bias of their own."""
     assert norm_type == 2 and group_count == 1
+    if options.get("bias_vl") is not None:
+        place = input_ids[:, None] - options["image_sentinel_lo"]
+        bias = options["bias_vl"].where((place >= 0) & (place < options["image_sentinel_count"]), bias)
     scores = torch.nn.functional.softplus(x.float()).sqrt()
     ids = (scores + bias).topk(k).indices if tid2eid is None else tid2eid[input_ids].long()
     weights = scores.gather(1, ids)

@@ -17,7 +17,6 @@ from vllm.distributed import (
     init_distributed_environment,
 )
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.model_loader import get_model
 from vllm.utils.mem_utils import MemorySnapshot
 from vllm.v1.worker.worker_base import WorkerBase
 from vllm_ascend import ascend_config, ascend_forward_context, utils
@@ -72,8 +71,7 @@ class Runner:
     def load_model(self):
         self.key_of_compiled_graphs = str(envs.compile_factors())
         with without_attention(self.config):
-            self.model = get_model(vllm_config=self.config)
-        release.after_load(self.model, self.config)
+            self.model = release.load_model(self.config)
 
     def get_kv_cache_layer_configs(self):
         return {}
@@ -82,6 +80,18 @@ class Runner:
 
     def get_model(self):
         return self.model
+
+
+def runner_with(change):
+    """A runner that calls `change` on the last MoE block, before the plugin sees it."""
+
+    class Changed(Runner):
+        def load_model(self):
+            super().load_model()
+            with set_current_vllm_config(self.config):
+                change(self.model.model.layers[-1].mlp)
+
+    return Changed
 
 
 class Server:
@@ -167,10 +177,8 @@ def _input_ids(tokens):
 
 
 def _log_to(records):
-    """The plugin's records, until the next server starts or vLLM-Ascend sets its logging up."""
-    handler = logging.Handler()
-    handler.emit = records.append
-    logging.getLogger("vllm.pypto_moe").handlers = [handler]
+    """The plugin's records, until the next server starts. vLLM would drop a handler when it sets its logging up."""
+    logging.getLogger("vllm.pypto_moe").filters = [lambda record: records.append(record) or True]
 
 
 @contextlib.contextmanager
@@ -231,6 +239,5 @@ def serve(checkpoint, switches, ascend=None, runner=Runner, chip="A2", balances=
         worker.init_snapshot = MemorySnapshot(
             free_memory=device.TOTAL, total_memory=device.TOTAL, device=worker.device, auto_measure=False
         )
-        _log_to(log)
         worker.load_model()
     return Server(worker, checkpoint, log)

@@ -3,11 +3,12 @@
 import os
 
 import vllm_ascend.ops  # noqa: F401  its modules import each other, and only this order works
+from vllm.model_executor.model_loader import get_model
 from vllm_ascend import ascend_config, ascend_forward_context, utils
 from vllm_ascend.ops.fused_moe import fused_moe_0_23_0, moe_comm_method, moe_mlp, token_dispatcher
 from vllm_ascend.quantization.methods import w4a8, w8a8_dynamic
 
-from harness import npu
+from harness import npu, placement
 from harness.host import HostTorch
 
 npu.module("vllm_ascend.worker.model_runner_v1", NPUModelRunner=None)  # see server.Runner
@@ -16,6 +17,7 @@ for module in (fused_moe_0_23_0, moe_comm_method, token_dispatcher, w4a8, w8a8_d
 moe_mlp.enable_custom_op = lambda: True  # those of `leaf_ops`
 
 DEEPSEEK_V4 = "vllm_ascend.models.deepseek_v4"
+balance = placement.balance
 
 
 def reset(chip):
@@ -26,17 +28,17 @@ def reset(chip):
     fused_moe_0_23_0.AscendFusedMoE.moe_counter = -1
 
 
-def balance(arguments):
-    os.environ["DYNAMIC_EPLB"] = "true"
-    arguments["additional_config"]["eplb_config"] = {"dynamic_eplb": True}
-
-
 def prepare_runner():
     utils.set_weight_prefetch_method(ascend_config.get_ascend_config().weight_prefetch_config)
 
 
-def after_load(model, config):
-    pass
+def load_model(config):
+    return get_model(vllm_config=config)
+
+
+def context_parallel_batch(x, most):
+    """A rank's rows, and what its batch is told of the other ranks'. Here the layer pads them to the same count."""
+    return x, {"max_tokens_across_pcp": most}
 
 
 def batch(config, tokens, tokens_across_dp, real_tokens, input_ids, **context):

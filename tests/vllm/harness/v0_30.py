@@ -1,19 +1,14 @@
 """What the harness needs to know of vllm-ascend 0.30.0rc2, with its first model runner."""
 
 import contextlib
-import os
 
 from vllm.config import set_current_vllm_config
 
-from harness.v0_35 import DEEPSEEK_V4, after_load, blocks_take_a_share, prepare_runner, reset
+from harness.placement import balance
+from harness.v0_35 import DEEPSEEK_V4, blocks_take_a_share, load_model, prepare_runner, reset
 from harness.v0_35 import ascend_forward_context as contexts
 
-__all__ = ["DEEPSEEK_V4", "after_load", "blocks_take_a_share", "prepare_runner", "reset"]
-
-
-def balance(arguments):
-    os.environ["DYNAMIC_EPLB"] = "true"
-    arguments["additional_config"]["eplb_config"] = {"dynamic_eplb": True}
+__all__ = ["DEEPSEEK_V4", "balance", "blocks_take_a_share", "load_model", "prepare_runner", "reset"]
 
 
 @contextlib.contextmanager
