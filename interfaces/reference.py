@@ -39,7 +39,7 @@ def _mx_linear(x: Tensor, w: Tensor, w_scale: Tensor, rounds_up: bool) -> Tensor
     scale = exponent.clamp(min=-127).exp2()
     rounded = (blocks / scale).clamp(-448, 448).float().to(torch.float8_e4m3fn).double() * scale
     exponents = w_scale.view(torch.uint8).cpu().mT.flatten(0, 1).double() - 127
-    weight = w.cpu().double() * exponents.exp2().repeat_interleave(32, 0)
+    weight = w.cpu().double() * exponents.where(exponents < 128, torch.nan).exp2().repeat_interleave(32, 0)
     return (rounded.flatten(1) @ weight).to(x)
 
 

@@ -46,7 +46,8 @@ _LINEARS = {"w13": WEIGHT, "w13_scale": INPUT, "w2": WEIGHT, "w2_scale": INPUT}
 _EXPERTS = _LINEARS | {"w13_smooth": INPUT, "w2_smooth": INPUT}
 _SHARED = _LINEARS | {"shared_gate_weight": INPUT}
 _ROUTER = dict.fromkeys(("bias", "tid2eid", "input_ids"), INPUT)
-_ROUTES = {"topk_weights": OUTPUT, "topk_ids": OUTPUT}
+ROUTES = ("topk_weights", "topk_ids")
+_ROUTES = dict.fromkeys(ROUTES, OUTPUT)
 
 GATE = Kernel(
     "gate",
@@ -87,7 +88,7 @@ EXPERTS_PLAN = Kernel(
 _LISTS = ("row_tokens", "block_experts", "slot_experts")
 EXPERTS_LIST = Kernel(
     "experts_list",
-    dict.fromkeys(("topk_ids", "expert_map", "hidden_states", "counting"), INPUT)
+    dict.fromkeys(("topk_ids", "expert_map", "hidden_states"), INPUT)
     | dict.fromkeys((*_LISTS, "slot_rows", "ends", "quantized", "token_scale"), OUTPUT),
     plans=True,
 )

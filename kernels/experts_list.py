@@ -29,10 +29,14 @@ def _floor(x: pypto.Tensor) -> pypto.Tensor:
     return pypto.cast(x, pypto.DT_INT32, pypto.CastMode.CAST_FLOOR)
 
 
-def _exists(count: Index, counting: pypto.Tensor, slots: int) -> pypto.Tensor:
-    """1 for the first `count` slots, and 0 for the others."""
-    shifted = pypto.view(counting, [1, slots], [0, slots - count])
-    return pypto.minimum(pypto.maximum(pypto.add(pypto.mul(shifted, -1.0), float(slots)), 0.0), 1.0)
+def _exists(count: Index, position: pypto.Tensor) -> pypto.Tensor:
+    """1 for the first `count` slots, and 0 for the others.
+
+    The interpreter fills `pypto.full(count)` with 0, so the count becomes data as the sum of that many ones.
+    """
+    ones = pypto.full(position.shape, 1.0, pypto.DT_FP32, valid_shape=[1, count])
+    left = pypto.add(pypto.mul(position, -1.0), pypto.sum(ones, -1, True))
+    return pypto.minimum(pypto.maximum(left, 0.0), 1.0)
 
 
 def _store_listed(values: pypto.Tensor, places: pypto.Tensor, target: pypto.Tensor, fraction: float) -> None:
@@ -49,7 +53,6 @@ def experts_list(
     topk_ids: table(),
     expert_map: fixed(),
     hidden_states: per_token(),
-    counting: fixed(),  # a row of 0, 1, 2 and so on
     row_tokens: fixed(),
     block_experts: fixed(),
     slot_experts: fixed(),
@@ -67,7 +70,8 @@ def experts_list(
         pypto.set_pass_options(sg_set_scope=1)
         _one_tile()
         # A slot past the last reads the first one's values, and then gets no expert.
-        position, exists = planning.counted(slots), _exists(topk_ids.shape[1], counting, slots)
+        position = planning.counted(slots)
+        exists = _exists(topk_ids.shape[1], position)
         given_ids = pypto.view(topk_ids, [1, slots], [0, 0], valid_shape=[1, topk_ids.shape[1]])
         ids = pypto.gather(given_ids, 1, _floor(pypto.mul(position, exists)))
         column = pypto.mul(planning.expert_columns(ONE_ROW, ids, expert_map, experts), exists)

@@ -126,16 +126,25 @@ class Number(Enum):
     SOFT_FP8 = "fp8_bytes"  # e4m3 values that vector code hands to the cube as FLOAT16
     MXFP8 = "mxfp8"  # e4m3 with a power of two for each 32 values along the inner axis, which only a 950 reads
     FLOAT16 = "half"  # bf16 or fp16, like the hidden states
+    INT4 = "int4"  # two to a byte, which only the grouped matmul takes
 
 
-@dataclass(frozen=True, kw_only=True)
-class Format:
-    """The operands of an expert's matmuls."""
+class Format(Enum):
+    """The operands of an expert's matmuls. A member of an enum stays the same object when a worker unpickles it."""
 
-    name: str
-    weight: Number
-    activation: Number
-    rounds_up: bool = False  # the exponent of an MX block of activations
+    W8A8 = Number.INT8, Number.INT8
+    W8A16 = Number.INT8, Number.FLOAT16
+    W4A8 = Number.INT4, Number.INT8
+    FP8 = Number.FP8, Number.FP8
+    SOFT_FP8 = Number.SOFT_FP8, Number.SOFT_FP8
+    FP8_A16 = Number.SOFT_FP8, Number.FLOAT16
+    UNQUANTIZED = Number.FLOAT16, Number.FLOAT16
+    MXFP8 = Number.MXFP8, Number.MXFP8
+    MXFP8_ROUNDED_UP = Number.MXFP8, Number.MXFP8, True
+
+    def __init__(self, weight: Number, activation: Number, rounds_up: bool = False) -> None:
+        """`rounds_up` is about the exponent of an MX block of activations."""
+        self.weight, self.activation, self.rounds_up = weight, activation, rounds_up
 
     @property
     def cube_bytes(self) -> int:
@@ -154,16 +163,9 @@ class Format:
         return None if self.weight is Number.FLOAT16 else (*weight_shape[:-2], weight_shape[-1])
 
     @property
-    def table_key(self) -> str:
-        return self.weight.value + ("" if self.allows_nz else "+half")
+    def tiled_as(self) -> "Format":
+        """Formats that differ only in how they round share their tilings."""
+        return {SOFT_FP8: FP8_A16, MXFP8_ROUNDED_UP: MXFP8}.get(self, self)
 
 
-W8A8 = Format(name="w8a8", weight=Number.INT8, activation=Number.INT8)
-W8A16 = Format(name="w8a16", weight=Number.INT8, activation=Number.FLOAT16)
-FP8 = Format(name="fp8", weight=Number.FP8, activation=Number.FP8)
-SOFT_FP8 = Format(name="soft-fp8", weight=Number.SOFT_FP8, activation=Number.SOFT_FP8)
-FP8_A16 = Format(name="fp8-a16", weight=Number.SOFT_FP8, activation=Number.FLOAT16)
-UNQUANTIZED = Format(name="none", weight=Number.FLOAT16, activation=Number.FLOAT16)
-MXFP8 = Format(name="mxfp8", weight=Number.MXFP8, activation=Number.MXFP8)
-MXFP8_ROUNDED_UP = Format(name="mxfp8-up", weight=Number.MXFP8, activation=Number.MXFP8, rounds_up=True)
-FORMATS = {format.name: format for format in (W8A8, W8A16, FP8, SOFT_FP8, FP8_A16, MXFP8, UNQUANTIZED)}
+W8A8, W8A16, W4A8, FP8, SOFT_FP8, FP8_A16, UNQUANTIZED, MXFP8, MXFP8_ROUNDED_UP = Format

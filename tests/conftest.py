@@ -30,6 +30,8 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("emulator") and (reason := requirements.missing()):
         (pytest.fail if item.config.getoption("--require-emulator") else pytest.skip)(reason)
+    if (marker := item.get_closest_marker("cycles_of")) and releases.installed() not in marker.args:
+        pytest.skip(f"these cycles are those of PyPTO {' and '.join(map(str, marker.args))}")
     needs_cpu_tools = not (item.get_closest_marker("soc") or item.get_closest_marker("any_pypto"))
     if needs_cpu_tools and releases.installed() is Release.UNTRIED:
         pytest.skip(f"the CPU tools are untried on this PyPTO, which is {Release.UNTRIED}")

@@ -122,14 +122,17 @@ def trace(folder: Path, arguments: list[str]) -> Trace:
 
 
 def _sizes(text: str) -> list[tuple[int, ...]]:
-    return [tuple(sizes) for sizes in json.loads(f"[{text}]")]
+    return [tuple(sizes) for sizes in json.loads(f"[{text.replace(';', ',')}]")]
 
 
 def _accesses(rows: list[dict[str, str]], names: dict[str, str]) -> Iterator[Access]:
-    """Each row is one executed op. Its operands are named by the files that they were dumped to."""
+    """Each row is one executed op. Its operands are named by the files that they were dumped to.
+
+    PyPTO 9.2 puts a semicolon between operands, and earlier ones a comma.
+    """
     whole: dict[str, str] = {}  # the view by which a loop body takes in a named tensor -> that name
     for row in rows:
-        sources, extents = row["inputTensors"].split(", "), _sizes(row["inputValidShape"])
+        sources, extents = re.split(", |;", row["inputTensors"]), _sizes(row["inputValidShape"])
         if row["opCode"] == "VIEW" and sources[0] in names and row["outputSymbol"].startswith("INCAST"):
             whole[row["outputTensor"]] = names[sources[0]]
         elif row["opCode"] == "VIEW":

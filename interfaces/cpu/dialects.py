@@ -76,6 +76,8 @@ OF_CANN = Dialect(
         "OP_ATTR_SYM_OFFSET": "offset",
         "FILENAME": "outputTensor",
         "INPUT_FILENAMES": "inputTensors",
+        "INPUT:validshape": "inputValidShape",  # these two in 9.2
+        "INPUT:FILENAMES": "inputTensors",
     },
 )
 

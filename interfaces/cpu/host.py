@@ -15,7 +15,7 @@ from pypto_moe.interfaces.runtime.npu import padding
 from pypto_moe.interfaces.runtime.nz import fits_nz
 from pypto_moe.kernels.catalog import OUTPUT, SCRATCH
 from pypto_moe.kernels.chips import ASCEND_910, CHIPS, Chip
-from pypto_moe.kernels.specs import require_member
+from pypto_moe.kernels.specs import FP8, Format, require_member
 
 RUNNERS = ("interpreter", "emulator")
 
@@ -66,8 +66,9 @@ def _interpret_whole(launch: Launch, chip: Chip, nz: bool, trace: bool) -> tuple
 
 
 def _write(launch: Launch, results: Iterable[torch.Tensor]) -> None:
-    for target, result in zip(launch.having(OUTPUT).values(), results, strict=True):
-        target.detach().copy_(result)
+    for (name, target), result in zip(launch.having(OUTPUT).items(), results, strict=True):
+        columns = launch.own_columns(name)  # another thread may have written the others meanwhile
+        target.detach()[..., columns] = result[..., columns]
 
 
 def interpret(launch: Launch, chip: Chip = ASCEND_910, nz: bool = False) -> None:
@@ -154,15 +155,20 @@ def model(launch: Launch, chip: Chip = ASCEND_910, nz: bool = True) -> Profile:
     return pool.call("model", chip, launch=_without_values(launch), nz=nz_weights(launch, nz))
 
 
-def runner() -> str:
-    """Which of RUNNERS runs an op on CPU tensors."""
+def runner(format: Format | None = None) -> str:
+    """Which of RUNNERS runs an op on CPU tensors, whose weights have this format."""
     name = os.environ.get("PYPTO_MOE_CPU") or RUNNERS[0]
     require_member("PYPTO_MOE_CPU", name, RUNNERS)
-    return name
+    if format is not FP8:
+        return name
+    # The interpreter saturates a 950's fp8 weights at 240, and rounds its fp8 activations to whole numbers.
+    if reason := requirements.missing():
+        raise KernelError(f"PyPTO's interpreter misreads a 950's fp8, so this call needs the emulator. {reason}")
+    return "emulator"
 
 
 def run(launch: Launch, chip: Chip = ASCEND_910) -> None:
-    if runner() == "interpreter":
+    if runner(launch.options.get("format")) == "interpreter":
         interpret(launch, chip)
     else:
         emulate(launch, chip=chip)

@@ -22,10 +22,10 @@ from pypto_moe.interfaces.cpu.emulator.image import Image
 from pypto_moe.interfaces.cpu.results import Compiled, Profile, Trace
 from pypto_moe.interfaces.runtime import cache
 from pypto_moe.interfaces.runtime.launch import Launch, load_kernel
+from pypto_moe.interfaces.runtime.npu import variants
 from pypto_moe.interfaces.runtime.nz import nz_strips
 from pypto_moe.kernels.catalog import OUTPUT
-from pypto_moe.kernels.chips import Chip
-from pypto_moe.kernels.jit import front_end_options
+from pypto_moe.kernels.chips import ASCEND_910, Chip
 
 
 def _data(tensor: pypto.Tensor) -> Any:
@@ -36,15 +36,18 @@ def _dynamic_axes(definition: pypto.Tensor) -> list[int]:
     return [axis for axis, size in enumerate(definition.shape) if size is pypto.DYNAMIC]
 
 
+def _options_of(launch: Launch) -> dict[str, int]:
+    """A launch with no tiling has no chip either, and no option that differs between chips on the CPU."""
+    chip = launch.choice.chip if launch.choice else ASCEND_910
+    return variants.options_of(launch.kernel, chip, launch.scheduling, launch.keeps_schedule)
+
+
 def _compile(
     launch: Launch, nz: tuple[str, ...], goldens: list[torch.Tensor] | None = None, model: bool = False, **options: Any
 ) -> int:
     """Compile the launch's kernel as the device would get it. Returns its workspace in bytes, if fully compiled."""
     shipped = load_kernel(launch.kernel)
-    runtime = {**shipped._runtime_options, "run_mode": pypto.RunMode.SIM}
-    if launch.choice and launch.choice.in_flight:
-        runtime["stitch_function_max_num"] = launch.choice.in_flight
-    options |= {"runtime_options": runtime, "pass_options": shipped._pass_options, **front_end_options()}
+    options |= variants.jit_arguments(shipped, **_options_of(launch), run_mode=pypto.RunMode.SIM)
     kernel = pypto.frontend.jit(shipped._original_func, **options)
     definitions, parameters = kernel._cached_signature
     kernel.kwargs = {name: launch.keywords[name] for name in parameters}
@@ -152,7 +155,8 @@ def _variant(launch: Launch, nz: tuple[str, ...], chip: Chip) -> str:
         for tensor, definition in zip(launch.arguments(), kernel._cached_signature[0], strict=True)
     ]
     sources = [path.read_bytes() for path in files]
-    return f"{kernel.__name__}-{toolchain.digest(toolchain.pypto_build(), chip, sources, tensors, nz, launch.keywords)}"
+    options = launch.keywords, _options_of(launch)
+    return f"{kernel.__name__}-{toolchain.digest(toolchain.pypto_build(), chip, sources, tensors, nz, options)}"
 
 
 def generate(folder: Path, launch: Launch, nz: tuple[str, ...], chip: Chip) -> Path:

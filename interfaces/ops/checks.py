@@ -58,8 +58,8 @@ def remembered(check: Callable[..., Checked]) -> Callable[..., Checked]:
 
 def holds(condition: bool | torch.SymBool) -> bool:
     """While tracing, a condition on a size that is not known yet counts as true, and the graph asserts it."""
-    if isinstance(condition, bool):
-        return condition
+    if not isinstance(condition, torch.SymBool):  # under torch.jit.trace it is a tensor
+        return bool(condition)
     from torch.fx.experimental.symbolic_shapes import expect_true  # slow to import
 
     return expect_true(condition)

@@ -10,7 +10,7 @@ from pypto_moe.interfaces.ops.formats import check_scale, require_support, share
 from pypto_moe.interfaces.ops.library import flatten, unflatten
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.kernels.specs import ACTIVATION_NUMBERS, MX_STEP, MXFP8, W8A8, Activation, Number
-from pypto_moe.kernels.tiling.problem import Operands
+from pypto_moe.kernels.tiling.problem import GateOperands, Operands
 
 # No code reads these then, and other values would only make the kernel compile again.
 NO_SHARED_EXPERT = {"format": W8A8, "activation": Activation(), "transposed": (False, False)}
@@ -70,7 +70,6 @@ def shared_launch(
     return tensors, {"format": format, "activation": unflatten(Activation, activation), "transposed": transposed}
 
 
-def shared_operands(options: dict[str, Any], gate: str = "") -> str:
-    """The key of its tilings."""
+def shared_operands(options: dict[str, Any], gate: GateOperands | None = None) -> Operands:
     format, activation = options["format"], options["activation"].name
-    return gate if format is W8A8 and activation == "swiglu" else Operands(gate, format, activation).key
+    return Operands(gate) if format is W8A8 and activation == "swiglu" else Operands(gate, format.tiled_as, activation)

@@ -38,7 +38,7 @@ def _variant(
     fitting = [
         size for size, block in EXPERT_BLOCKS.items() if (1 + size * top_k + experts * block) * hidden < MAX_GATHERED
     ]
-    operands = Operands("", format, spec.name).key
+    operands = Operands(None, format.tiled_as, spec.name)
     problem = Problem("fused_experts", min(capacity, fitting[-1]), hidden, 0, intermediate, operands)
     return problem, {"format": format, "activation": spec}
 
@@ -78,7 +78,8 @@ def _counted(launch: Launch, capacity: int, routes: dict[str, Any]) -> tuple[Lau
         "ends": ids.new_empty(1, columns),
         "slot_weights": torch.empty_like(weights),
     }
-    taken = {"counting": dispatch.counting(ids.device).view(-1, 1), "slot_weights": plan["slot_weights"].unsqueeze(2)}
+    counting = launches.counting(capacity + launch.options["blocks"].size, ids.device)
+    taken = {"counting": counting.view(-1, 1), "slot_weights": plan["slot_weights"].unsqueeze(2)}
     return Launch(EXPERTS_PLAN, routes | plan, {"block": launch.options["blocks"].size}), plan | taken
 
 
@@ -93,7 +94,7 @@ def _listed(launch: Launch, capacity: int, routes: dict[str, Any]) -> tuple[Laun
         "ends": ids.new_empty(1, blocks.experts + 1),
     }
     flat = {name: tensor.view(1, -1) for name, tensor in (by_slot | {"topk_ids": ids}).items()}
-    tensors = flat | lists | {"expert_map": routes["expert_map"], "counting": dispatch.counting(ids.device)}
+    tensors = flat | lists | {"expert_map": routes["expert_map"]}
     plan = Launch(EXPERTS_LIST, tensors, {"top_k": top_k, "block": blocks.size})
     return plan, by_slot | lists | {"row_tokens": lists["row_tokens"][0], "slot_weights": weights.unsqueeze(2)}
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from pypto_moe.interfaces.ops import checks, launches, router, strides
 from pypto_moe.interfaces.ops.library import allow_in_graph, operator
 from pypto_moe.kernels.catalog import GATE
+from pypto_moe.kernels.tiling.problem import Operands
 
 
 @operator("router_logits_out")
@@ -18,7 +19,7 @@ def _gate(hidden_states: Tensor, gate_weight: Tensor, router_logits_out: Tensor)
         "gate_weight": router.stored_gate(gate_weight, hidden_states),
         "router_logits": strides.dense("router_logits_out", router_logits_out),
     }
-    operands = router.gate_operands(hidden_states, gate_weight)
+    operands = Operands(router.gate_operands(hidden_states, gate_weight))
     launches.rowwise(GATE, (hidden, gate_weight.shape[0], 0, operands), tensors)
 
 

@@ -9,7 +9,8 @@ from pypto_moe.interfaces.runtime import dispatch, tilings
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.catalog import GROUPED_MATMUL, GROUPED_PLAN
 from pypto_moe.kernels.sizes import SEARCHED_TOKENS, SORTED_ROWS, SUMMED_SLOTS, ceil_div, round_up
-from pypto_moe.kernels.tiling.problem import INT4_WEIGHTS, INT8_WEIGHTS, MAX_TOKENS, Problem
+from pypto_moe.kernels.specs import W4A8, W8A8
+from pypto_moe.kernels.tiling.problem import MAX_TOKENS, Operands, Problem
 
 MAX_K_GROUPS = 64
 COLUMNS_IN_ELEMENT = {torch.int8: 1, torch.int32: 8, torch.uint8: 2}  # of w: W8A8, A8W4, and A8W4 from `repack_int4`
@@ -42,11 +43,11 @@ def _plan(group_list: Tensor, are_counts: bool, row_index: Tensor, num_tokens: i
         "order": groups.new_empty(MAX_TOKENS // SORTED_ROWS + 1, SORTED_ROWS),
         "slot_ends": groups.new_empty(shape),
         "shifts": groups.new_empty(shape, dtype=torch.float32),
+        "counting": launches.counting(MAX_TOKENS + 1024, groups.device),
     }
     inputs = {
         "group_list": groups,
         "row_index": strides.words(strides.activation("row_index", row_index).unsqueeze(0)),
-        "counting": dispatch.counting(groups.device),
     }
     options = {"are_counts": are_counts, "words": row_index.element_size() // 4}
     launches.run(Launch(GROUPED_PLAN, inputs | tables, options))
@@ -75,7 +76,7 @@ def _grouped_matmul_finalize_routing(
         return
     if row_index is None:
         row_index = torch.arange(num_rows, dtype=torch.int32, device=x.device)
-    problem = Problem(GROUPED_MATMUL.name, MAX_TOKENS, depth, 0, width, INT4_WEIGHTS if int4 else INT8_WEIGHTS)
+    problem = Problem(GROUPED_MATMUL.name, MAX_TOKENS, depth, 0, width, Operands(format=W4A8 if int4 else W8A8))
     choice = tilings.choose(dispatch.target_chip(x), problem)
     tiling = choice.tiling
     if dispatch.sees_values(x):
@@ -102,7 +103,6 @@ def _grouped_matmul_finalize_routing(
         "logit": _column("logit", logit),
         "shared_input": None if shared_input is None else strides.activation("shared_input", shared_input),
         "out_from_shared": out[shared_offset:] if shared_offset else out,
-        "counting": dispatch.counting(x.device),
         "first_rows": x.new_empty(
             SUMMED_SLOTS * round_up(MAX_TOKENS + tiling.tokens, SEARCHED_TOKENS), dtype=torch.int32
         ),

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import wrapt
 
 from pypto_moe.interfaces.ops import gradients, overlap
 from pypto_moe.kernels.specs import Function
@@ -70,5 +71,17 @@ def operator(*outputs: str) -> Callable[[Callable[..., None]], Callable[..., lis
 
 
 def allow_in_graph(function: Function) -> Function:
-    """`torch.compiler.allow_in_graph`, keeping the function's type."""
-    return torch.compiler.allow_in_graph(function)
+    """Have torch.compile record a call of this op as a whole, and not trace its checks.
+
+    torch.compile always traces the function that it is given, which may be the op itself. So users get a wrapper.
+    """
+
+    @functools.wraps(function)
+    def op(*arguments: Any, **keywords: Any) -> Any:
+        return function(*arguments, **keywords)
+
+    wrapper: Any = op
+    wrapper.__code__ = wrapper.__code__.replace(co_name=op.__name__)  # torch.compile limits each code object's graphs
+    # Importing torch._dynamo takes a second, which a program that never compiles should not pay.
+    wrapt.register_post_import_hook(lambda dynamo: dynamo.allow_in_graph(function), "torch._dynamo")
+    return wrapper

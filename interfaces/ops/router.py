@@ -11,7 +11,7 @@ from pypto_moe.interfaces.ops.library import flatten
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.kernels.sizes import MAX_REDUCTION_ROWS
 from pypto_moe.kernels.specs import GROUP_SCORES, Routing, usual_group_score
-from pypto_moe.kernels.tiling.problem import BOTH_16_BIT, BOTH_FP32, MIXED
+from pypto_moe.kernels.tiling.problem import GateOperands
 
 MAX_VOCABULARY = 1 << 24  # the kernel clamps a token's id in fp32
 MAX_HASHED_SLOTS = 32
@@ -30,10 +30,10 @@ def stored_gate(gate_weight: Tensor, hidden_states: Tensor) -> Tensor:
     return (strides.weight if is_loaded_as_it_is else strides.dense)("gate_weight", gate_weight)
 
 
-def gate_operands(hidden_states: Tensor, gate_weight: Tensor) -> str:
+def gate_operands(hidden_states: Tensor, gate_weight: Tensor) -> GateOperands:
     if hidden_states.dtype != gate_weight.dtype:
-        return MIXED
-    return BOTH_FP32 if gate_weight.dtype == torch.float32 else BOTH_16_BIT
+        return GateOperands.MIXED
+    return GateOperands.BOTH_FP32 if gate_weight.dtype == torch.float32 else GateOperands.BOTH_16_BIT
 
 
 def _routing(

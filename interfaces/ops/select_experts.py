@@ -6,6 +6,7 @@ from pypto_moe.interfaces.ops import checks, launches, router, strides
 from pypto_moe.interfaces.ops.library import allow_in_graph, operator, unflatten
 from pypto_moe.kernels.catalog import SELECT_EXPERTS
 from pypto_moe.kernels.specs import Routing
+from pypto_moe.kernels.tiling.problem import Operands
 
 
 @operator("topk_weights", "topk_ids")
@@ -29,7 +30,7 @@ def _select_experts(
         **routes,
     }
     launches.rowwise(
-        SELECT_EXPERTS, (0, num_experts, 0, ""), tensors, routing=unflatten(Routing, routing), columns=columns
+        SELECT_EXPERTS, (0, num_experts, 0, Operands()), tensors, routing=unflatten(Routing, routing), columns=columns
     )
 
 

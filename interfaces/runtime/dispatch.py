@@ -14,12 +14,10 @@ from pypto_moe.interfaces.runtime.npu import launcher
 from pypto_moe.kernels.catalog import OUTPUT
 from pypto_moe.kernels.chips import ASCEND_910, CHIPS, Chip
 from pypto_moe.kernels.specs import require_member
-from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 
 _interceptor: ContextVar[tuple[Callable[[Launch], object], Chip] | None] = ContextVar("interceptor", default=None)
 _errors: ContextVar[list[Exception] | None] = ContextVar("errors", default=None)
 _modelled: ContextVar[Chip | None] = ContextVar("modelled", default=None)
-_counting: dict[torch.device, torch.Tensor] = {}
 
 
 @contextlib.contextmanager
@@ -98,15 +96,3 @@ def run(launch: Launch, on_cpu: Callable[[Launch], None]) -> None:
 def any_int32(device: torch.device) -> torch.Tensor:
     """For `kernels.jit.known_at_launch`. Its values do not matter."""
     return torch.empty(1, 8, dtype=torch.int32, device=device)
-
-
-def counting(device: torch.device) -> torch.Tensor:
-    """0, 1, 2 and so on in fp32, as a row.
-
-    The interpreter fills `pypto.full(index)` with 0, so a kernel that needs a loop index as data reads it from here.
-    """
-    if (row := _counting.get(device)) is None:
-        row = torch.arange(MAX_TOKENS + 1024, dtype=torch.float32, device=device)[None]
-        if not (npu.holds(row) and npu.is_capturing()):  # a captured row gets its values only when its graph replays
-            _counting[device] = row
-    return row

@@ -41,6 +41,13 @@ def cann() -> str | None:
     return next(filter(None, map(_version_in, paths)), "unknown version")
 
 
+def why_no_graphs() -> str | None:
+    """What makes torch_npu refuse every capture, if anything does. Blocking launches turn its task queue off."""
+    if os.environ.get("TASK_QUEUE_ENABLE", "").strip() == "2" and os.environ.get("ASCEND_LAUNCH_BLOCKING") != "1":
+        return "torch_npu captures no graph with TASK_QUEUE_ENABLE=2. Set it to 1, or unset it."
+    return None
+
+
 def driver() -> str | None:
     """The NPU driver's version, or None if it cannot be read."""
     return _version_in(DRIVER_INFO)

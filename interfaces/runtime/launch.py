@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from pypto_moe.interfaces.runtime.tilings import Choice
-from pypto_moe.kernels.catalog import Kernel, Role
+from pypto_moe.kernels.catalog import ROUTES, Kernel, Role
 from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.specs import W8A8
 from pypto_moe.kernels.tiling.problem import Problem
+from pypto_moe.kernels.tiling.space import trips_in_flight
+from pypto_moe.kernels.tiling.table import Scheduling
 
 
 class KernelError(RuntimeError):
@@ -41,6 +43,19 @@ class Launch(NamedTuple):
         return self.choice.problem if self.choice else None
 
     @property
+    def scheduling(self) -> Scheduling:
+        """The options of PyPTO's that the tiling's table or rule has chosen."""
+        if self.choice is None:
+            return Scheduling()
+        chosen = self.choice.scheduling
+        in_flight = None if chosen.stitch_function_max_num else trips_in_flight(self.choice.problem)
+        return chosen._replace(stitch_function_max_num=in_flight) if in_flight else chosen
+
+    @property
+    def keeps_schedule(self) -> bool:
+        return self.options.get("keeps_schedule", False)
+
+    @property
     def first(self) -> torch.Tensor:
         """The kernel's first tensor, which every launch has."""
         return self.tensors[self.kernel.first]
@@ -67,6 +82,13 @@ class Launch(NamedTuple):
         if (gate := weights.get("gate_weight")) is not None and (gate.dtype != self.first.dtype or gate.itemsize > 2):
             del weights["gate_weight"]  # vector code casts it first, or it is fp32, which has no NZ
         return weights
+
+    def own_columns(self, name: str) -> slice:
+        """Those of an output that the kernel writes. The routes may lie in a wider matrix of the caller's."""
+        if "columns" not in self.options or name not in ROUTES:
+            return slice(None)
+        first = self.options["columns"][ROUTES.index(name)]
+        return slice(first, first + self.options["routing"].top_k)
 
     def place(self, name: str) -> int:
         """Among `arguments`."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pypto_moe.interfaces.runtime.files import user_table_path
 from pypto_moe.kernels.chips import CHIPS, Chip
 from pypto_moe.kernels.tiling.problem import Problem
-from pypto_moe.kernels.tiling.space import default_tiling, suits, trips_in_flight
+from pypto_moe.kernels.tiling.space import default_tiling, suits
 from pypto_moe.kernels.tiling.table import SHIPPED, Scheduling, Table, read_table
 
 
@@ -20,11 +20,6 @@ class Choice(NamedTuple):
     tiling: Any
     origin: str  # "shipped", "default" or the path of the user's table
     scheduling: Scheduling = Scheduling()
-
-    @property
-    def in_flight(self) -> int | None:
-        """The loop trips that are scheduled together, if the kernel's own number does not hold."""
-        return self.scheduling.stitch_function_max_num or trips_in_flight(self.problem)
 
     def settings(self) -> str:
         return ", ".join([str(self.tiling), *(f"{name}={value}" for name, value in self.scheduling.options().items())])

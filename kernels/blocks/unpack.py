@@ -8,6 +8,7 @@ from pypto_moe.kernels.blocks.quant import fp16_to_int8
 from pypto_moe.kernels.sizes import tile_columns
 
 INT4_EXCESS = 12
+FP8_NAN_FIELDS = 15 + 7 / 8  # an e4m3 byte whose exponent and mantissa are all ones
 
 
 def _widen(packed: pypto.Tensor) -> pypto.Tensor:
@@ -39,7 +40,9 @@ def decode_fp8(weight: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
     negative = floor(scaled)  # -1 or 0
     fields = pypto.mul(pypto.sub(scaled, negative), 16.0)  # the exponent, with the mantissa as its fraction
     exponent = pypto.maximum(floor(fields), 1.0)
-    digits = pypto.add(pypto.sub(fields, exponent), 1.0)
+    from_nan = pypto.sub(fields, FP8_NAN_FIELDS)
+    one = pypto.div(from_nan, from_nan)  # or 0 / 0, which is NaN
+    digits = pypto.add(pypto.sub(fields, exponent), one)
     return _scaled_exactly(pypto.mul(digits, pypto.add(pypto.mul(negative, 2.0**-6), 2.0**-7)), exponent, dtype)
 
 

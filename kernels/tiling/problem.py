@@ -1,10 +1,10 @@
 """What a tiling is chosen for: a kernel, its sizes and a range of token counts."""
 
 import bisect
-import itertools
+from enum import Enum
 from typing import NamedTuple
 
-from pypto_moe.kernels.specs import ACTIVATIONS, FORMATS, W8A8, Activation, Format
+from pypto_moe.kernels.specs import W8A8, Activation, Format
 
 MAX_TOKENS = 65536
 
@@ -18,26 +18,23 @@ EXPERT_BUCKETS = (4, 16, 64, 256, 1024, 2048)
 EAGER_EXPERT_BUCKETS = (256, 2048)
 
 
-# A gate's operands, as tables name them, and the bytes of each element that the cube reads.
-BOTH_16_BIT, BOTH_FP32, MIXED = "half", "fp32", "mixed"
-GATE_BYTES = {BOTH_16_BIT: 2, BOTH_FP32: 4, MIXED: 4}
-INT8_WEIGHTS, INT4_WEIGHTS = "int8", "int4"  # of the grouped matmul
+class GateOperands(Enum):
+    BOTH_16_BIT = "half"
+    BOTH_FP32 = "fp32"
+    MIXED = "mixed"  # vector code casts one of them to fp32 first
 
 
 class Operands(NamedTuple):
     """What a kernel's cube multiplies."""
 
-    gate: str = ""
-    format: Format | None = None  # None is W8A8 in a shared expert
-    activation: str = ""
+    gate: GateOperands | None = None
+    format: Format | None = None  # None is W8A8 with SwiGLU, in a shared expert
+    activation: str | None = None
 
-    @property
-    def key(self) -> str:
-        return " ".join(filter(None, (self.gate, self.format.table_key if self.format else "", self.activation)))
-
-
-_FFNS = [(None, ""), *itertools.product(FORMATS.values(), ACTIVATIONS)]
-_OPERANDS = {Operands(gate, *ffn).key: Operands(gate, *ffn) for gate in ("", *GATE_BYTES) for ffn in _FFNS}
+    def __str__(self) -> str:
+        """As tuning tables spell it."""
+        weights = self.format and self.format.weight.value + ("" if self.format.allows_nz else "+half")
+        return " ".join(filter(None, (self.gate and self.gate.value, weights, self.activation)))
 
 
 class Problem(NamedTuple):
@@ -46,23 +43,23 @@ class Problem(NamedTuple):
     hidden: int = 0
     experts: int = 0
     intermediate: int = 0
-    operands: str = ""  # an `Operands.key`, or the grouped matmul's weights
+    operands: Operands = Operands()
 
     @property
     def gate_bytes(self) -> int:
-        return GATE_BYTES[_OPERANDS[self.operands].gate]
+        return 2 if self.operands.gate is GateOperands.BOTH_16_BIT else 4
 
     @property
     def casts_for_gate(self) -> bool:
-        return _OPERANDS[self.operands].gate == MIXED
+        return self.operands.gate is GateOperands.MIXED
 
     @property
     def format(self) -> Format:
-        return _OPERANDS[self.operands].format or W8A8
+        return self.operands.format or W8A8
 
     @property
     def up_width(self) -> int:
-        return Activation(name=_OPERANDS[self.operands].activation or "swiglu").up_width(self.intermediate)
+        return Activation(name=self.operands.activation or "swiglu").up_width(self.intermediate)
 
     @property
     def typical_tokens(self) -> int:
@@ -71,7 +68,7 @@ class Problem(NamedTuple):
 
     def __str__(self) -> str:
         sizes = zip("HEI", (self.hidden, self.experts, self.intermediate), strict=True)
-        words = [self.op, *(f"{letter}={size}" for letter, size in sizes if size), self.operands]
+        words = [self.op, *(f"{letter}={size}" for letter, size in sizes if size), str(self.operands)]
         return " ".join(filter(None, words)) + f" T<={self.max_tokens}"
 
 

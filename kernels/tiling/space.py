@@ -20,7 +20,7 @@ from pypto_moe.kernels.sizes import (
     round_up,
     tile_columns,
 )
-from pypto_moe.kernels.specs import MX_STEP, Number
+from pypto_moe.kernels.specs import MX_STEP, W8A8, Number
 from pypto_moe.kernels.tiling.classes import (
     FfnTiling,
     FusionTiling,
@@ -30,7 +30,7 @@ from pypto_moe.kernels.tiling.classes import (
     RouterTiling,
     StripTiling,
 )
-from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, INT8_WEIGHTS, Problem
+from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Problem
 
 Choose = Callable[[str, Sequence[int], int], int]  # (name, legal options in order, preferred option) -> option
 
@@ -272,7 +272,7 @@ def trips_in_flight(problem: Problem) -> int | None:
 
 def _grouped_matmul(space: Space, problem: Problem) -> GroupedTiling:
     depth, width = problem.hidden, problem.intermediate
-    is_int8 = problem.operands == INT8_WEIGHTS
+    is_int8 = problem.format is W8A8
     block = space.pick("block", (32, 48, 64, 80, 96, 128), 128 if is_int8 else 96)  # int4 pads each block in full
     # With `cube_merge` above 1, a task keeps its rows in L1 and streams the weight past them in these loads.
     n = space.pick("product.n", (128, 160, 192, 256) if is_int8 else (128, 256), min(width, 160 if is_int8 else 256))
@@ -313,7 +313,7 @@ def default_tiling(chip: Chip, problem: Problem) -> Any:
 
 
 def _cube_tasks(problem: Problem, tiling: Any) -> list[int]:
-    """For each matmul of a router or a shared expert, its tasks over all blocks."""
+    """For each matmul of a router or an expert, its tasks over all blocks."""
     widths = {"gate": problem.experts, "up": problem.up_width, "down": problem.hidden}
     matmuls = [(getattr(tiling, name), width) for name, width in widths.items() if hasattr(tiling, name)]
     blocks, merged = ceil_div(problem.typical_tokens, tiling.block), getattr(tiling, "cube_merge", 1)

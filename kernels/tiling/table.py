@@ -1,6 +1,7 @@
 """Tuning tables: JSON files of the best known tiling for each chip and problem."""
 
 import dataclasses
+import itertools
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +9,15 @@ from typing import Any, NamedTuple
 
 from pypto_moe.kernels.chips import CHIPS, Chip
 from pypto_moe.kernels.sizes import ALIGNMENT
-from pypto_moe.kernels.specs import require_member
+from pypto_moe.kernels.specs import ACTIVATIONS, Format, require_member
 from pypto_moe.kernels.tiling.migration import FORMAT, entries_of
-from pypto_moe.kernels.tiling.problem import Problem
+from pypto_moe.kernels.tiling.problem import GateOperands, Operands, Problem
 from pypto_moe.kernels.tiling.space import default_tiling
 
 SHIPPED = Path(__file__).parent / "tables"
 MULTIPLES = {"n": 16, "k": ALIGNMENT}  # of a cube tile. For other sizes, PyPTO only says "tile shape not set"
+_EVERY = itertools.product((None, *GateOperands), (None, *(format.tiled_as for format in Format)), (None, *ACTIVATIONS))
+OPERANDS = {str(operands): operands for operands in itertools.starmap(Operands, _EVERY)}
 
 
 class TableError(ValueError):
@@ -87,6 +90,10 @@ def _scheduling_from_json(options: dict[str, Any]) -> Scheduling:
     return Scheduling(**options)
 
 
+def _problem_from_json(operands: str = "", **fields: Any) -> Problem:
+    return Problem(**fields, operands=OPERANDS[operands])
+
+
 def _entry_to_json(entry: Entry) -> dict[str, Any]:
     fields: dict[str, Any] = vars(entry) | {"tiling": dataclasses.asdict(entry.tiling)}
     options = fields.pop("scheduling").options()
@@ -100,7 +107,7 @@ def read_table(path: Path) -> Table:
         for number, row in enumerate(entries_of(json.loads(path.read_bytes())), 1):
             place = f"in entry {number}, "
             require_member("soc", row["soc"], CHIPS)
-            chip, problem = CHIPS[row["soc"]], Problem(**row["problem"])
+            chip, problem = CHIPS[row["soc"]], _problem_from_json(**row["problem"])
             place = f"in entry {number} ({problem} on the {chip}), "
             tiling = tiling_from_json(row["tiling"], default_tiling(chip, problem))
             scheduling = _scheduling_from_json(row.get("scheduling", {}))
@@ -116,8 +123,9 @@ def read_table(path: Path) -> Table:
 
 def table_text(table: Table) -> str:
     """The table as JSON with one entry to a line, so that changes diff well."""
+    spelled = [(chip.name, (*problem[:-1], str(problem.operands)), entry) for (chip, problem), entry in table.items()]
     rows = [
-        json.dumps({"soc": chip.name, "problem": problem._asdict(), **_entry_to_json(entry)})
-        for (chip, problem), entry in sorted(table.items(), key=lambda item: (item[0][0], item[0][1][2:], item[0][1]))
+        json.dumps({"soc": soc, "problem": dict(zip(Problem._fields, problem, strict=True)), **_entry_to_json(entry)})
+        for soc, problem, entry in sorted(spelled, key=lambda row: (row[0], row[1][2:], row[1]))
     ]
     return f'{{"format": {FORMAT}, "entries": [\n' + ",\n".join(rows) + "\n]}\n"

@@ -1,7 +1,10 @@
 """Mixture-of-Experts kernels for Huawei Ascend NPUs, written in PyPTO."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+import wrapt
 
 if TYPE_CHECKING:
     from pypto_moe.interfaces import reference as reference
@@ -53,6 +56,7 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'pypto_moe' has no attribute {name!r}")
+    importlib.import_module("torch")  # before any module of ours, so that the operators are registered
     module = importlib.import_module(f"pypto_moe.interfaces.{_HOMES[name]}")
     globals()[name] = module if name == "reference" else getattr(module, name)
     return globals()[name]
@@ -60,3 +64,12 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+@wrapt.when_imported("torch")
+def _register_operators(_: object) -> None:
+    """A saved program finds `torch.ops.pypto_moe` by name, so those must exist once torch and we are both imported."""
+    if not any(name.startswith("pypto_moe.") for name in list(sys.modules)):  # or a module of ours is half imported
+        for home in _HOMES.values():
+            if home.startswith("ops."):
+                importlib.import_module(f"pypto_moe.interfaces.{home}")

@@ -13,7 +13,7 @@ from pypto_moe.interfaces.runtime.npu import compiles
 from pypto_moe.kernels import catalog, specs
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from pypto_moe.tools.common.names import SCHEMES
-from pypto_moe.tools.workloads import FusedExperts, MoeFusion, SelectExperts
+from pypto_moe.tools.workloads import FusedExperts, GroupedMatmul, MoeFusion, SelectExperts
 from support.cases import SMALL, assert_matches_reference
 from support.models import changed
 
@@ -55,8 +55,9 @@ def test_each_format_has_a_scheme_and_so_is_verified():
     launches = (
         FusedExperts(FEW, 1, quant=quant).launches(chip) for quant in SCHEMES for chip in (ASCEND_910, ASCEND_950)
     )
-    assert "mxfp8" in MoeFusion.quants  # only a shared expert has that format
-    assert {launch.options["format"] for (launch,) in launches} | {specs.MXFP8} == set(specs.FORMATS.values())
+    assert "mxfp8" in MoeFusion.quants and "w4a8" in GroupedMatmul.quants
+    others = {specs.MXFP8, specs.MXFP8_ROUNDED_UP, specs.W4A8}
+    assert {launch.options["format"] for (launch,) in launches} | others == set(specs.Format)
 
 
 @pytest.mark.parametrize("home", [pypto_moe, reference], ids=["op", "reference"])

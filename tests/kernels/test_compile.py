@@ -102,7 +102,7 @@ ROUTED_SHAPES = [*PRESETS.values()] + [
 @pytest.mark.sweep
 @pytest.mark.parametrize("model", ROUTED_SHAPES, ids=str)
 def test_routed_shapes_compile(model):
-    for tokens in (1, 7):  # 128 and 256 tokens share the variant of 7
+    for tokens in FusedExperts.token_ranges:
         assert_compiles(FusedExperts(model, tokens))
 
 

@@ -42,7 +42,7 @@ class Launcher(list):
 
     def __init__(self, torch_npu):
         self.torch_npu, self.compiled = torch_npu, {}
-        self.freed_in_use, self.most_table_rows = [], float("inf")
+        self.freed_in_use, self.most_table_rows, self.binaries_are_empty = [], float("inf"), False
 
     @property
     def schedules(self):
@@ -61,6 +61,8 @@ class Launcher(list):
         variant = kernel.kmodule, *static, *layouts  # the two levels of PyPTO's cache of compiled kernels
         if variant not in self.compiled:
             kernel.compile(tensors, definitions)
+            if self.binaries_are_empty:  # as with no ASCEND_HOME_PATH
+                return
             self.torch_npu.outside_torch += VARIANT_BYTES
         compiled = self.compiled.setdefault(variant, Compiled())
 

@@ -26,6 +26,7 @@ def launches(torch_npu, monkeypatch):
     )
     monkeypatch.setattr(launcher, "_device_in_use", None)
     monkeypatch.setattr(compiles, "seconds", [])
+    monkeypatch.setattr(compiles, "_keeps_files", False)
     monkeypatch.setattr(os, "environ", dict(os.environ))
     warn_once.cache_clear()
     monkeypatch.setattr(reservations, "_reservations", {})

@@ -304,4 +304,6 @@ class TorchNpu:
         return torch.ops.npu_stand_in.npu_format_cast(tensor, acl_format if allowed else ND)
 
     def __getattr__(self, name):
+        if name == "npu_dynamic_mx_quant" and self.npu.get_soc_version() != 260:
+            raise RuntimeError(f"{name} needs an Ascend 950")
         return getattr(torch.ops.npu_stand_in, name)

@@ -78,3 +78,23 @@ def test_a_command_that_is_ended_takes_its_workers_along(tmp_path, monkeypatch, 
     for process in left:
         process.kill()
     assert left == [] and list(files.cache_path().glob("worker-*")) == []
+
+
+@pytest.mark.parametrize("soc", ["910", "950"])
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("run", "matches the reference"),
+        ("verify", "1 variants passed"),
+        ("bench", "modelled"),
+        ("tune --trials 2", "now"),
+    ],
+)
+def test_each_command_works_on_this_pypto(command, small, soc, words, said):
+    done = command(*words.split(), *small, "--op", "select_experts", "--tokens", 16, "--soc", soc)
+    assert done.status == 0 and said in done.out, done.out + done.err
+
+
+def test_doctor_works_on_this_pypto(command):
+    done = command("doctor")
+    assert done.status == 0 and "ok  pypto " in done.out

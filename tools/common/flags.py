@@ -8,7 +8,7 @@ import typer
 from pypto_moe.tools.common.names import GROUPED_MATMUL, OP_NAMES, PRESET_CONFIGS, ROUTINGS, SCHEMES
 
 OPS = ", ".join(OP_NAMES)
-MODELS = f"A preset ({', '.join(PRESET_CONFIGS)}), the path of a config.json, or sizes such as {GROUPED_MATMUL}."
+MODELS = f"A preset ({', '.join(PRESET_CONFIGS)}), a config.json, a hub id, or sizes such as {GROUPED_MATMUL}."
 
 Op = Annotated[str, typer.Option(help=f"The op: {OPS}.")]
 Model = Annotated[str | None, typer.Option(help=f"{MODELS} Default: glm-4.5.")]

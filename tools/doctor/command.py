@@ -3,6 +3,7 @@
 import typer
 from rich.console import Console
 
+from pypto_moe.tools.common import flags
 from pypto_moe.tools.doctor.findings import Finding, findings
 
 
@@ -14,10 +15,10 @@ def show(finding: Finding) -> None:
         console.print(f"{'':17}{finding.remedy}")
 
 
-def doctor() -> None:
+def doctor(device: flags.Device = None) -> None:
     """Report what is installed, and how to mend what is wrong. "--" marks what is absent and not needed."""
     is_healthy = True
-    for finding in findings():
+    for finding in findings(device):
         show(finding)
         is_healthy &= not finding.remedy
     if not is_healthy:

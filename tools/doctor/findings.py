@@ -13,7 +13,15 @@ from packaging.version import Version
 
 from pypto_moe.interfaces.cpu.emulator import requirements
 from pypto_moe.interfaces.runtime import files, tilings
-from pypto_moe.interfaces.runtime.environment import DEVICE_TOOLS, DRIVER_INFO, cann, driver, installed, release
+from pypto_moe.interfaces.runtime.environment import (
+    DEVICE_TOOLS,
+    DRIVER_INFO,
+    cann,
+    driver,
+    installed,
+    release,
+    why_no_graphs,
+)
 from pypto_moe.interfaces.runtime.files import user_table_path
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
@@ -84,12 +92,13 @@ def _device_toolchain() -> Iterator[Finding]:
         yield Finding("pto headers", f"none under {variable}={os.environ[variable]}", remedy)
 
 
-def _npu() -> Iterator[Finding]:
+def _npu(index: int | None) -> Iterator[Finding]:
     version, torch_version = installed("torch_npu"), installed("torch") or ""
     if version is None:
-        remedy = "TILE_FWK_DEVICE_ID asks for an NPU. Install the torch_npu of your torch version, or unset it."
+        asker = "--device" if index is not None else os.environ.get("TILE_FWK_DEVICE_ID") and "TILE_FWK_DEVICE_ID"
+        remedy = f"{asker} asks for an NPU. Install the torch_npu of your torch version, or leave it out."
         state = "not installed; for an NPU, install the torch_npu of your torch version"
-        yield Finding("torch_npu", state, remedy if os.environ.get("TILE_FWK_DEVICE_ID") else "", is_absent=True)
+        yield Finding("torch_npu", state, remedy if asker else "", is_absent=True)
         yield Finding("CANN", cann() or "not set up", is_absent=not cann())
         yield Finding("SoC", "none; kernels run on the CPU", is_absent=True)
         return
@@ -105,10 +114,13 @@ def _npu() -> Iterator[Finding]:
         yield Finding("torch_npu", f"{version} is installed but cannot load: {message}", remedy)
     yield Finding("CANN", cann() or "not set up", "" if cann() else SET_UP_CANN)
     probe = "from pypto_moe.interfaces.runtime import npu; cause = npu.why_unreachable(); assert not cause, cause; "
+    probe += f"from pypto_moe.tools.workloads import device; device.find({index}); "
     found, soc = _probe(probe + "print(npu.chip())") if loads else (False, "unknown")
     remedy = "Check the driver with `npu-smi info`." if loads and not found else ""
     yield Finding("SoC", soc.removeprefix("AssertionError: "), remedy, is_absent=not found)
     yield _driver(soc)
+    if cause := why_no_graphs():
+        yield Finding("graphs", "cannot be captured", cause)
 
 
 def _pypto(version: str) -> Finding:
@@ -185,6 +197,7 @@ def _files() -> Iterator[Finding]:
         yield Finding("tuning table", "unusable", str(error))
 
 
-def findings() -> Iterator[Finding]:
-    for part in (_libraries, _npu, _device_toolchain, _cpu_tools, _emulator, _files):
-        yield from part()
+def findings(index: int | None = None) -> Iterator[Finding]:
+    """`index` names the NPU to probe."""
+    for part in (_libraries(), _npu(index), _device_toolchain(), _cpu_tools(), _emulator(), _files()):
+        yield from part

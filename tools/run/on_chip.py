@@ -99,12 +99,13 @@ def run(subjects: list[Workload], model: str, seed: int, target: torch.device, c
         options.write_report(report, "run", chip, rows, **facts, verdict=f"UNFINISHED. It stopped while {name}.")
 
     begin("checking the installation")
-    for finding in findings():
+    for finding in findings(target.index):
         show(finding)
         facts["doctor"].append(finding._asdict())
         faults += [f"{finding.subject} needs mending, as said above"] if finding.remedy else []
     out.print(f"\n{title(subjects[0], model)} on {target} (Ascend {chip})", soft_wrap=True)
     try:
+        device.require_graphs()
         begin("compiling")
         facts["memory"] = memory = _compile(subjects, target)
         out.print(

@@ -11,6 +11,7 @@ from pypto_moe.interfaces.layer.checkpoint.source import Checkpoint
 from pypto_moe.interfaces.ops import checks
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.kernels.chips import Chip
+from pypto_moe.kernels.specs import Format
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 from pypto_moe.tools.common import options
 from pypto_moe.tools.common.options import out
@@ -24,10 +25,10 @@ LOADS_PER_LINE = 16
 Row = dict[str, Any]
 
 
-def _place(npu: torch.device | None, chip: Chip) -> str:
+def _place(npu: torch.device | None, chip: Chip, format: Format | None = None) -> str:
     if npu:
         return f"{npu} (Ascend {chip})"
-    if host.runner() == "emulator":
+    if host.runner(format) == "emulator":
         return f"the CPU, in the emulator, as the code that PyPTO generates for an Ascend {chip}"
     return "the CPU, in PyPTO's interpreter"
 
@@ -82,7 +83,8 @@ def run_op(subject: Workload, model: str, seed: int, chip: Chip) -> Row:
     arguments, started = subject.arguments(seed), time.perf_counter()
     with dispatch.modelling(chip):
         result = subject.call(arguments)
-    out.print(f"ran on      {_place(None, chip)}, in {time.perf_counter() - started:.1f} s")
+    seconds, format = time.perf_counter() - started, subject.launches(chip)[-1].options.get("format")
+    out.print(f"ran on      {_place(None, chip, format)}, in {seconds:.1f} s")
     errors = subject.check(arguments, result)
     for token in range(min(subject.tokens, SHOWN_TOKENS) if "ids" in errors else 0):
         chosen = zip(result[1][token].tolist(), result[0][token].tolist(), strict=True)

@@ -18,6 +18,7 @@ from pypto_moe.tools.common import options
 from pypto_moe.tools.common.options import out
 from pypto_moe.tools.tune import search
 from pypto_moe.tools.tune.journal import Journal
+from pypto_moe.tools.workloads import device
 from pypto_moe.tools.workloads.base import Workload
 
 
@@ -51,7 +52,9 @@ def tune_all(
         return True
     with cache.writing():
         probe(cache_dir())
-    if not npu:
+    if npu:
+        device.require_graphs()
+    else:
         toolchain.interpreter_library()
     workers = 1 if npu else min(pool.MAX_WORKERS, len(jobs))
     seconds, stop = budget / math.ceil(len(jobs) / workers), threading.Event()

@@ -34,9 +34,12 @@ def verify(
     from pypto_moe.tools.common.presets import PRESETS
     from pypto_moe.tools.verify.variants import check, variants
     from pypto_moe.tools.workloads import WORKLOADS
+    from pypto_moe.tools.workloads.device import require_graphs
 
     npu, chip = options.target(soc, device)
     require_writable(report)
+    if npu:
+        require_graphs()
     models: list[str | None] = [*PRESETS] if everything and not model else [model]
     tps: list[int | None] = [*TP_SIZES] if everything and tp is None else [tp]
     counts = options.token_counts(tokens) if tokens else None

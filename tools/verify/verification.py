@@ -45,8 +45,8 @@ class Verdict:
         self.checks.append(name)
         try:
             yield
-        except RuntimeError as error:
-            self.failures.append(str(error))
+        except Exception as error:  # a CPU tool can fail in any way on a PyPTO that has changed
+            self.failures.append(str(error) if isinstance(error, RuntimeError) else repr(error))
         self.seconds += time.perf_counter() - started
 
 
@@ -114,7 +114,7 @@ def on_host(workload: Workload, chip: Chip, nz: bool = True, tilings: Tilings | 
 
 
 def before_device(workload: Workload, chip: Chip, nz: bool = True) -> Verdict:
-    """The checks of generated code, unless they are untried on this PyPTO. What fails them could hang a chip."""
+    """The checks of generated code, unless they are untried on this PyPTO."""
     verdict = Verdict()
     if releases.installed() is not Release.UNTRIED:
         for is_eager in (False, True):
@@ -124,12 +124,11 @@ def before_device(workload: Workload, chip: Chip, nz: bool = True) -> Verdict:
 
 
 def on_device(workload: Workload, target: torch.device, nz: bool = True, verdict: Verdict | None = None) -> Verdict:
-    """`verdict` holds what has been checked so far."""
+    """`verdict` holds what has been checked so far. A failure there may be the CPU tools' own, so this still runs."""
     verdict = verdict or Verdict()
-    if not verdict.failures:
-        with verdict.checking("device"):
-            verdict.add(device.check_eager(workload, target, nz), "eager ")
-            verdict.add(device.check_replay(workload, target, nz), "replay ")
+    with verdict.checking("device"):
+        verdict.add(device.check_eager(workload, target, nz), "eager ")
+        verdict.add(device.check_replay(workload, target, nz), "replay ")
     return verdict
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from pypto_moe.interfaces.ops import launches
-from pypto_moe.interfaces.runtime import npu
+from pypto_moe.interfaces.runtime import environment, npu
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.interfaces.runtime.log import warn_once
 from pypto_moe.interfaces.runtime.npu import schedules
@@ -47,8 +47,14 @@ def chosen_index(index: int | None) -> int:
     return int(text)
 
 
+def require_graphs() -> None:
+    if cause := environment.why_no_graphs():
+        raise RuntimeError(cause)
+
+
 def capture(call: Callable[[], Any]) -> tuple[Any, Any]:
     """An NPUGraph of `call`, and the tensors that each replay writes."""
+    require_graphs()
     runtime = npu.backend().npu
     with schedules.as_captured():
         call()  # compiles

@@ -15,9 +15,13 @@ from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.interfaces.runtime.log import logger
 from pypto_moe.interfaces.runtime.npu import ai_cpus
 
-started: list[float] = []  # the compiles of the launch that is under way
+started: list[float] = []  # when the compile of the launch that is under way began, if it has one
 seconds: list[float] = []  # of each variant that this process has compiled
 _keeps_files = False
+
+
+class _Stopped(BaseException):
+    """Not an Exception, which PyPTO would wrap in an error of its own."""
 
 
 @functools.cache
@@ -40,6 +44,9 @@ def watched(kernel: Any) -> Any:
     """The jit function. PyPTO's launcher calls its `compile` when it has no variant for a launch."""
 
     def compile_variant(*arguments: Any) -> None:
+        if started:  # PyPTO drops an empty binary without a word, and compiles again at the next call
+            cause = "" if environment.cann() else ", since ASCEND_HOME_PATH names no CANN. Source CANN's set_env.sh"
+            raise RuntimeError(f"PyPTO compiled an empty binary and launched nothing{cause}.")
         started.append(time.perf_counter())
         ai_cpus.share()
         type(kernel).compile(kernel, *arguments)
@@ -48,13 +55,32 @@ def watched(kernel: Any) -> Any:
     return kernel
 
 
+def rehearse(kernel: Any, tensors: list[Any], keywords: dict[str, Any]) -> bool:
+    """Call the kernel, and stop PyPTO at its last step before the launch: asking for a workspace.
+
+    Returns False if it did not ask.
+    """
+
+    def stop(size: int) -> int:
+        raise _Stopped
+
+    kernel.alloc = stop
+    try:
+        kernel(*tensors, **keywords)
+    except _Stopped:
+        return True
+    finally:
+        del kernel.alloc
+    return False
+
+
 def note_success(launch: Launch) -> None:
     seconds.append(time.perf_counter() - started[0])
     started.clear()
     logger.info(
         "pypto-moe compiled %s%s in %.1f s. The %d variants so far hold about %.1f GB of the NPU.",
         launch.problem or launch.kernel,
-        " for graphs" if launch.options.get("keeps_schedule") else "",
+        " for graphs" if launch.keeps_schedule else "",
         seconds[-1],
         len(seconds),
         len(seconds) * npu.chip().variant_bytes / 1e9,

@@ -9,7 +9,6 @@ from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.launch import KernelError, Launch
 from pypto_moe.interfaces.runtime.npu import ai_cpus, compiles, padding, reservations, variants
 from pypto_moe.kernels.chips import Chip
-from pypto_moe.kernels.tiling.table import Scheduling
 
 # PyPTO keeps a launch's arguments in shared objects and calls back into Python while it uses them.
 _lock = threading.Lock()
@@ -18,8 +17,7 @@ _device_in_use: torch.device | None = None
 
 def prepare(launch: Launch, chip: Chip, rehearses: bool = True) -> tuple[Any, list[torch.Tensor], dict[str, Any]]:
     """The jit function and its arguments. Only the rehearsal of a new routed variant needs a chip."""
-    chosen = (launch.choice.scheduling, launch.choice.in_flight) if launch.choice else (Scheduling(), None)
-    kernel = variants.scheduled(launch.kernel, chip, *chosen, launch.options.get("keeps_schedule", False))
+    kernel = variants.scheduled(launch.kernel, chip, launch.scheduling, launch.keeps_schedule)
     if padding.occur():
         launch = padding.padded(launch)
     elif launch.kernel.has_scratch:  # only loops that pass rows to one another need a table
@@ -30,6 +28,10 @@ def prepare(launch: Launch, chip: Chip, rehearses: bool = True) -> tuple[Any, li
 def _queue(launch: Launch) -> None:
     kernel, arguments, keywords = prepare(launch, npu.chip())
     kernel(*arguments, **keywords)
+    if compiles.started:
+        compiles.rehearse(
+            kernel, arguments, keywords
+        )  # raises if PyPTO has kept no binary, and so has launched nothing
 
 
 def _claim(device: torch.device) -> None:

@@ -16,7 +16,7 @@ import torch
 
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.launch import Launch
-from pypto_moe.interfaces.runtime.npu import variants
+from pypto_moe.interfaces.runtime.npu import compiles, variants
 from pypto_moe.kernels.catalog import OUTPUT, SCRATCH, Kernel
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 
@@ -37,10 +37,6 @@ class _Longer(torch.Tensor):
     shape: Any = None
 
 
-class _Stopped(BaseException):
-    """Not an Exception, which PyPTO would wrap in an error of its own."""
-
-
 _growth: ContextVar[float] = ContextVar("growth", default=1.0)
 _reservations: dict[Hashable, Reservation] = {}
 
@@ -56,22 +52,8 @@ def expecting(growth: float) -> Iterator[None]:
 
 
 def _rehearse(kernel: Any, launch: Launch) -> bool:
-    """Have PyPTO compile the kernel and size its table, and stop it at its next step: asking for a workspace.
-
-    Returns False if it did not ask.
-    """
-
-    def stop(size: int) -> int:
-        raise _Stopped
-
-    kernel.alloc = stop
-    try:
-        kernel(*launch.arguments(), **launch.keywords)
-    except _Stopped:
-        return True
-    finally:
-        del kernel.alloc
-    return False
+    """Have PyPTO compile the kernel and size its table, without a launch."""
+    return compiles.rehearse(kernel, launch.arguments(), launch.keywords)
 
 
 def _lengthened(tensor: torch.Tensor, rows: int) -> torch.Tensor:
@@ -83,6 +65,7 @@ def _lengthened(tensor: torch.Tensor, rows: int) -> torch.Tensor:
 def _reserve(kernel: Any, launch: Launch, written: dict[str, torch.Tensor], needed: int, wanted: int) -> Reservation:
     # True shapes first: they compile the kernel, and show that PyPTO stops where we expect it to.
     if not _rehearse(kernel, launch):
+        _rehearse(kernel, launch)  # raises if the cause is an empty binary
         raise RuntimeError("this PyPTO launches without asking for a workspace, so its table cannot be reserved")
     rows = wanted
     while True:

@@ -14,20 +14,19 @@ from pypto_moe.kernels.tiling.table import NEVER_EARLY, Scheduling
 SCHEDULE_ROOM = 7_700_000  # bytes, as for PyPTO's own moe_fusion. Only the used part reaches the device
 
 
-def copy_of(kernel: Any, **options: int) -> Any:
-    import pypto
-
+def jit_arguments(kernel: Any, **options: int) -> dict[str, Any]:
+    """For `pypto.frontend.jit`: those of this jit function, with some options replaced."""
     from pypto_moe.kernels.jit import front_end_options
 
     passes = {name: options.pop(name) for name in options.keys() & {"auto_mix_partition"}}
-    return compiles.watched(
-        pypto.frontend.jit(
-            kernel._original_func,
-            runtime_options=kernel._runtime_options | options,
-            pass_options=kernel._pass_options | passes,
-            **front_end_options(),
-        )
-    )
+    own = {"runtime_options": kernel._runtime_options | options, "pass_options": kernel._pass_options | passes}
+    return own | front_end_options()
+
+
+def copy_of(kernel: Any, **options: int) -> Any:
+    import pypto
+
+    return compiles.watched(pypto.frontend.jit(kernel._original_func, **jit_arguments(kernel, **options)))
 
 
 def allowed(kernel: Kernel, chip: Chip) -> list[str]:
@@ -44,17 +43,21 @@ def allowed(kernel: Kernel, chip: Chip) -> list[str]:
     ]
 
 
-@functools.cache
-def scheduled(kernel: Kernel, chip: Chip, scheduling: Scheduling, in_flight: int | None, keeps_schedule: bool) -> Any:
-    """The jit function with these options."""
-    tuned = scheduling._replace(stitch_function_max_num=in_flight).options()
-    options = {name: value for name, value in tuned.items() if name in allowed(kernel, chip)}
+def options_of(kernel: Kernel, chip: Chip, scheduling: Scheduling, keeps_schedule: bool) -> dict[str, int]:
+    """What replaces the kernel's own options on this chip. The CPU tools compile with the same."""
+    options = {name: value for name, value in scheduling.options().items() if name in allowed(kernel, chip)}
     if releases.installed() is Release.WHEEL:
         if keeps_schedule:  # it keeps none unless it is given room
             options["stitch_cfgcache_size"] = SCHEDULE_ROOM
     elif chip.is_950:  # PyPTO's later source turns the early start of the schedulers off on this chip
         options["launch_early_mode"] = NEVER_EARLY
-    return copy_of(load_kernel(kernel), **options)
+    return options
+
+
+@functools.cache
+def scheduled(kernel: Kernel, chip: Chip, scheduling: Scheduling, keeps_schedule: bool) -> Any:
+    """The jit function with those options."""
+    return copy_of(load_kernel(kernel), **options_of(kernel, chip, scheduling, keeps_schedule))
 
 
 @functools.cache

@@ -195,9 +195,10 @@ def test_can_be_pickled_and_printed():
     assert repr(pickle.loads(pickle.dumps(layer))) == repr(layer)
 
 
-def test_can_be_inspected():
-    layer = MoELayer.from_transformers(last_block())
+def test_can_be_inspected_and_traced():
+    layer, x = MoELayer.from_transformers(last_block()), torch.randn(2, 192).bfloat16()
     assert dict(inspect.getmembers(layer))["w2"] is layer.w2
+    assert_identical(torch.jit.trace(layer, x, check_trace=False)(-x), layer(-x))
 
 
 @pytest.mark.parametrize("quant", ["w8a8", None])

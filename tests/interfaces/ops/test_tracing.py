@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto_moe
+from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.tools.workloads import WORKLOADS, MoeFusion
 from support.cases import DECODE, SMALL, assert_identical, poisoned_outputs
 
@@ -115,3 +116,28 @@ def test_a_size_that_is_not_known_while_tracing(device, kind):
             torch._dynamo.decorators.mark_unbacked(arguments[name], 0)
         assert_identical(compiled(arguments), workload.call(arguments))
     assert backend.frame_count == 1
+
+
+@EVERY_OP
+def test_an_op_may_be_compiled_itself(kind):
+    backend, launches = CompileCounterWithBackend("aot_eager"), []
+    compiled = torch.compile(getattr(pypto_moe, kind.op), backend=backend, fullgraph=True)
+    for tokens in (7, 1):
+        _, arguments = prepared(kind, tokens, "cpu")
+        arguments |= {"output_bs": 9} if "output_bs" in arguments else {}
+        for name in PER_TOKEN & arguments.keys():
+            torch._dynamo.decorators.mark_unbacked(arguments[name], 0)
+        with dispatch.intercept(launches.append):
+            compiled(**arguments)
+    assert backend.frame_count == 1 and len(launches) >= 2
+
+
+@pytest.mark.parametrize("imports", ["torch, pypto_moe", "pypto_moe, torch"])
+def test_an_exported_program_loads_after_a_bare_import(imports, tmp_path):
+    class Router(torch.nn.Module):
+        def forward(self, x):
+            return pypto_moe.select_experts(pypto_moe.gate(x, x), 2, True)
+
+    torch.export.save(torch.export.export(Router(), (torch.ones(4, 8),)), path := tmp_path / "router.pt2")
+    code = f"import {imports}; print(torch.export.load({str(path)!r}).graph)"
+    assert "pypto_moe.select_experts" in subprocess.check_output([sys.executable, "-c", code], text=True)

@@ -12,6 +12,8 @@ import torch
 
 import pypto_moe
 from pypto_moe.interfaces.runtime.npu.ai_cpus import HCCL_MODE, SAME_CLUSTER
+from pypto_moe.tools.workloads import WORKLOADS
+from support.cases import SMALL
 
 pytestmark = pytest.mark.any_pypto
 
@@ -29,6 +31,17 @@ def test_each_compile_logs_one_line(launches, torch_npu, caplog):
     eager, captured = caplog.messages
     assert re.search(r"compiled gate H=64 E=8 fp32 T<=64 in \d+\.\d s", eager)
     assert "T<=4 for graphs" in captured and "2 variants so far hold about 0.4 GB" in captured
+
+
+@pytest.mark.parametrize("kind", WORKLOADS.values())
+def test_an_empty_binary_is_an_error(launches, each_version, caplog, kind):
+    caplog.set_level(logging.INFO, "pypto_moe")
+    os.environ.pop("ASCEND_HOME_PATH", None)
+    launches.binaries_are_empty, workload = True, kind(SMALL, 3)
+    for _ in range(2):
+        with pytest.raises(pypto_moe.KernelError, match="empty binary and launched nothing, since ASCEND_HOME_PATH"):
+            workload.call(workload.arguments())
+    assert launches == [] and caplog.messages == []
 
 
 @pytest.mark.parametrize(
@@ -64,7 +77,8 @@ from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.npu import compiles
 
 def launch(kernel, *tensors, **options):
-    kernel.compile(tensors, None)
+    if not compiles.started:
+        kernel.compile(tensors, None)
 
 def compile(kernel, *arguments):
     pathlib.Path(os.environ["TILE_FWK_OUTPUT_DIR"], "kernel.cpp").touch()

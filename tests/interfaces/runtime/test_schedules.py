@@ -7,7 +7,7 @@ import torch
 
 import pypto_moe
 from pypto_moe.interfaces.cpu import host
-from pypto_moe.interfaces.runtime import dispatch, tilings
+from pypto_moe.interfaces.runtime import tilings
 from pypto_moe.interfaces.runtime.npu import schedules
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.catalog import OUTPUT
@@ -84,17 +84,6 @@ def test_five_captured_sizes_and_all_eager_ones_take_six_variants(launches, torc
     with torch_npu.capturing():
         serve(layer, sizes)
     assert len(launches.compiled) == 6
-
-
-def test_a_constant_made_in_a_capture_serves_no_eager_call(launches, torch_npu, monkeypatch):
-    """Until that graph replays, it has no values."""
-    monkeypatch.setattr(dispatch, "_counting", {})
-    layer = layer_of(FusedExperts)
-    with torch_npu.capturing():
-        serve(layer, [7])
-    captured = launches[-1].named["counting"]
-    serve(layer, [7])
-    assert launches[-1].named["counting"].data_ptr() != captured.data_ptr()
 
 
 @pytest.mark.parametrize("kind", WORKLOADS.values())

@@ -1,4 +1,7 @@
-"""Modelled cycles must not get worse. They repeat exactly, so nothing here is timed."""
+"""Modelled cycles must not get worse. They repeat exactly, so nothing here is timed.
+
+Each PyPTO schedules in its own way, so a bound in cycles names those that it holds for.
+"""
 
 import operator
 import statistics
@@ -8,6 +11,7 @@ import pytest
 import torch
 
 from pypto_moe.kernels.chips import ASCEND_910
+from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.specs import W8A8
 from pypto_moe.kernels.tiling.space import default_tiling
 from pypto_moe.tools.common.names import GROUPED_MATMUL
@@ -18,6 +22,7 @@ from support.launches import launch_of
 from support.models import changed
 from support.shipped import TABLE, plugin_forms, workloads_for
 
+ON_0_2_0 = pytest.mark.cycles_of(Release.WHEEL)
 GLM = PRESETS["glm-4.5"]
 ROUTING_CYCLES = {
     "glm-4.5": (9384, 9384, 9984, 10784),
@@ -39,6 +44,7 @@ def shipped():
 
 
 @pytest.mark.parametrize(("chip", "problem"), list(shipped()))
+@ON_0_2_0
 def test_a_shipped_tiling_is_as_fast_as_its_table_says(chip, problem):
     workloads = {repr(workload.launches(chip)[-1].options): workload for workload in workloads_for(chip, problem)}
     assert max(measure.cycles(workload, chip) for workload in workloads.values()) <= TABLE[chip, problem].cycles
@@ -46,6 +52,7 @@ def test_a_shipped_tiling_is_as_fast_as_its_table_says(chip, problem):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("model", ROUTING_CYCLES)
+@ON_0_2_0
 def test_each_presets_routing(model):
     """Presets with as many experts share a tiling of `select_experts`, so each has cycles of its own here."""
     measured = [measure.cycles(SelectExperts(PRESETS[model], tokens)) for tokens in (1, 16, 128, 1024)]
@@ -72,6 +79,7 @@ def grouped(tokens, **options):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("seed", [0, 1, 2, 55])
+@ON_0_2_0
 def test_uneven_groups(seed):
     """Seed 55 draws a group of 98 rows, as about one seed in a hundred does."""
     row = grouped(72, routing="random", seed=seed)
@@ -79,6 +87,7 @@ def test_uneven_groups(seed):
 
 
 @pytest.mark.sweep
+@ON_0_2_0
 def test_the_grouped_matmul_grows_linearly():
     short, long = (grouped(tokens, routing="random")["cycles"] for tokens in (720, 1440))
     assert short <= 1_500_000 and long <= 2 * short
@@ -86,6 +95,7 @@ def test_the_grouped_matmul_grows_linearly():
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(("quant", "most"), [("w4a8", 400_000), ("w4a8-npu", 1_380_000)])
+@ON_0_2_0
 def test_int4_weights(quant, most):
     assert grouped(72, quant=quant)["cycles"] <= most
 
@@ -95,6 +105,7 @@ def test_int4_weights(quant, most):
     ("tokens", "routing", "most"),
     [(16, "random", 1.35), (128, "random", 1.25), (1024, "random", 1.7), (1024, "skewed", 1.9)],
 )
+@ON_0_2_0
 def test_routed_experts_stay_near_the_floor(tokens, routing, most):
     draws = FusedExperts(GLM, tokens, ep=8, routing=routing).draws()
     assert sum(measure.cycles(draw) / draw.floor_cycles(draw.arguments(values=False)) for draw in draws) <= 3 * most
@@ -116,6 +127,7 @@ def test_routed_experts_stay_near_the_floor(tokens, routing, most):
         ("glm-4.5", 1024, {"ep": 8}, 24, 860_000, 790),
     ],
 )
+@ON_0_2_0
 def test_routed_experts_under_the_default_rule(model, tokens, options, cores, most, most_mb):
     draws = FusedExperts(PRESETS[model], tokens, **options).draws()
     rows = [measure.modelled(draw, ASCEND_910.with_cores(cores)) for draw in draws]
@@ -124,6 +136,7 @@ def test_routed_experts_under_the_default_rule(model, tokens, options, cores, mo
 
 
 @pytest.mark.parametrize("cores", [24, 20])
+@ON_0_2_0
 def test_a_router_of_few_tokens_under_the_default_rule(cores):
     chip = ASCEND_910.with_cores(cores)
     (launch,) = MoeFusion(PRESETS["qwen3-30b-a3b"], 16, gate_dtype=torch.bfloat16).launches(chip)
@@ -141,6 +154,7 @@ def test_an_expert_without_tokens_costs_no_traffic():
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("stages", TRIVIAL_CYCLES)
+@ON_0_2_0
 def test_the_attainable_floor_is_what_a_trivial_kernel_takes(stages):
     tensors = {"x": torch.ones(16, 16), "out": torch.ones(16, 16)}
     profile = measure.host.model(launch_of("support.trivial_kernel:trivial", tensors, stages=stages))
@@ -149,6 +163,7 @@ def test_the_attainable_floor_is_what_a_trivial_kernel_takes(stages):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(("tokens", "most"), [(16, 56_000), (256, 82_000), (1024, 140_000)])
+@ON_0_2_0
 def test_a_16_bit_shared_expert(tokens, most):
     assert measure.cycles(MoeFusion(GLM, tokens, 8, gate_dtype=torch.bfloat16, quant="none")) <= most
 

@@ -14,11 +14,11 @@ from pypto_moe.kernels import releases
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.tiling import table
-from pypto_moe.kernels.tiling.problem import BUCKETS, Problem
-from pypto_moe.kernels.tiling.space import default_tiling
+from pypto_moe.kernels.tiling.problem import BUCKETS, GateOperands, Operands, Problem
+from pypto_moe.kernels.tiling.space import default_tiling, suits
 from pypto_moe.kernels.tiling.table import SHIPPED, Entry, read_table, table_text
 from pypto_moe.tools.common.presets import PRESETS
-from pypto_moe.tools.workloads import SelectExperts, SharedExpert
+from pypto_moe.tools.workloads import WORKLOADS, SelectExperts, SharedExpert
 from support.cases import SMALL
 from support.shipped import plugin_forms
 
@@ -95,7 +95,7 @@ def test_a_table_opens_whole_after_every_class_gains_fields(monkeypatch):
         assert dataclasses.asdict(after[key].tiling) == dataclasses.asdict(grown(entry.tiling, unroll=1))
 
 
-GATE = Problem("gate", 1, hidden=64, experts=32, operands="fp32")
+GATE = Problem("gate", 1, hidden=64, experts=32, operands=Operands(GateOperands.BOTH_FP32))
 
 
 def write_gate_entry(path, **matmul):
@@ -130,3 +130,12 @@ def test_a_shipped_tiling_gives_way_where_it_would_take_a_second_round(torch_npu
     chip = npu.chip()
     origins = {tilings.choose(chip, problem).origin for soc, problem in read_table(SHIPPED / "910.json")}
     assert chip.cube_cores == 20 and origins == {"shipped", "default"}
+
+
+@pytest.mark.parametrize("kind", WORKLOADS.values())
+def test_each_problem_survives_a_table_and_can_be_judged_for_fewer_cores(kind, user_table):
+    launches = [kind(SMALL, 7, quant=quant).launches()[-1] for quant in kind.quants_for(ASCEND_910)]
+    entries = {(ASCEND_910, launch.problem): Entry(launch.tiling, 1, 0.0, "device", "0.2.1") for launch in launches}
+    user_table.write_text(table_text(entries))
+    assert read_table(user_table) == entries
+    assert all(suits(ASCEND_910.with_cores(20), launch.problem, launch.tiling) for launch in launches)

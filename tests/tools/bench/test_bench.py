@@ -1,4 +1,5 @@
 import json
+from importlib import metadata
 
 from matplotlib.image import imread
 
@@ -16,7 +17,7 @@ def test_json_report_and_plot(command, tmp_path):
     assert all(row["floor_cycles"] < row["attainable_cycles"] <= row["cycles"] and "host_us" in row for row in rows)
     assert [row["us"] for row in rows] == [round(row["cycles"] / 1800, 2) for row in rows]  # 1.8 GHz
     report = json.loads((tmp_path / "report.json").read_text())
-    assert (report["format"], report["results"], report["versions"]["pypto"]) == (1, rows, "0.2.0")
+    assert (report["format"], report["results"], report["versions"]["pypto"]) == (1, rows, metadata.version("pypto"))
     assert imread(tmp_path / "plot.png").std() > 0
 
 

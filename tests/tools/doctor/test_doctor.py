@@ -124,3 +124,25 @@ def test_the_emulators_needs_count_only_if_it_is_chosen(install_cann, monkeypatc
     remedies = "".join(finding.remedy for finding in findings)
     assert remedy in remedies and bool(remedies) == bool(remedy)
     assert "needs the pto headers" in findings[-1].state + findings[-1].remedy
+
+
+TWO_NPUS = """
+from types import SimpleNamespace
+chosen = []
+npu = SimpleNamespace(
+    is_available=lambda: True,
+    set_device=lambda index: chosen.append(range(2)[index]),
+    current_device=lambda: chosen[-1],
+    get_soc_version=lambda: (220, 260)[chosen[-1]],
+    get_device_properties=lambda index: SimpleNamespace(cube_core_num=24),
+)
+"""
+
+
+def test_the_named_npu_and_the_task_queue(tmp_path, monkeypatch):
+    (tmp_path / "torch_npu.py").write_text(TWO_NPUS + "import torch; torch.utils.rename_privateuse1_backend('npu')")
+    monkeypatch.setattr(doctor, "installed", lambda name: "2.10.0")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
+    found = {finding.subject: finding for finding in doctor._npu(1)}
+    assert found["SoC"].state == "950" and "TASK_QUEUE_ENABLE=2" in found["graphs"].remedy

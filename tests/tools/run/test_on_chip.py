@@ -45,7 +45,7 @@ def run(launches, torch_npu, command, small, tmp_path, monkeypatch):
     torch_npu.npu.NPUGraph = lambda: graphs.append(stand_in.Graph()) or graphs[-1]
     monkeypatch.setattr(launcher, "run", queue)
     monkeypatch.setattr(device, "find", lambda index: torch.device("cpu"))
-    monkeypatch.setattr(on_chip, "findings", lambda: [Finding("make", "/usr/bin/make")])
+    monkeypatch.setattr(on_chip, "findings", lambda index: [Finding("make", "/usr/bin/make")])
     monkeypatch.setitem(on_chip.MODES, "replay", (device.check_replay, replay_timer))
     monkeypatch.setitem(on_chip.MODES, "eager", (device.check_eager, timer))
 
@@ -91,7 +91,13 @@ def test_a_rival_that_fails_says_why(run, monkeypatch):
 
 
 def test_faults_of_the_installation_and_of_the_compile_reach_the_report(run, monkeypatch):
-    monkeypatch.setattr(on_chip, "findings", lambda: [Finding("bisheng", "not on PATH", "Set CANN up.")])
+    monkeypatch.setattr(on_chip, "findings", lambda index: [Finding("bisheng", "not on PATH", "Set CANN up.")])
     monkeypatch.setattr(npu, "peak_bytes", lambda call: (_ for _ in ()).throw(RuntimeError("_Map_base::at")))
     done, report = run()
     assert done.status == 1 and "bisheng needs mending" in report["verdict"] and "_Map_base::at" in report["verdict"]
+
+
+def test_nothing_compiles_where_no_graph_can_be_captured(run, launches, monkeypatch):
+    monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
+    done, report = run()
+    assert done.status == 1 and "TASK_QUEUE_ENABLE=2" in report["verdict"] and not launches.compiled

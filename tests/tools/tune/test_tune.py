@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from importlib import metadata
 
 import pytest
 
@@ -16,7 +17,7 @@ def test_a_tuned_tiling_is_stamped_and_used(command, small, user_table):
     (entry,) = json.loads(user_table.read_text())["entries"]
     assert done.status == 0
     assert f"{before['cycles'] / 1800:.1f} us before, {entry['cycles'] / 1800:.1f} us now (modelled)" in done.out
-    assert (entry["soc"], entry["pypto"], entry["source"]) == ("910", "0.2.0", "cost_model")
+    assert (entry["soc"], entry["pypto"], entry["source"]) == ("910", metadata.version("pypto"), "cost_model")
     assert f"({user_table})" in command("tune", *problem, "--show").out
     assert json.loads(command("bench", *problem, "--json").out)[0]["cycles"] == entry["cycles"]
 

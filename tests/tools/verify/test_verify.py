@@ -58,9 +58,13 @@ def test_a_compile_that_ends_its_process_spoils_no_other_variant(command, small,
     assert done.status == 1 and "ended" in done.out and "1 variants passed, 1 failed" in done.out
 
 
-def test_code_that_fails_its_checks_never_reaches_the_chip(monkeypatch):
-    monkeypatch.setattr(verification.device, "check_eager", lambda *_: pytest.fail("launched"))
-    assert verification.on_device(None, None, verdict=verification.Verdict(["a flag is set twice"])).checks == []
+def test_a_cpu_check_that_fails_leaves_the_devices_to_run(torch_npu, monkeypatch):
+    monkeypatch.setattr(verification, "check_code", lambda *_: {}["inputTensors"])
+    monkeypatch.setattr(verification.requirements, "missing", lambda: "Install clang.")
+    workload = options.workload("gate", "k=64,n=64,e=8", 3, None)
+    verdict = verification.before_device(workload, ASCEND_910)
+    verdict = verification.on_device(workload, torch.device("cpu"), verdict=verdict)
+    assert set(verdict.failures) == {"KeyError('inputTensors')"} and "replay logits" in verdict.errors
 
 
 def test_the_served_variant_is_the_one_that_is_compiled():

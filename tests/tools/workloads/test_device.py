@@ -89,6 +89,7 @@ def test_a_replay_that_does_nothing_fails(torch_npu, monkeypatch):
     assert failures and all(failure.startswith("replay") for failure in failures)
 
 
+ON_A_950 = [pytest.mark.soc("950"), pytest.mark.sweep]
 STOCK_FORMS = {
     **{
         f"{name} {quant}": MoeFusion(model, 7, 8, quant=quant)
@@ -96,7 +97,6 @@ STOCK_FORMS = {
         for quant in ("w8a8", "none")
     },
     "bf16 gate": MoeFusion(PLAIN, 7, gate_dtype=torch.bfloat16),
-    "mxfp8": MoeFusion(changed(GATED, intermediate=64), 7, quant="mxfp8"),
     "fp16": MoeFusion(PLAIN, 7, dtype=torch.float16),
     "limited and gated": MoeFusion(GATED, 7),
     "hashed": MoeFusion(HASHED, 7),
@@ -112,7 +112,17 @@ STOCK_FORMS = {
 
 @pytest.mark.parametrize("form", STOCK_FORMS)
 def test_the_stock_sequence_computes_the_same(npu_device, form):
-    workload = STOCK_FORMS[form]
+    assert_stock_computes_the_same(STOCK_FORMS[form], npu_device)
+
+
+@pytest.mark.parametrize("npu_device", ["stand-in", pytest.param("npu", marks=ON_A_950)], indirect=True)
+def test_the_stock_mxfp8_sequence_computes_the_same(npu_device):
+    if npu_device.type == "cpu":
+        npu.backend().npu.get_soc_version = lambda: 260
+    assert_stock_computes_the_same(MoeFusion(changed(GATED, intermediate=64), 7, quant="mxfp8"), npu_device)
+
+
+def assert_stock_computes_the_same(workload, npu_device):
     on_host = workload.arguments()
     on_device = workload.to_device(on_host, npu_device)
     for name, (error, tolerance) in workload.check(on_host, stock.golden(workload.op, on_device)).items():
