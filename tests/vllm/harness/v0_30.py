@@ -3,12 +3,27 @@
 import contextlib
 
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import get_model
 
-from harness.placement import balance
-from harness.v0_35 import DEEPSEEK_V4, blocks_take_a_share, load_model, prepare_runner, reset
+from harness import v0_35
+from harness.placement import balance, placed
+from harness.v0_35 import DEEPSEEK_V4, blocks_take_a_share, prepare_runner
 from harness.v0_35 import ascend_forward_context as contexts
 
-__all__ = ["DEEPSEEK_V4", "balance", "blocks_take_a_share", "load_model", "prepare_runner", "reset"]
+__all__ = ["DEEPSEEK_V4", "balance", "blocks_take_a_share", "prepare_runner"]
+
+
+def reset(chip):
+    from vllm_ascend.ops.fused_moe.routed_experts import AscendRoutedExperts  # only after v0_35's imports
+
+    v0_35.reset(chip)
+    AscendRoutedExperts.moe_counter = -1
+
+
+def load_model(config):
+    """This release's loader ignores the file with the experts' places, so it is told of them."""
+    with placed() if "eplb_config" in config.additional_config else contextlib.nullcontext():
+        return get_model(vllm_config=config)
 
 
 @contextlib.contextmanager

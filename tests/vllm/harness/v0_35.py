@@ -2,12 +2,10 @@
 
 import contextlib
 import importlib
-from unittest import mock
 
 import torch
 import vllm_ascend.ops  # its modules import each other, and only this order works
 from vllm.config import CUDAGraphMode, set_current_vllm_config
-from vllm.distributed.eplb.eplb_state import EplbState
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
 from vllm_ascend import _build_info, ascend_forward_context
@@ -19,7 +17,7 @@ from vllm_ascend.quantization.methods.w8a8 import w8a8_dynamic
 
 from harness import leaf_ops, npu
 from harness.host import HostTorch
-from harness.placement import EXPERT_IN_SLOT
+from harness.placement import placed
 
 npu.module("vllm.device_allocator.cumem", CuMemAllocator=object)  # it loads CUDA's driver
 for package in ("attention", "ops"):  # it needs fla_npu
@@ -74,7 +72,7 @@ def load_model(config):
     """The model runner also starts the balancing, which takes its first placement from where the loader does."""
     if not config.parallel_config.enable_eplb:
         return get_model(vllm_config=config)
-    with mock.patch.object(EplbState, "build_initial_global_physical_to_logical_map", return_value=EXPERT_IN_SLOT):
+    with placed():
         model = get_model(vllm_config=config)
         model.balancing = AscendEplbState(config.parallel_config, torch.device("cpu"))
         model.balancing.add_model(model, config.model_config)
