@@ -82,7 +82,7 @@ EXPERTS_DECODE = Kernel(
 EXPERTS_PLAN = Kernel(
     "experts_plan",
     dict.fromkeys(("topk_ids", "topk_weights", "expert_map", "hidden_states"), INPUT)
-    | dict.fromkeys(("ranks", "slot_rows", "ends", "slot_weights", "quantized", "token_scale"), OUTPUT),
+    | dict.fromkeys(("ranks", "slot_rows", "ends", "counting", "slot_weights", "quantized", "token_scale"), OUTPUT),
     plans=True,
 )
 _LISTS = ("row_tokens", "block_experts", "slot_experts")
@@ -103,14 +103,14 @@ EXPERTS_SORTED = Kernel(
 _GROUPED_PLAN = ("ends", "order", "slot_ends", "shifts")
 GROUPED_PLAN = Kernel(
     "grouped_plan",
-    dict.fromkeys(("group_list", "row_index", "counting"), INPUT) | dict.fromkeys(_GROUPED_PLAN, OUTPUT),
+    dict.fromkeys(("group_list", "row_index"), INPUT) | dict.fromkeys(_GROUPED_PLAN, OUTPUT),
     plans=True,
 )
 GROUPED_MATMUL = Kernel(
     "grouped_matmul_finalize_routing",
     {"x": INPUT, "w": WEIGHT}
     | dict.fromkeys(("scale", "bias", "offset", "token_scale", "logit", *_GROUPED_PLAN), INPUT)
-    | dict.fromkeys(("shared_input", "out_from_shared", "counting"), INPUT)
+    | dict.fromkeys(("shared_input", "out_from_shared"), INPUT)
     | {"first_rows": SCRATCH, "products": SCRATCH, "out": OUTPUT},
 )
 MASK_TO_MAP = Kernel("mask_to_map", {"mask": INPUT, "expert_map": OUTPUT}, plans=True)

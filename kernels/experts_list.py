@@ -14,7 +14,7 @@ Padding has token 0 and expert 0.
 import pypto
 
 from pypto_moe.kernels.blocks import planning
-from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, Rows, to_fp32
+from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, Rows, as_data, counted, to_fp32
 from pypto_moe.kernels.jit import fixed, given, jit_options, known_at_launch, per_token, table
 from pypto_moe.kernels.sizes import ALIGNMENT, MOST_LISTED_ROWS, round_up
 
@@ -30,12 +30,8 @@ def _floor(x: pypto.Tensor) -> pypto.Tensor:
 
 
 def _exists(count: Index, position: pypto.Tensor) -> pypto.Tensor:
-    """1 for the first `count` slots, and 0 for the others.
-
-    The interpreter fills `pypto.full(count)` with 0, so the count becomes data as the sum of that many ones.
-    """
-    ones = pypto.full(position.shape, 1.0, pypto.DT_FP32, valid_shape=[1, count])
-    left = pypto.add(pypto.mul(position, -1.0), pypto.sum(ones, -1, True))
+    """1 for the first `count` slots, and 0 for the others."""
+    left = pypto.add(pypto.mul(position, -1.0), as_data(count, position.shape[1]))
     return pypto.minimum(pypto.maximum(left, 0.0), 1.0)
 
 
@@ -70,7 +66,7 @@ def experts_list(
         pypto.set_pass_options(sg_set_scope=1)
         _one_tile()
         # A slot past the last reads the first one's values, and then gets no expert.
-        position = planning.counted(slots)
+        position = counted(slots)
         exists = _exists(topk_ids.shape[1], position)
         given_ids = pypto.view(topk_ids, [1, slots], [0, 0], valid_shape=[1, topk_ids.shape[1]])
         ids = pypto.gather(given_ids, 1, _floor(pypto.mul(position, exists)))

@@ -7,6 +7,7 @@ Each expert's rows are padded to whole blocks.
 - `slot_rows[token, slot]`: the row with that slot's result
 - `slot_weights[token, slot]`: its weight, or 0 for a slot with no local expert, whose own weight may be NaN
 - `ends[0, expert + 1]`: the expert's last row
+- `counting[0, n]`: n, for the experts' search for their tokens
 
 The tables have a fixed length, and tokens past the last use no expert.
 """
@@ -14,7 +15,7 @@ The tables have a fixed length, and tokens past the last use no expert.
 import pypto
 
 from pypto_moe.kernels.blocks import planning
-from pypto_moe.kernels.blocks.rows import Rows
+from pypto_moe.kernels.blocks.rows import Rows, counted
 from pypto_moe.kernels.jit import fixed, given, jit_options, known_at_launch, per_token
 from pypto_moe.kernels.sizes import MAX_REDUCTION_ROWS, round_up
 
@@ -45,6 +46,7 @@ def experts_plan(
     ranks: fixed(),
     slot_rows: fixed(),
     ends: fixed(),
+    counting: fixed(),
     slot_weights: per_token(),
     quantized: per_token(),
     token_scale: per_token(),
@@ -85,6 +87,10 @@ def experts_plan(
         pypto.assemble(pypto.transpose(rank, 0, 1), [0, 0], ranks)
         pypto.assemble(pypto.cast(pypto.gather(row, 1, columns), pypto.DT_INT32), [0, 0], slot_rows)
         pypto.assemble(pypto.cast(last, pypto.DT_INT32), [0, 0], ends)
+
+    for _ in pypto.loop(1):
+        pypto.set_vec_tile_shapes(1, round_up(counting.shape[1], 8))
+        pypto.assemble(pypto.add(counted(counting.shape[1]), 0.0), [0, 0], counting)
 
     if given(quantized) is not None:
         step = planning.quantized_at_once(capacity)

@@ -52,7 +52,6 @@ def grouped_matmul_finalize_routing(
     # PyPTO compiles again for each value of an int argument, but not for each length of a tensor. So the shared
     # input's offset comes as out[offset:], of which only the length is used.
     out_from_shared: per_token(),
-    counting: fixed(),  # 0, 1, 2 and so on
     first_rows: fixed(1),  # int32 scratch: the rows in each token's first round of slots
     products: per_token(),  # fp32 scratch: a row of zeros, then one for each row of x
     out: per_token(),
@@ -65,7 +64,7 @@ def grouped_matmul_finalize_routing(
     num_experts = w.shape[0]
     width = out.shape[1]
     stack = Stack.of(W8A8, w, scale)
-    plan = Plan(order, slot_ends, shifts, counting)
+    plan = Plan(order, slot_ends, shifts)
     num_rows = clamp(ends[num_experts - 1, 0], 0, x.shape[0])
     low_words = pypto.tensor([width], pypto.DT_INT32, "low_words")  # where each int64 scale has its fp32 bits
     for _ in pypto.loop(1):

@@ -13,17 +13,19 @@ Rows after the last group, and those whose token is not in the output, are in no
 
 import pypto
 
-from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, Rows, cast, row_of, running_sum, to_fp32
+from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, Rows, as_data, cast, counted, row_of, running_sum, to_fp32
 from pypto_moe.kernels.blocks.unpack import floor
 from pypto_moe.kernels.jit import fixed, jit_options, known_at_launch, table
 from pypto_moe.kernels.sizes import MAX_REDUCTION_ROWS, SEARCHED_TOKENS, SORTED_ROWS
+from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 
 RADIX = 512
 FAR = RADIX * RADIX - 1  # beyond any token
 
 
-def _numbers(counting: pypto.Tensor, first: Index, count: int) -> pypto.Tensor:
-    return pypto.view(counting, [1, count], [0, first])
+def _plus_multiple(row: pypto.Tensor, index: Index, step: int) -> pypto.Tensor:
+    """row + index * step, where that product is at most a step or two beyond the most tokens."""
+    return pypto.add(pypto.sub(row, float(step)), pypto.mul(as_data(index + 1, MAX_TOKENS // step + 2), float(step)))
 
 
 def _is_positive(whole_numbers: pypto.Tensor) -> pypto.Tensor:
@@ -49,13 +51,14 @@ def _total(group_list: pypto.Tensor, are_counts: bool) -> pypto.Tensor:
 
 
 def _tokens_of(
-    first: Index, row_index: pypto.Tensor, words: int, total: pypto.Tensor, counting: pypto.Tensor
+    chunk: Index, row_index: pypto.Tensor, words: int, total: pypto.Tensor, places: pypto.Tensor, rows: pypto.Tensor
 ) -> pypto.Tensor:
-    """The token of each row in a chunk: -1 after the last group, and at most `FAR`."""
-    length, size, start = row_index.shape[1], words * SORTED_ROWS, words * first
-    num_rows = pypto.minimum(total, _numbers(counting, length // words, 1))
-    places = _numbers(counting, 0, SORTED_ROWS)
-    exists = _is_positive(pypto.add(pypto.mul(places, -1.0), pypto.sub(num_rows, _numbers(counting, first, 1))))
+    """The token of each of a chunk's `rows`: -1 after the last group, and at most `FAR`."""
+    length, size = row_index.shape[1], words * SORTED_ROWS
+    start = chunk * size
+    given = as_data(pypto.min(length // words - chunk * SORTED_ROWS, SORTED_ROWS), SORTED_ROWS)
+    left = pypto.minimum(pypto.add(pypto.mul(places, -1.0), given), pypto.add(pypto.mul(rows, -1.0), total))
+    exists = _is_positive(left)
     indices = pypto.view(row_index, [1, size], [0, start], valid_shape=[1, pypto.min(length - start, size)])
     low_words = to_fp32(_take(indices, pypto.mul(pypto.mul(places, float(words)), exists)))
     from_one = pypto.add(pypto.minimum(pypto.maximum(low_words, -1.0), float(FAR)), 1.0)
@@ -90,7 +93,6 @@ def _count_above(falling: pypto.Tensor, bounds: pypto.Tensor) -> pypto.Tensor:
 def grouped_plan(
     group_list: fixed(),  # [experts, 2] words
     row_index: table(),  # one row of words
-    counting: fixed(),  # 0, 1, 2 and so on
     ends: fixed(),
     order: fixed(),
     slot_ends: table(),
@@ -111,12 +113,13 @@ def grouped_plan(
         pypto.set_pass_options(sg_set_scope=1)
         total = _total(group_list, are_counts)
         pypto.set_vec_tile_shapes(1, words * SORTED_ROWS)
-        first = chunk * SORTED_ROWS
-        tokens = _tokens_of(first, row_index, words, total, counting)
+        in_order = counted(SORTED_ROWS)
+        own_rows = _plus_multiple(in_order, chunk, SORTED_ROWS)
+        tokens = _tokens_of(chunk, row_index, words, total, in_order, own_rows)
         pypto.set_vec_tile_shapes(1, SORTED_ROWS)
-        places = _falling_order(tokens, _numbers(counting, 0, SORTED_ROWS))
+        places = _falling_order(tokens, in_order)
         pypto.assemble(_take(tokens, places), [chunk, 0], keys)
-        rows = pypto.add(to_fp32(places), _numbers(counting, first + 1, 1))
+        rows = pypto.add(_take(own_rows, places), 1.0)
         pypto.assemble(pypto.cast(rows, pypto.DT_INT32), [chunk, 0], order)
 
     for start in pypto.loop(0, slot_ends.shape[1], SEARCHED_TOKENS):
@@ -124,7 +127,7 @@ def grouped_plan(
         for chunk in pypto.loop(num_chunks):
             pypto.set_vec_tile_shapes(1, SORTED_ROWS)
             pypto.set_pass_options(sg_set_scope=1)
-            tokens = _numbers(counting, start, SEARCHED_TOKENS)
+            tokens = _plus_multiple(counted(SEARCHED_TOKENS), start // SEARCHED_TOKENS, SEARCHED_TOKENS)
             bounds = _count_above(row_of(keys, chunk), pypto.concat([tokens, pypto.sub(tokens, 1.0)], 1))
             begin = ONE_ROW.columns(bounds, 0, SEARCHED_TOKENS)
             end = ONE_ROW.columns(bounds, SEARCHED_TOKENS, SEARCHED_TOKENS)
@@ -132,7 +135,7 @@ def grouped_plan(
                 so_far = pypto.sub(end, begin)
             else:
                 so_far = pypto.add(pypto.sub(end, begin), earlier)
-            shift = pypto.add(pypto.sub(end, so_far), _numbers(counting, chunk * SORTED_ROWS, 1))
+            shift = _plus_multiple(pypto.sub(end, so_far), chunk, SORTED_ROWS)
             pypto.assemble(pypto.cast(so_far, pypto.DT_INT32), [chunk, start], slot_ends)
             pypto.assemble(shift, [chunk, start], shifts)
             earlier[:] = pypto.add(so_far, 0.0)

@@ -76,10 +76,10 @@ def _counted(launch: Launch, capacity: int, routes: dict[str, Any]) -> tuple[Lau
         "ranks": weights.new_empty(columns, capacity),
         "slot_rows": ids.new_empty(capacity, ids.shape[1]),
         "ends": ids.new_empty(1, columns),
+        "counting": weights.new_empty(1, capacity + launch.options["blocks"].size),
         "slot_weights": torch.empty_like(weights),
     }
-    counting = launches.counting(capacity + launch.options["blocks"].size, ids.device)
-    taken = {"counting": counting.view(-1, 1), "slot_weights": plan["slot_weights"].unsqueeze(2)}
+    taken = {"counting": plan["counting"].view(-1, 1), "slot_weights": plan["slot_weights"].unsqueeze(2)}
     return Launch(EXPERTS_PLAN, routes | plan, {"block": launch.options["blocks"].size}), plan | taken
 
 

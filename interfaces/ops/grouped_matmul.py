@@ -43,7 +43,6 @@ def _plan(group_list: Tensor, are_counts: bool, row_index: Tensor, num_tokens: i
         "order": groups.new_empty(MAX_TOKENS // SORTED_ROWS + 1, SORTED_ROWS),
         "slot_ends": groups.new_empty(shape),
         "shifts": groups.new_empty(shape, dtype=torch.float32),
-        "counting": launches.counting(MAX_TOKENS + 1024, groups.device),
     }
     inputs = {
         "group_list": groups,

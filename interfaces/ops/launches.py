@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from pypto_moe.interfaces.runtime import dispatch, tilings
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.interfaces.runtime.npu import schedules
@@ -19,15 +17,6 @@ def _run_on_cpu(launch: Launch) -> None:
 
 def run(launch: Launch) -> None:
     dispatch.run(launch, _run_on_cpu)
-
-
-def counting(length: int, device: torch.device) -> torch.Tensor:
-    """0, 1, 2 and so on in fp32, as a row.
-
-    The interpreter fills `pypto.full(index)` with 0, so a kernel that needs a loop index as data reads it from here.
-    Each call makes its own, since a kept row would lose its values when vLLM sleeps and discards the load's memory.
-    """
-    return torch.arange(length, dtype=torch.float32, device=device)[None]
 
 
 def rowwise(kernel: Kernel, sizes: tuple[int, int, int, Operands], tensors: dict[str, Any], **options: Any) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pypto
 
 from pypto_moe.kernels.blocks.experts import add_in_order
-from pypto_moe.kernels.blocks.rows import Index, Rows, to_fp32
+from pypto_moe.kernels.blocks.rows import Index, Rows, as_data, to_fp32
 from pypto_moe.kernels.jit import across_inputs
 from pypto_moe.kernels.sizes import SORTED_ROWS, SUMMED_SLOTS, tile_columns
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
@@ -20,7 +20,6 @@ class Plan:
     order: pypto.Tensor  # as one row
     slot_ends: pypto.Tensor
     shifts: pypto.Tensor
-    counting: pypto.Tensor
 
     def rounds(self, tokens: Rows) -> pypto.SymbolicScalar:
         """As many as any of these tokens needs. At least 1, since a loop of no trips would leave them unwritten."""
@@ -28,17 +27,21 @@ class Plan:
         counts = [self.slot_ends[chunk, tokens.start + pypto.min(token, last)] for token in range(tokens.size)]
         return (functools.reduce(pypto.max, counts, 1) + SUMMED_SLOTS - 1) // SUMMED_SLOTS
 
-    def rows_in(self, round: Index, start: Index, size: int) -> list[pypto.Tensor]:
-        """For each slot of a round, the row that each of `size` tokens has there.
+    def rows_in(self, round: Index | None, start: Index, size: int) -> list[pypto.Tensor]:
+        """For each slot of a round, the row that each of `size` tokens has there. None is round 0.
 
         The interpreter cannot pad this gather, so the plan goes on for a block after the last token.
         """
         shape, valid = [MAX_TOKENS // SORTED_ROWS, size], [self.shifts.shape[0], size]
         pypto.set_vec_tile_shapes(*shape)
         pypto.set_pass_options(sg_set_scope=2)
-        first = pypto.expand_clone(pypto.view(self.counting, [1, 1], [0, round * SUMMED_SLOTS]), [1, size])
-        left = pypto.sub(to_fp32(pypto.view(self.slot_ends, shape, [0, start], valid_shape=valid)), first)
-        shift = pypto.add(pypto.view(self.shifts, shape, [0, start], valid_shape=valid), first)
+        left = to_fp32(pypto.view(self.slot_ends, shape, [0, start], valid_shape=valid))
+        shift = pypto.view(self.shifts, shape, [0, start], valid_shape=valid)
+        if round is not None:
+            first = pypto.mul(
+                pypto.expand_clone(as_data(round, MAX_TOKENS // SUMMED_SLOTS), [1, size]), float(SUMMED_SLOTS)
+            )
+            left, shift = pypto.sub(left, first), pypto.add(shift, first)
         # A slot is in the first chunk that ends after it. Shifts do not fall, so that chunk gives the least place.
         by_chunk = [
             pypto.where(pypto.ge(left, slot + 1.0), pypto.add(shift, float(slot)), float(NO_ROW))
@@ -54,7 +57,7 @@ class Plan:
         return _as_index(to_fp32(pypto.index_select(self.order, 1, places)))
 
     def store_first_rows(self, start: Index, size: int, first_rows: pypto.Tensor) -> None:
-        for rows, place in zip(self.rows_in(0, start, size), _places(start, first_rows), strict=True):
+        for rows, place in zip(self.rows_in(None, start, size), _places(start, first_rows), strict=True):
             pypto.assemble(rows, [place], first_rows)
 
 

@@ -6,18 +6,9 @@ In a plan, column 0 and row 0 stand for "none". So local expert e has column e +
 import pypto
 
 from pypto_moe.kernels.blocks.quant import quantize
-from pypto_moe.kernels.blocks.rows import ONE_ROW, Rows, running_sum, tile_rows, to_fp32
+from pypto_moe.kernels.blocks.rows import ONE_ROW, Rows, counted, running_sum, tile_rows, to_fp32
 from pypto_moe.kernels.jit import across_inputs, given
 from pypto_moe.kernels.sizes import VECTOR_ELEMENTS, round_up, tile_columns
-
-
-def counted(count: int) -> pypto.Tensor:
-    """A row of 0, 1, 2 and so on."""
-    tile = pypto.get_vec_tile_shapes()
-    pypto.set_vec_tile_shapes(round_up(count, 8))
-    numbers = pypto.arange(0.0, float(count), 1.0)
-    pypto.set_vec_tile_shapes(*tile)
-    return pypto.unsqueeze(numbers, 0)
 
 
 def is_expert(experts: int) -> pypto.Tensor:

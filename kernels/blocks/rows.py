@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import pypto
 
-from pypto_moe.kernels.sizes import tile_columns
+from pypto_moe.kernels.sizes import round_up, tile_columns
 
 Index: TypeAlias = int | pypto.SymbolicScalar
 
@@ -72,6 +72,28 @@ def row_of(matrix: pypto.Tensor, index: Index) -> pypto.Tensor:
 def at_most(rows: int, source: pypto.Tensor) -> pypto.Tensor:
     """A gather's source needs a fixed shape."""
     return Rows(0, rows, source.shape[0]).load(source)
+
+
+def counted(count: int) -> pypto.Tensor:
+    """A row of 0, 1, 2 and so on."""
+    tile = pypto.get_vec_tile_shapes()
+    pypto.set_vec_tile_shapes(round_up(count, 8))
+    numbers = pypto.arange(0.0, float(count), 1.0)
+    pypto.set_vec_tile_shapes(*tile)
+    return pypto.unsqueeze(numbers, 0)
+
+
+def as_data(count: Index, most: int) -> pypto.Tensor:
+    """A size or a loop index, from 1 to `most`, as fp32 [1, 1].
+
+    The interpreter fills `pypto.full(count)` with 0, so we add up that many ones. A table of numbers that we kept on
+    the device would lose its values when vLLM sleeps.
+    """
+    tile, shape = pypto.get_vec_tile_shapes(), [1, round_up(most, 8)]
+    pypto.set_vec_tile_shapes(*shape)
+    total = pypto.sum(pypto.full(shape, 1.0, pypto.DT_FP32, valid_shape=[1, count]), -1, True)
+    pypto.set_vec_tile_shapes(*tile)
+    return total
 
 
 def clamp(value: Index, least: Index, most: Index) -> pypto.SymbolicScalar:

@@ -16,8 +16,10 @@ from pypto_moe.kernels.tiling.space import default_tiling
 
 SHIPPED = Path(__file__).parent / "tables"
 MULTIPLES = {"n": 16, "k": ALIGNMENT}  # of a cube tile. For other sizes, PyPTO only says "tile shape not set"
-_EVERY = itertools.product((None, *GateOperands), (None, *(format.tiled_as for format in Format)), (None, *ACTIVATIONS))
-OPERANDS = {str(operands): operands for operands in itertools.starmap(Operands, _EVERY)}
+_EXPERTS = [(None, None), *itertools.product({format.tiled_as for format in Format}, ACTIVATIONS)]
+_GROUPED = [Operands(format=format) for format in (Format.W8A8, Format.W4A8)]
+_ALL = [*(Operands(gate, *expert) for gate in (None, *GateOperands) for expert in _EXPERTS), *_GROUPED]
+OPERANDS = {str(operands): operands for operands in _ALL}
 
 
 class TableError(ValueError):

@@ -22,10 +22,10 @@ MAX_ENDED_TASKS = 100  # a fault ends its task, and this many end the launch
 HARMLESS_ASSERTS = re.compile(
     "|".join(
         (
-            # Empty tiles, past the last valid row.
-            r"T(Load|Store)\.hpp: \w+\.GetShape\(pto::GlobalTensorDim::DIM_0\) > 0",
-            r"T(AddS|DivS|MulS|Mins)\.hpp: false",
-            r"\w+\.hpp: dstValidRow > 0",
+            # Empty tiles, past the last valid row. Each release of the headers words these in its own way.
+            r"(?i:t(load|store))\w*\.hpp: \w+\.GetShape\((pto::)?GlobalTensorDim::DIM_0\) > 0",
+            r"T(AddS|DivS|MulS|Mins)\.hpp: (false|\(?dstValidRow != 0)",
+            r"\w+\.hpp: (dstValidRow|validRows?) > 0",
             # How PyPTO calls these instructions in any kernel.
             r"TCmp\.hpp: src0\.GetValidCol\(\) == dst\.",
             r"TMrgSort\.hpp: srcCol % ",

@@ -29,9 +29,7 @@ def _queue(launch: Launch) -> None:
     kernel, arguments, keywords = prepare(launch, npu.chip())
     kernel(*arguments, **keywords)
     if compiles.started:
-        compiles.rehearse(
-            kernel, arguments, keywords
-        )  # raises if PyPTO has kept no binary, and so has launched nothing
+        compiles.rehearse(kernel, arguments, keywords)  # raises if PyPTO has kept no binary to launch
 
 
 def _claim(device: torch.device) -> None:

@@ -65,7 +65,8 @@ def _lengthened(tensor: torch.Tensor, rows: int) -> torch.Tensor:
 def _reserve(kernel: Any, launch: Launch, written: dict[str, torch.Tensor], needed: int, wanted: int) -> Reservation:
     # True shapes first: they compile the kernel, and show that PyPTO stops where we expect it to.
     if not _rehearse(kernel, launch):
-        _rehearse(kernel, launch)  # raises if the cause is an empty binary
+        if compiles.started:
+            _rehearse(kernel, launch)  # raises if the cause is an empty binary
         raise RuntimeError("this PyPTO launches without asking for a workspace, so its table cannot be reserved")
     rows = wanted
     while True:

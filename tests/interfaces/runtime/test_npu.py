@@ -53,7 +53,6 @@ def test_the_host_only_allocates_and_makes_views(launches, kind, tokens):
 
     workload = kind(SMALL, tokens)
     arguments = workload.to_device(workload.arguments(), "cpu")
-    workload.call(arguments)  # makes the constants
     with Record():
         workload.call(arguments)
     is_padded = kind is GroupedMatmul and padding.occur()
