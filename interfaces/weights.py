@@ -1,14 +1,18 @@
 """Preparing weights, once, before serving."""
 
+import numpy
 import torch
 from torch import Tensor
 
 from pypto_moe.interfaces.ops import checks
+from pypto_moe.interfaces.ops.formats import check_scale
 from pypto_moe.interfaces.ops.strides import reinterpreted
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.npu import padding
 from pypto_moe.interfaces.runtime.nz import fits_nz
-from pypto_moe.kernels.specs import MX_STEP
+from pypto_moe.kernels.specs import MX_STEP, MXFP8, W8A8
+
+MOST_WIDENED_ELEMENTS = 4 << 20  # H * I
 
 
 def _check_matrices(weight: Tensor) -> None:
@@ -50,6 +54,54 @@ def quantize_mx(weight: Tensor) -> tuple[Tensor, Tensor]:
     return values.view(rows, columns), codes.to(torch.uint8).view(-1, 2, columns).mT.contiguous()
 
 
+def _row_major(weight: Tensor) -> Tensor:
+    """An NZ weight's values as ND. It may be the `.mT` of the tensor that was converted."""
+    if not npu.holds(weight):
+        return weight
+    return npu.as_nd(weight.mT).mT if weight.mT.is_contiguous() and not weight.is_contiguous() else npu.as_nd(weight)
+
+
+def _factors(scale: Tensor, weight: Tensor) -> Tensor:
+    """The checked scale as fp32 [..., blocks of rows, 1, out]."""
+    is_mx = weight.dtype == torch.float8_e4m3fn and getattr(scale, "dtype", None) not in checks.FLOAT
+    if is_mx and (weight.dim() != 2 or len(weight) % MX_STEP):
+        raise ValueError(f"an MXFP8 weight must be [in, out] with in a multiple of {MX_STEP}, got {list(weight.shape)}")
+    check_scale("scale", scale, weight, MXFP8 if is_mx else W8A8)
+    if not is_mx:
+        return scale.detach().float()[..., None, None, :]
+    codes = scale.view(torch.uint8).mT.flatten(0, 1).int()[:, None]
+    return torch.where(codes == 255, torch.nan, (codes << 23).clamp(min=1 << 22).view(torch.float32))  # 0 is 2 ** -127
+
+
+def dequantize(weight: Tensor, scale: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """Undo `quantize_per_channel` or `quantize_mx`. The result [..., in, out] has the layout of `to_nz`.
+
+    Args:
+        weight: int8 or fp8 [..., in, out], in any layout that the ops read, NZ included.
+        scale: float [..., out], or for MXFP8 the exponents [in / 64, out, 2].
+        dtype: that of the hidden states that the result will multiply.
+    """
+    _check_matrices(weight)
+    checks.tensor("weight", weight, (torch.int8, torch.float8_e4m3fn), weight.shape, None)
+    checks.one_of("dtype", dtype, checks.FLOAT)
+    factors, values = _factors(scale, weight), _row_major(weight.detach())
+    wide = torch.empty(weight.shape, dtype=dtype, device=weight.device)
+    for index in numpy.ndindex(weight.shape[:-2]):  # one fp32 copy at a time
+        exact = (values[index].float().unflatten(0, (factors.shape[-3], -1)) * factors[index]).flatten(0, 1)
+        wide[index] = exact
+        if (wide[index].isinf() & exact.isfinite()).any():
+            raise ValueError(f"dtype must hold the weight, but {exact.nan_to_num().abs().max():g} overflows {dtype}")
+    return to_nz(wide)
+
+
+def widening_pays(hidden: int, intermediate: int) -> bool:
+    """Whether a W8A8 shared expert of this size is likely faster at decode as the 16-bit result of `dequantize`.
+
+    That spares two of five stages, and doubles the bytes to load. docs/performance.md shows where the two meet.
+    """
+    return hidden * intermediate <= MOST_WIDENED_ELEMENTS
+
+
 def to_nz(weight: Tensor) -> Tensor:
     """The weight in the layout that the cube cores load fastest: FRACTAL_NZ on an NPU.
 
@@ -57,7 +109,7 @@ def to_nz(weight: Tensor) -> Tensor:
     """
     _check_matrices(weight)
     if not npu.holds(weight):
-        return weight.contiguous()
+        return padding.roomy_weight(weight.contiguous())
     weight = npu.as_nd(weight)
     return npu.nz_copy(weight) if fits_nz(weight) else padding.roomy_weight(weight.contiguous())
 

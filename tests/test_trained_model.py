@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import pypto_moe
+from pypto_moe.interfaces.model.comparison import row_errors
 from pypto_moe.tools.workloads import accuracy
 from support import granite
 
@@ -58,6 +59,16 @@ def test_moe_fusion(layer):
     assert torch.equal(ids.long(), wanted_ids)
     torch.testing.assert_close(weights, wanted_weights, rtol=1e-4, atol=0)
     assert_close(shared, lambda: block.experts(x.float(), torch.zeros(len(x), 1).long(), torch.ones(len(x), 1)))
+
+
+def test_a_widened_shared_expert_is_closer_to_fp32_than_w8a8(layer):
+    block, x = layer
+    w13, w2 = (pypto_moe.quantize_per_channel(w[0].T) for w in (block.experts.gate_up_proj, block.experts.down_proj))
+    exact = block.experts(x.float(), torch.zeros(len(x), 1).long(), torch.ones(len(x), 1))
+    forms = (*w13, *w2), (pypto_moe.dequantize(*w13), None, pypto_moe.dequantize(*w2), None)
+    narrow, wide = (row_errors(pypto_moe.ffn_shared_expert_quant(x, *weights), exact) for weights in forms)
+    print(f"widened: median {wide.median():.2%}, worst {wide.max():.2%}")
+    assert wide.median() < narrow.median() and wide.max() < narrow.max()
 
 
 def test_what_mxfp8_costs(layer):

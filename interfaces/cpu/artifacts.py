@@ -18,6 +18,7 @@ from pypto_moe.interfaces.cpu.results import Access, Op, Operand, Profile, Task,
 
 TENSOR_GRAPH, BLOCK_GRAPH = 0, 3  # a function's "graphtype" in program.json
 DIALECT = dialects.installed()
+TASK_BITS = 16  # of a task's id. Those above them number its loop trip
 CONSTANT = 0  # the kind of a dumped expression that is a number
 TILE_MARK = " in tiles of "  # between an op's file and its vector tile, in a trace
 DTYPES = {int(dtype): name.removeprefix("DT_") for name, dtype in pypto.DataType.__members__.items()}
@@ -180,4 +181,7 @@ def profile(folder: Path, workspace_bytes: int) -> Profile:
         Task(kind, core, stages.setdefault(key, len(stages)), start, end, opcodes[key])
         for start, end, kind, core, key in sorted(runs)
     ]
-    return Profile(cycles, tasks, sum(traffic[run[-1]] for run in runs), workspace_bytes)
+    control_flow = program.control_flow(_find(folder, "kernel_aicpu").parent)
+    trips = {(batch, task >> TASK_BITS) for batch, task in code} if program.STOPS_KEEPING in control_flow else ()
+    moved = sum(traffic[run[-1]] for run in runs)
+    return Profile(cycles, tasks, moved, workspace_bytes, len(trips), program.READS_A_VALUE in control_flow)

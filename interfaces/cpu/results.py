@@ -66,3 +66,10 @@ class Profile(NamedTuple):
     tasks: list[Task]
     bytes_moved: int  # between global memory and the cores, counting padded tiles in full
     workspace_bytes: int
+    trips_built: int  # loop trips whose schedule a chip builds again at every launch
+    reads_on_control_cpu: bool  # that building needs a tensor's value, and so waits for the op before
+
+    @property
+    def span(self) -> int:
+        """The cycles from the start of the first task to the end of the last."""
+        return max(task.end for task in self.tasks) - min(task.start for task in self.tasks)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from pypto_moe.interfaces.ops.select_experts import select_experts as select_experts
     from pypto_moe.interfaces.runtime.launch import KernelError as KernelError
     from pypto_moe.interfaces.warmup import warmup as warmup
+    from pypto_moe.interfaces.weights import dequantize as dequantize
     from pypto_moe.interfaces.weights import pack_int4 as pack_int4
     from pypto_moe.interfaces.weights import quantize_mx as quantize_mx
     from pypto_moe.interfaces.weights import quantize_per_channel as quantize_per_channel
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "KernelError": "runtime.launch",
     "MoELayer": "layer.module",
+    "dequantize": "weights",
     "ffn_shared_expert_quant": "ops.ffn_shared_expert_quant",
     "fused_experts": "ops.fused_experts",
     "gate": "ops.gate",

@@ -17,6 +17,8 @@ PYPTOS = {"0.2.0": Release.WHEEL, "9.2": Release.CANN_9_2}
 # The key of `bench --json`, the unit, and the format.
 FIGURES = {
     "Cycles": ("cycles", 1, ",.0f"),
+    "Span": ("span_cycles", 1, ",.0f"),
+    "Trips built": ("trips_built", 1, ",.0f"),
     "Unfused": ("unfused_cycles", 1, ",.0f"),
     "Upstream": ("upstream_cycles", 1, ",.0f"),
     "Floor": ("floor_cycles", 1, ",.0f"),

@@ -21,6 +21,7 @@ class Column(NamedTuple):
 
 TIMES = {  # in cycles
     "cycles": Column("ours", "this op"),
+    "span_cycles": Column("span", "the same from its first task to its last, which is the closer guess for a chip"),
     "upstream_cycles": Column("upstream", "PyPTO's own example kernel"),
     "stock_cycles": Column("torch_npu", "the stock ops that do the same work"),
     "unfused_cycles": Column("unfused", "our gate, top-k and shared expert as separate launches"),
@@ -32,7 +33,14 @@ BYTES = {
     "bytes_moved": Column("MB moved", "all copies between device memory and the cores"),
     "compulsory_bytes": Column("MB needed", "the inputs, weights and results, each counted once"),
 }
-COLUMNS = TIMES | HOST | {"speedup": Column("gain", "the time of upstream or torch_npu, divided by ours")} | BYTES
+OTHERS = {
+    "trips_built": Column(
+        "rebuilt", "loop trips whose schedule a chip builds again at each replay. No time counts that"
+    ),
+    "speedup": Column("gain", "the time of upstream or torch_npu, divided by ours"),
+}
+COLUMNS = TIMES | HOST | OTHERS | BYTES
+NUMBER_FORMATS = {"speedup": ".2f", "trips_built": ",.0f"}
 
 
 def row_of(subject: Workload, npu: torch.device | None, chip: Chip) -> dict[str, Any]:
@@ -40,6 +48,7 @@ def row_of(subject: Workload, npu: torch.device | None, chip: Chip) -> dict[str,
     row: dict[str, Any] = {"op": subject.op, "tokens": subject.tokens}
     row |= measure.measured(subject, npu, chip) if npu else measure.modelled(subject, chip)
     row["us"] = round(row["cycles"] / chip.cycles_per_us, 2)
+    row["variant_bytes"] = len({launch.kernel for launch in subject.launches(chip)}) * chip.variant_bytes
     row["floor_cycles"] = subject.floor_cycles(arguments, chip)
     row["attainable_cycles"] = subject.attainable_cycles(arguments, chip)
     row["compulsory_bytes"] = subject.compulsory_bytes(arguments)
@@ -51,7 +60,7 @@ def row_of(subject: Workload, npu: torch.device | None, chip: Chip) -> dict[str,
 
 def _cell(row: dict[str, Any], key: str, chip: Chip) -> str:
     unit = chip.cycles_per_us if key in TIMES else 1e6 if key in BYTES else 1
-    return format(row[key] / unit, ".2f" if key == "speedup" else ",.1f") if row.get(key) else "-"
+    return format(row[key] / unit, NUMBER_FORMATS.get(key, ",.1f")) if row.get(key) else "-"
 
 
 def print_table(rows: list[dict[str, Any]], title: str, chip: Chip) -> None:

@@ -24,7 +24,8 @@ Quant = Annotated[
     typer.Option(
         help=f"The weights' format. For fused_experts: {', '.join(SCHEMES)}. "
         "For the grouped matmul: w8a8, w4a8 (from repack_int4), "
-        "w4a8-npu (torch_npu's layout). For a shared expert: w8a8, none (16-bit), mxfp8 (on a 950)."
+        "w4a8-npu (torch_npu's layout). For a shared expert: w8a8, widened (W8A8 through dequantize), "
+        "none (16-bit), mxfp8 (on a 950)."
     ),
 ]
 Routing = Annotated[str, typer.Option(help=f"How tokens choose their routed experts: {', '.join(ROUTINGS)}.")]

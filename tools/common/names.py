@@ -21,6 +21,13 @@ PRESET_CONFIGS: dict[str, dict[str, object]] = {
     "qwen3-30b-a3b": {"model_type": "qwen3_moe", "norm_topk_prob": True},
     "glm-5": {"model_type": "glm_moe_dsa"},
     "deepseek-v4-flash": {"model_type": "deepseek_v4"},
+    "deepseek-v4.1-flash": {  # V4's layer at other sizes, with no layer that routes by token id
+        "model_type": "deepseek_v4",
+        "hidden_size": 5120,
+        "n_routed_experts": 384,
+        "moe_intermediate_size": 2304,
+        "num_hash_layers": 0,
+    },
     "qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe"},
     "minimax-m2": {"model_type": "minimax_m2"},
     "kimi-k3": {  # its gate and shared expert. Its routed experts work on a projection, which no preset describes

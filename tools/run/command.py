@@ -19,7 +19,7 @@ def run(
         str | None, typer.Option(help="Run a whole layer of this Hugging Face folder or hub id.")
     ] = None,
     layer: Annotated[int | None, typer.Option(help="Number of the checkpoint's layer to run.")] = None,
-    quant: Annotated[str, typer.Option(help="Format of the experts: w8a8, none (16-bit), or mxfp8 on a 950.")] = "w8a8",
+    quant: flags.Quant = "w8a8",
     seed: Annotated[int, typer.Option(help="Seed for the random weights and tokens.")] = 0,
     op: Annotated[str, typer.Option(help=f"One of {flags.OPS}.")] = "moe_fusion",
     soc: flags.Soc = None,

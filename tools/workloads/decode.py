@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from pypto_moe import reference
+from pypto_moe import dequantize, reference
 from pypto_moe.interfaces.ops import checks
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.tools.workloads import accuracy
@@ -82,7 +82,7 @@ class SelectExperts(Workload):
 class SharedExpert(Workload):
     op = "ffn_shared_expert_quant"
     nz_weights = ("w13", "w2")
-    quants = ("w8a8", "none", "mxfp8")
+    quants = ("w8a8", "none", "mxfp8", "widened")
 
     @property
     def intermediate(self) -> int:
@@ -91,7 +91,7 @@ class SharedExpert(Workload):
 
     @property
     def stages(self) -> tuple[int, ...]:
-        return ({"none": 3, "mxfp8": 4}.get(self.quant, 5),)
+        return ({"none": 3, "widened": 3, "mxfp8": 4}.get(self.quant, 5),)
 
     def _layer(self, name: str, draw: Draw, *shape: int) -> Arguments:
         if not self.intermediate:
@@ -102,6 +102,8 @@ class SharedExpert(Workload):
             weight, scale = draw.mx_weight(shape[0], shape[1], self.transposed)
         else:
             weight, scale = draw.int8_weight(*shape, dtype=self.dtype)
+            if self.quant == "widened":
+                weight, scale = dequantize(weight, scale, self.dtype) if draw.values else weight.to(self.dtype), None
         return {name: weight, f"{name}_scale": scale}
 
     def draw(self, draw: Draw) -> Arguments:
@@ -124,8 +126,11 @@ class SharedExpert(Workload):
         return tensor_bytes(arguments | {"tid2eid": None}) + result_bytes
 
     def arithmetic_us(self, arguments: Arguments, chip: Chip) -> float:
-        rate = chip.ops_per_us_16bit if self.quant == "none" else chip.ops_per_us_8bit
+        rate = chip.ops_per_us_16bit if self.quant in ("none", "widened") else chip.ops_per_us_8bit
         return 6 * self.tokens * self.model.hidden * self.intermediate / rate
+
+    def for_stock(self) -> Workload | None:
+        return replace(self, quant="w8a8") if self.quant == "widened" else self
 
 
 @dataclass(frozen=True)

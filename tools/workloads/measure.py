@@ -44,7 +44,10 @@ def modelled(workload: Workload, chip: Chip = ASCEND_910) -> dict[str, Any]:
     return {
         "source": "cost_model",
         "cycles": sum(run.cycles for run in runs),
+        "span_cycles": sum(run.span for run in runs),
         "launches": len(runs),
+        "trips_built": sum(run.trips_built for run in runs),
+        "reads_on_control_cpu": any(run.reads_on_control_cpu for run in runs),
         "tasks": sum(len(run.tasks) for run in runs),
         "bytes_moved": sum(run.bytes_moved for run in runs),
         "workspace_bytes": max(run.workspace_bytes for run in runs),

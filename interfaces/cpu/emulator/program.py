@@ -37,6 +37,9 @@ TWINS = "kernel_aicore/*_ai[cv]_main.cpp"
 CONTROL_FLOW = ("kernel_aicpu/controlFlow_host*.cpp", "kernel_aicpu/control_flow_expr_table_*.cpp")
 CONTROL_FLOW_HEADERS = "kernel_aicpu/*.h"
 
+# In the control flow: where PyPTO stops keeping the schedule, and where it reads the value of an argument.
+STOPS_KEEPING, READS_A_VALUE = "CACHESTOP", "RUNTIME_GetInputData"
+
 HUBS = (4, 6)  # the core types of tasks that only join dependencies
 IS_EXPRESSION = 1 << 63  # marks an attribute that is an index into the expression table
 
@@ -166,7 +169,7 @@ def _leaves(kernel: str, folder: Path, text: str, has_twins: bool) -> dict[int, 
     return leaves
 
 
-def _control_flow(folder: Path) -> str:
+def control_flow(folder: Path) -> str:
     """As one text, with its generated headers in place of the first line that includes each."""
     headers = {path.name: path.read_text() for path in folder.glob(CONTROL_FLOW_HEADERS)}
     names = "|".join(map(re.escape, headers))
@@ -187,5 +190,5 @@ def load(kernel: str, chip: Chip, folder: Path) -> Program:
         leaves=_leaves(kernel, folder, text, has_twins),
         argument_slots=_numbers(r"#input:\d+ -> #slot:(\d+)", text),
         assemble_slots=set(_numbers(r"#assembleSlot:\d+ -> #slot:(\d+)", text)),
-        control_flow=_control_flow(folder),
+        control_flow=control_flow(folder),
     )
