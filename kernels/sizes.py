@@ -2,8 +2,10 @@
 
 ALIGNMENT = 32  # elements: 32 bytes even of int8
 L1_BYTES = 448 * 1024  # of 512 KB; fuller tiles spill
+L1_BYTES_IN_ONE_LOAD = 496 * 1024  # for operands that no next tile follows
 MAX_TILE_COLUMNS = 8192  # one fp32 row and its temporaries fit the vector buffer
 VECTOR_ELEMENTS = 12 * 1024  # fp32 elements of a tile whose temporaries still fit the vector buffer
+SORT_ELEMENTS = 6 * 1024  # the same for a sort, which needs four times its tile
 MX_TILE_COLUMNS = 1024  # their scales fill 32 bytes
 MAX_REDUCTION_ROWS = 128  # the chip allows 255
 # PyPTO 0.2.0 gives a gather no address for part of an index tile from its own loop body. So the index and the gather
@@ -44,3 +46,8 @@ def mx_tile(rows: int, width: int) -> tuple[int, int]:
     if width % MX_TILE_COLUMNS:
         return 1, round_up(ceil_div(width, ceil_div(width, 4 * MX_TILE_COLUMNS)), 64)
     return rows, MX_TILE_COLUMNS * min(width // MX_TILE_COLUMNS, max(8 // rows, 1))
+
+
+def fits_l1(m: int, x_depth: int, n: int, k: int, item_bytes: int, room: int = L1_BYTES) -> bool:
+    """Whether an [m, x_depth] tile and a [k, n] one fit together. The cube pads 8-bit rows to 32, and others to 16."""
+    return (round_up(m, ALIGNMENT if item_bytes == 1 else 16) * x_depth + n * k) * item_bytes <= room

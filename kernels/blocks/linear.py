@@ -54,7 +54,7 @@ class Linear:
         """See `partial_products`. No scale is applied yet."""
         if self.is_stacked:  # the load of an NZ weight needs the size of one matrix
             pypto.set_matrix_size([rows.size, x.values.shape[1], self.width])
-        return partial_products(rows, x.values, self.weight, tiling, self.is_transposed, narrowed, self.is_stacked)
+        return partial_products(rows, x.values, self.weight, tiling, self.is_transposed, narrowed)
 
     def apply(
         self,

@@ -5,7 +5,7 @@ import functools
 import pypto
 
 from pypto_moe.kernels.blocks.rows import Index, Rows, tile_rows, to_fp32
-from pypto_moe.kernels.sizes import ALIGNMENT, L1_BYTES, ceil_div, round_up
+from pypto_moe.kernels.sizes import ALIGNMENT, ceil_div, fits_l1, round_up
 from pypto_moe.kernels.tiling.classes import MatmulTiling, StripTiling
 
 L0_TILE_BYTES = 32 * 1024  # with half of L0A or L0B for a tile, the next one loads while this one multiplies
@@ -21,8 +21,7 @@ def set_cube_tiles(tiling: MatmulTiling, dtype: pypto.DataType, k_step: int = AL
 
 
 def _x_fits(tiling: MatmulTiling, depth: int, dtype: pypto.DataType) -> bool:
-    elements = round_up(tiling.m, ALIGNMENT) * depth + tiling.n * tiling.k
-    return depth % tiling.k == 0 and elements * pypto.bytes_of(dtype) <= L1_BYTES
+    return depth % tiling.k == 0 and fits_l1(tiling.m, depth, tiling.n, tiling.k, pypto.bytes_of(dtype))
 
 
 def partial_products(
@@ -32,19 +31,18 @@ def partial_products(
     tiling: MatmulTiling,
     transposed: bool = False,
     narrowed: bool = False,
-    x_at_once: bool = False,
 ) -> list[pypto.Tensor]:
     """x @ w as `tiling.splits` terms, int32 for int8 operands and fp32 otherwise.
 
-    With `narrowed`, the cube rounds its fp32 sums to the operands' type as it writes them. With `x_at_once`, it loads
-    all of `x` first if there is room, since each load has a fixed cost.
+    With `narrowed`, the cube rounds its fp32 sums to the operands' type as it writes them. It loads all of `x` first if
+    there is room, since each load has a fixed cost.
 
     The consumer adds the terms with `total`. PyPTO's own split-K adds atomically, in an order that varies.
     """
     inner, outer = x.shape[1], w.shape[0 if transposed else 1]
     accumulator = pypto.DT_INT32 if x.dtype == pypto.DT_INT8 else x.dtype if narrowed else pypto.DT_FP32
     step = round_up(ceil_div(inner, tiling.splits), ALIGNMENT)
-    set_cube_tiles(tiling, x.dtype, x_depth=step if x_at_once and _x_fits(tiling, step, x.dtype) else 0)
+    set_cube_tiles(tiling, x.dtype, x_depth=step if _x_fits(tiling, step, x.dtype) else 0)
     terms = []
     for first in range(0, inner, step):
         width = min(step, inner - first)

@@ -1,26 +1,27 @@
 """The legal tilings of each kernel, and the default among them.
 
-A tiling is built by a series of named choices. Every option offered fits the chip's buffers, given the choices
-before it. `default_tiling` takes the preferred option each time, and the tuner tries the others.
+A tiling is built by a series of named choices. `default_tiling` takes the preferred option each time, and the tuner
+tries the others.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-from pypto_moe.kernels.chips import ASCEND_910, CHIPS, Chip
+from pypto_moe.kernels.chips import CHIPS, Chip
 from pypto_moe.kernels.sizes import (
     ALIGNMENT,
     L1_BYTES,
-    MAX_REDUCTION_ROWS,
     MAX_TILE_COLUMNS,
     MX_TILE_COLUMNS,
+    SORT_ELEMENTS,
     VECTOR_ELEMENTS,
     ceil_div,
     round_up,
-    tile_columns,
 )
 from pypto_moe.kernels.specs import MX_STEP, W8A8, Number
+from pypto_moe.kernels.tiling import decode
+from pypto_moe.kernels.tiling.choices import POWERS_OF_TWO, Choose, Space
 from pypto_moe.kernels.tiling.classes import (
     FfnTiling,
     FusionTiling,
@@ -32,12 +33,7 @@ from pypto_moe.kernels.tiling.classes import (
 )
 from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Problem
 
-Choose = Callable[[str, Sequence[int], int], int]  # (name, legal options in order, preferred option) -> option
-
-L0_BYTES = 64 * 1024
-# These two and VECTOR_ELEMENTS fill a 910's vector buffer. `Space.room` scales them to the chip's.
-DEQUANTISE_ELEMENTS = 20 * 1024  # a cast and a product need twice their tile
-SORT_ELEMENTS = 6 * 1024  # a sort needs four times its tile
+DEQUANTISE_ELEMENTS = 20 * 1024  # of a 910's vector buffer: a cast and a product need twice their tile
 
 # An expert sees about a twentieth of the tokens, and reads its weights once for each block of them.
 # The block is no choice, since the plan, which is another launch, must agree on it.
@@ -47,20 +43,6 @@ SMALL_GATE_BYTES = 768 * 1024
 NARROW_EXPERT = 512  # the largest intermediate size of one
 EXPERTS_WORKSPACE = 128 << 20
 
-POWERS_OF_TWO = tuple(1 << exponent for exponent in range(13))
-
-
-class Space(NamedTuple):
-    chip: Chip
-    choose: Choose
-
-    def pick(self, name: str, options: Iterable[int], wanted: float) -> int:
-        ordered = sorted(set(options))
-        return self.choose(name, ordered, min(ordered, key=lambda option: max(option / wanted, wanted / option)))
-
-    def room(self, elements: int) -> int:
-        return elements * self.chip.vector_buffer // ASCEND_910.vector_buffer
-
 
 def _block(space: Space, problem: Problem) -> int:
     # Each block reads the weights once. The cost model would not charge for the bandwidth of smaller blocks.
@@ -69,53 +51,13 @@ def _block(space: Space, problem: Problem) -> int:
     return space.pick("block", [size for size in POWERS_OF_TWO if smallest <= size <= min(tokens, 256)], 128)
 
 
-def _task_rows(space: Space, name: str, block: int, width: int, wanted: float, room: int = VECTOR_ELEMENTS) -> int:
-    most = min(block, MAX_REDUCTION_ROWS, max(space.room(room) // tile_columns(width), 1))
-    return space.pick(name, [rows for rows in POWERS_OF_TWO if rows <= most], wanted)
-
-
-def _matmul(
-    space: Space,
-    name: str,
-    block: int,
-    inner: int,
-    outer: int,
-    item_bytes: int,
-    tasks: float,
-    wanted_splits: int | None = 1,
-    k_unit: int = ALIGNMENT,
-) -> MatmulTiling:
-    """Tiles for a [block, inner] x [inner, outer] product that is best spread over about `tasks` cores.
-
-    With `wanted_splits` None, the inner axis stays whole.
-    """
-    m = max(block, 16)
-    padded_m = round_up(m, ALIGNMENT)
-    split_options = [s for s in (1, 2, 4, 5, 8, 10) if s == 1 or (wanted_splits and inner >= 512 * s)]
-    splits = space.pick(f"{name}.splits", split_options, wanted_splits or 1)
-    step = max(16, ALIGNMENT // item_bytes)
-    widest = min(space.chip.accumulator_buffer // 4 // padded_m, L0_BYTES // (k_unit * item_bytes)) // step * step
-    widths = {
-        min(round_up(ceil_div(outer, parts), step), widest)
-        for parts in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, space.chip.cube_cores)
-    }
-    n = space.pick(f"{name}.n", widths, outer * splits / tasks)
-
-    depth = round_up(ceil_div(inner, splits), ALIGNMENT)
-    k_step = 128 if depth > 512 else k_unit
-    deepest = L1_BYTES // ((padded_m + n) * item_bytes) // k_step * k_step
-    fewest_loads = ceil_div(depth, deepest)
-    loads = fewest_loads * space.pick(f"{name}.loads", (1, 2), 1)
-    return MatmulTiling(m, n, round_up(ceil_div(depth, loads), k_step), splits)
-
-
 def _cores_per_block(space: Space, problem: Problem, block: int) -> float:
     return space.chip.cube_cores / ceil_div(problem.typical_tokens, block)
 
 
 def _gate_matmul(space: Space, problem: Problem, block: int, tasks: float) -> MatmulTiling:
     item_bytes = problem.gate_bytes
-    return _matmul(space, "gate", block, problem.hidden, problem.experts, item_bytes, tasks, 2 if block <= 32 else 4)
+    return space.matmul("gate", block, problem.hidden, problem.experts, item_bytes, tasks, 2 if block <= 32 else 4)
 
 
 def _is_small_gate(problem: Problem) -> bool:
@@ -129,20 +71,20 @@ def _gate(space: Space, problem: Problem, logit_rows: int = 32) -> GateTiling:
     tasks = 2 if _is_small_gate(problem) else min(_cores_per_block(space, problem, block), 20)
     return GateTiling(
         block,
-        cast_rows=_task_rows(space, "cast_rows", block, problem.hidden, 4, 2 * VECTOR_ELEMENTS),
+        cast_rows=space.task_rows("cast_rows", block, problem.hidden, 4, 2 * VECTOR_ELEMENTS),
         gate=_gate_matmul(space, problem, block, tasks),
-        logit_rows=_task_rows(space, "logit_rows", block, problem.experts, logit_rows, SORT_ELEMENTS),
+        logit_rows=space.task_rows("logit_rows", block, problem.experts, logit_rows, SORT_ELEMENTS),
     )
 
 
 def _select_experts(space: Space, problem: Problem) -> RouterTiling:
     wanted = 16 if problem.typical_tokens <= 256 else 32
-    return RouterTiling(_task_rows(space, "block", problem.typical_tokens, problem.experts, wanted, SORT_ELEMENTS))
+    return RouterTiling(space.task_rows("block", problem.typical_tokens, problem.experts, wanted, SORT_ELEMENTS))
 
 
 def _is_light(problem: Problem) -> bool:
     """Whether a 16-bit shared expert is so narrow, for so many tokens, that its tiles are best merged into tasks."""
-    return problem.format.cube_bytes == 2 and problem.intermediate <= 512 and problem.typical_tokens > 32
+    return problem.format.cube_bytes == 2 and problem.intermediate <= NARROW_EXPERT and problem.typical_tokens > 32
 
 
 def _mx_ffn(space: Space, problem: Problem) -> FfnTiling:
@@ -150,16 +92,16 @@ def _mx_ffn(space: Space, problem: Problem) -> FfnTiling:
     hidden, intermediate, block = problem.hidden, problem.intermediate, _block(space, problem)
     cores = min(_cores_per_block(space, problem, block), 22)
     tasks = min(cores, max(hidden * intermediate / 100_000, block / 4))
-    down = _matmul(space, "down", block, intermediate, hidden, 1, tasks, None, MX_STEP)
+    down = space.matmul("down", block, intermediate, hidden, 1, tasks, None, MX_STEP)
     return FfnTiling(
         block,
-        quant_rows=_task_rows(space, "quant_rows", block, MX_TILE_COLUMNS, 8, 16 * 1024),
-        up=_matmul(
-            space, "up", block, hidden, problem.up_width, 1, tasks * 1.2 if tasks < cores else tasks, None, MX_STEP
+        quant_rows=space.task_rows("quant_rows", block, MX_TILE_COLUMNS, 8, 16 * 1024),
+        up=space.matmul(
+            "up", block, hidden, problem.up_width, 1, tasks * 1.2 if tasks < cores else tasks, None, MX_STEP
         ),
-        act_rows=_task_rows(space, "act_rows", block, MX_TILE_COLUMNS, 4, 8 * 1024),
+        act_rows=space.task_rows("act_rows", block, MX_TILE_COLUMNS, 4, 8 * 1024),
         down=down,
-        out_rows=_task_rows(space, "out_rows", block, down.n, block, 16 * 1024),
+        out_rows=space.task_rows("out_rows", block, down.n, block, 16 * 1024),
         out_columns=down.n,
         vector_merge=space.pick("merge", (1, 2, 4), 2 if intermediate % MX_TILE_COLUMNS or block > 16 else 1),
         cube_merge=1,
@@ -169,32 +111,34 @@ def _mx_ffn(space: Space, problem: Problem) -> FfnTiling:
 def _ffn(space: Space, problem: Problem) -> FfnTiling:
     if problem.format.weight is Number.MXFP8:
         return _mx_ffn(space, problem)
+    if decode.serves(problem):
+        return decode.shared_expert(space, problem, space.chip.cube_cores)
     hidden, intermediate, item_bytes = problem.hidden, problem.intermediate, problem.format.cube_bytes
     block = _block(space, problem)
     cores = _cores_per_block(space, problem, block)
     # A task costs the scheduler about as much as loading 300 KB costs a core.
     up_tasks = min(cores, max(hidden * 2 * intermediate * item_bytes / 300_000, block / 8))
     down_tasks = min(cores, 20, max(hidden * intermediate * item_bytes / 200_000, block / 4))
-    act_rows, splits, vector_merge, merged = 8 if block <= 16 else 16, 1, 1 if problem.typical_tokens <= 128 else 2, 1.0
+    act_rows, splits, vector_merge, merged = 16, 1, 1 if problem.typical_tokens <= 128 else 2, 1.0
     if _is_light(problem):  # one round of tasks for each matmul, with a third of the cores left to the gate
         merged = block * hidden / (space.chip.accumulator_buffer // 4) / (cores * 5 / 6)
         act_rows, splits = max(problem.typical_tokens // 16, 8), 4
         vector_merge = ceil_div(problem.typical_tokens, 128) if problem.casts_for_gate else 1  # a cast adds many tiles
-    cube_merge = space.pick("cube_merge", (1, 2, 3, 4, 6, 8) if block > 16 else (1,), merged)
+    cube_merge = space.pick("cube_merge", (1, 2, 3, 4, 6, 8), merged)
     if _is_light(problem):
         up_tasks = cores * 2 / 3 * cube_merge
-    up = _matmul(space, "up", block, hidden, 2 * intermediate, item_bytes, up_tasks, splits)
-    down = _matmul(space, "down", block, intermediate, hidden, item_bytes, down_tasks)
+    up = space.matmul("up", block, hidden, 2 * intermediate, item_bytes, up_tasks, splits)
+    down = space.matmul("down", block, intermediate, hidden, item_bytes, down_tasks)
     out_columns = round_up(down.n // space.pick("out_parts", (1, 2), 1), ALIGNMENT)
     return FfnTiling(
         block,
-        quant_rows=_task_rows(space, "quant_rows", block, hidden, 4),
+        quant_rows=space.task_rows("quant_rows", block, hidden, 4),
         up=up,
-        act_rows=_task_rows(space, "act_rows", block, 2 * intermediate, act_rows),
+        act_rows=space.task_rows("act_rows", block, 2 * intermediate, act_rows),
         down=down,
-        out_rows=_task_rows(space, "out_rows", block, out_columns, block, 16 * 1024),
+        out_rows=space.task_rows("out_rows", block, out_columns, block, 16 * 1024),
         out_columns=out_columns,
-        vector_merge=space.pick("merge", (1, 2, 4) if block > 4 else (1,), vector_merge),
+        vector_merge=space.pick("merge", (1, 2, 4), vector_merge),
         cube_merge=cube_merge,
     )
 
@@ -207,21 +151,23 @@ def _router(space: Space, problem: Problem) -> StripTiling:
     if problem.casts_for_gate or problem.typical_tokens > 32 or not counts:
         return StripTiling(**vars(whole))
     strips = space.pick("strips", [1, *counts], counts[-1])
-    gate = _matmul(space, "strip", block, problem.hidden, experts // strips, problem.gate_bytes, 1, None)
+    gate = space.matmul("strip", block, problem.hidden, experts // strips, problem.gate_bytes, 1, None)
     return StripTiling(block, whole.cast_rows, gate if strips > 1 else whole.gate, whole.logit_rows, strips)
 
 
 def _moe_fusion(space: Space, problem: Problem) -> FusionTiling | StripTiling:
     if not problem.intermediate:
         return _router(space, problem)
+    if decode.serves(problem):
+        return decode.fusion(space, problem)
     ffn = _ffn(space, problem)
     cores, is_light = _cores_per_block(space, problem, ffn.block), _is_light(problem)
     gate_tasks = cores / 3 * ffn.cube_merge if is_light and not problem.casts_for_gate else min(cores, 10)
     return FusionTiling(
         **vars(ffn),
         gate=_gate_matmul(space, problem, ffn.block, gate_tasks),
-        logit_rows=_task_rows(
-            space, "logit_rows", ffn.block, problem.experts, ffn.act_rows if is_light else 16, SORT_ELEMENTS
+        logit_rows=space.task_rows(
+            "logit_rows", ffn.block, problem.experts, ffn.act_rows if is_light else 16, SORT_ELEMENTS
         ),
     )
 
@@ -235,8 +181,8 @@ def _fused_experts(space: Space, problem: Problem) -> FfnTiling:
     up_tasks, down_tasks, stage_tasks = max(tasks * 1.2, 1), max(tasks, 1), 1
     if block == 1 and is_narrow:  # a rank holds all such experts of a token, which are commonly 8
         up_tasks = stage_tasks = max(space.chip.cube_cores // 8, 1)
-    up = _matmul(space, "up", block, hidden, problem.up_width, item_bytes, up_tasks, None)
-    down = _matmul(space, "down", block, intermediate, hidden, item_bytes, down_tasks, None)
+    up = space.matmul("up", block, hidden, problem.up_width, item_bytes, up_tasks, None)
+    down = space.matmul("down", block, intermediate, hidden, item_bytes, down_tasks, None)
     # A cube core idles for some 5,000 cycles between tasks, which is about as long as a tile of a narrow expert takes.
     # A rank holds enough of those to fill its cores, so each of their stages is best few tasks.
     merged = ceil_div(ceil_div(hidden, down.n), stage_tasks) if is_narrow else 1
@@ -247,11 +193,11 @@ def _fused_experts(space: Space, problem: Problem) -> FfnTiling:
     vector_merge = 1 if block == 1 and (item_bytes == 1 or is_narrow) else 4 if cube_merge <= 4 else 8
     return FfnTiling(
         block,
-        quant_rows=_task_rows(space, "quant_rows", block, hidden, 4, VECTOR_ELEMENTS // item_bytes),
+        quant_rows=space.task_rows("quant_rows", block, hidden, 4, VECTOR_ELEMENTS // item_bytes),
         up=up,
-        act_rows=_task_rows(space, "act_rows", block, 2 * intermediate, 16, VECTOR_ELEMENTS // item_bytes),
+        act_rows=space.task_rows("act_rows", block, 2 * intermediate, 16, VECTOR_ELEMENTS // item_bytes),
         down=down,
-        out_rows=_task_rows(space, "out_rows", block, out_columns, block, 16 * 1024),
+        out_rows=space.task_rows("out_rows", block, out_columns, block, 16 * 1024),
         out_columns=out_columns,
         vector_merge=space.pick("merge", (1, 2, 4, 8), vector_merge),
         cube_merge=cube_merge,

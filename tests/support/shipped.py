@@ -40,8 +40,6 @@ def workloads_for(chip, problem):
 def plugin_forms():
     """Each `moe_fusion` that the plugin calls for a preset, at one token."""
     for name, model in PRESETS.items():
-        if name == "kimi-k3":  # it gets the default rule's tilings
-            continue
         for gate_dtype in TYPES[:1] if name in FP32_GATES else TYPES:
             label = f"{name} {gate_dtype} gate"
             yield pytest.param(MoeFusion(without_shared_expert(model), 1, gate_dtype=gate_dtype), id=f"{label} alone")

@@ -14,6 +14,7 @@ from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.specs import W8A8
 from pypto_moe.kernels.tiling.space import default_tiling
+from pypto_moe.tools.common import options
 from pypto_moe.tools.common.names import GROUPED_MATMUL
 from pypto_moe.tools.common.presets import PRESETS, find_model
 from pypto_moe.tools.workloads import FusedExperts, GroupedMatmul, MoeFusion, SelectExperts, measure
@@ -73,8 +74,8 @@ def test_prefill_scales():
     assert long.cycles <= 10 * short.cycles and long.workspace_bytes == short.workspace_bytes
 
 
-def grouped(tokens, **options):
-    return measure.modelled(GroupedMatmul(find_model(GROUPED_MATMUL), tokens, **options))
+def grouped(tokens, **fields):
+    return measure.modelled(GroupedMatmul(find_model(GROUPED_MATMUL), tokens, **fields))
 
 
 @pytest.mark.sweep
@@ -113,7 +114,7 @@ def test_routed_experts_stay_near_the_floor(tokens, routing, most):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
-    ("model", "tokens", "options", "cores", "most", "most_mb"),
+    ("model", "tokens", "fields", "cores", "most", "most_mb"),
     [
         ("qwen3-30b-a3b", 16, {"tp": 4}, 24, 155_000, 138),
         ("qwen3-30b-a3b", 16, {"tp": 4}, 20, 180_000, 138),
@@ -128,8 +129,8 @@ def test_routed_experts_stay_near_the_floor(tokens, routing, most):
     ],
 )
 @ON_0_2_0
-def test_routed_experts_under_the_default_rule(model, tokens, options, cores, most, most_mb):
-    draws = FusedExperts(PRESETS[model], tokens, **options).draws()
+def test_routed_experts_under_the_default_rule(model, tokens, fields, cores, most, most_mb):
+    draws = FusedExperts(PRESETS[model], tokens, **fields).draws()
     rows = [measure.modelled(draw, ASCEND_910.with_cores(cores)) for draw in draws]
     cycles, moved = (statistics.mean(row[name] for row in rows) for name in ("cycles", "bytes_moved"))
     assert cycles <= most and moved <= most_mb * 1e6
@@ -172,3 +173,21 @@ def test_a_16_bit_shared_expert(tokens, most):
 def test_the_model_has_the_chips_cores(cores):
     (profile,) = measure.profiles(SelectExperts(GLM, 4096), ASCEND_910.with_cores(cores))
     assert len({task.core for task in profile.tasks}) == 2 * cores
+
+
+@pytest.mark.cycles_of(Release.WHEEL, Release.CANN_9_2)
+@pytest.mark.parametrize(
+    ("model", "tp", "quant", "gate_dtype", "tokens", "most"),
+    [
+        ("glm-4.5", 8, "widened", "bf16", 1, 53_000),
+        ("glm-4.5", 8, "widened", "bf16", 16, 52_000),
+        ("glm-4.5", 8, "widened", "bf16", 32, 60_000),
+        ("glm-4.5", 8, "widened", "fp32", 16, 60_000),
+        ("deepseek-v4.1-flash", 8, "widened", "fp32", 8, 63_000),
+        ("deepseek-v4.1-flash", 8, "w8a8", "fp32", 8, 85_000),
+        ("glm-5", 16, "w8a8", "fp32", 16, 75_000),
+        pytest.param("deepseek-v3", 1, "w8a8", "bf16", 16, 125_500, marks=pytest.mark.sweep),
+    ],
+)
+def test_moe_fusion_at_decode(model, tp, quant, gate_dtype, tokens, most):
+    assert measure.cycles(options.workload("moe_fusion", model, tokens, tp, gate_dtype, quant=quant)) <= most

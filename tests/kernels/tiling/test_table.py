@@ -14,13 +14,13 @@ from pypto_moe.kernels import releases
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.tiling import table
-from pypto_moe.kernels.tiling.problem import BUCKETS, GateOperands, Operands, Problem
+from pypto_moe.kernels.tiling.problem import GateOperands, Operands, Problem
 from pypto_moe.kernels.tiling.space import default_tiling, suits
 from pypto_moe.kernels.tiling.table import SHIPPED, Entry, read_table, table_text
 from pypto_moe.tools.common.presets import PRESETS
 from pypto_moe.tools.workloads import WORKLOADS, SelectExperts, SharedExpert
 from support.cases import SMALL
-from support.shipped import plugin_forms
+from support.shipped import TABLE
 
 pytestmark = pytest.mark.any_pypto
 
@@ -47,15 +47,12 @@ def test_the_users_table_overrides_only_its_own_entries(user_table, monkeypatch,
     monkeypatch.setenv("PYPTO_MOE_SHOW_TILING", "1")
     (own,), (other,) = (SelectExperts(PRESETS["glm-4.5"], tokens).launches() for tokens in (7, 17))
     assert own.tiling.block == 2 and f"RouterTiling(block=2) ({user_table})" in capsys.readouterr().err
-    assert tilings.choose(ASCEND_910, other.problem).origin == "shipped"
+    assert tilings.choose(*next(iter(TABLE))).origin == "shipped"
     assert tilings.choose(ASCEND_910, other.problem._replace(experts=161)).origin == "default"
 
 
-@pytest.mark.parametrize("form", list(plugin_forms()))
-def test_each_form_that_the_plugin_calls_has_shipped_tilings(form):
-    (launch,) = form.launches()
-    origins = {most: tilings.choose(ASCEND_910, launch.problem._replace(max_tokens=most)).origin for most in BUCKETS}
-    assert origins == dict.fromkeys(BUCKETS, "shipped")
+def test_no_shipped_row_repeats_the_default_rule():
+    assert [key for key, entry in TABLE.items() if entry.tiling == default_tiling(*key)] == []
 
 
 @pytest.mark.parametrize(
