@@ -5,23 +5,38 @@ from typing import Any
 from vllm.config import CUDAGraphMode
 
 from pypto_moe.kernels.chips import Chip
+from pypto_moe.kernels.sizes import round_up
 
 # A graph with any PyPTO launch in it takes in PyPTO's two AI CPU streams, and the runtime ties each to the graph.
 NOTIFY_IDS_PER_GRAPH = 6
 STREAMS_PER_GRAPH = 2
 OUR_SHARE = 0.5  # the rest is for vLLM's own graphs and for HCCL, whose needs we cannot count
+VARYING_STEP = ("enable_adaptive_verification", "num_speculative_tokens_per_batch_size")  # options of speculation
+
+
+def _decode_sizes(config: Any, listed: list[int]) -> set[int]:
+    """Those of the target model's decode graphs, which hold whole requests. The list has the draft model's too."""
+    compilation, speculation = vars(config.compilation_config), config.speculative_config
+    step = 1 + (speculation.num_speculative_tokens if speculation else 0)  # tokens of one request
+    most = min(step * config.scheduler_config.max_num_seqs, max(listed, default=0))
+    if any(getattr(speculation, option, None) for option in VARYING_STEP):
+        return {size for size in listed if size <= most}
+    if (requests := compilation.get("decode_cudagraph_capture_request_sizes")) is None:  # before 0.35
+        return {rounded for size in listed if (rounded := round_up(size, step)) <= most}
+    most = min(most, compilation.get("max_decode_cudagraph_capture_tokens") or most)
+    return {step * min(count, most // step) for count in requests} - {0}
 
 
 def captured_sizes(config: Any) -> list[int]:
-    compilation = config.compilation_config
-    if config.model_config.enforce_eager or compilation.cudagraph_mode == CUDAGraphMode.NONE:
+    compilation, mode = config.compilation_config, config.compilation_config.cudagraph_mode
+    if config.model_config.enforce_eager or mode == CUDAGraphMode.NONE:
         return []
-    sizes = sorted(compilation.cudagraph_capture_sizes or ())
-    if compilation.cudagraph_mode.mixed_mode() != CUDAGraphMode.NONE:
-        return sizes
-    # Only decode steps are captured, and vLLM drops the sizes that no such step can have.
-    step = 1 + (config.speculative_config.num_speculative_tokens if config.speculative_config else 0)
-    return [size for size in sizes if step <= size <= step * config.scheduler_config.max_num_seqs]
+    listed = list(compilation.cudagraph_capture_sizes or ())
+    sizes = _decode_sizes(config, listed) if mode.separate_routine() else set()
+    if mode.mixed_mode() != CUDAGraphMode.NONE:
+        mixed = vars(compilation).get("prefill_cudagraph_capture_token_sizes")  # from 0.35
+        sizes.update(listed if mixed is None else mixed)
+    return sorted(sizes)
 
 
 def stock_modes(config: Any, layers: int, chip: Chip) -> dict[str, str]:

@@ -1,5 +1,6 @@
-"""Notify ids, streams and memory."""
+"""Notify ids, streams, AI CPUs and memory."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from vllm import envs
 from vllm.config import CUDAGraphMode
 
-from harness import device
+from harness import RELEASE, device
 from harness.checkpoints import checkpoint
 from harness.server import WORKSPACE, batches_of, graphs, serve
 from pypto_moe.interfaces.vllm_plugin import device_limits
@@ -50,6 +51,38 @@ def test_graphs_that_do_not_fit(mode, sizes, chip, stock):
 def test_decode_graphs_end_at_the_largest_decode_step():
     config = serve(checkpoint("glm4_moe"), "", **graphs(sizes=(2, 4, 8, 16))).config
     assert device_limits.captured_sizes(config) == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("listed", "split", "adapts", "captured"),
+    [
+        ([1, 2, 4, 6, 8, 10, 24], {}, False, [4, 8, 12]),
+        ([1, 4, 5, 6, 8, 10, 12, 14, 16], {"decode_cudagraph_capture_request_sizes": [1, 2, 6]}, False, [4, 8, 16]),
+        ([1, 2, 4, 6, 24], {}, True, [1, 2, 4, 6]),
+    ],
+    ids=["rounded-up", "by-requests", "adaptive"],
+)
+def test_with_mtp_3_a_decode_graph_holds_whole_requests(listed, split, adapts, captured):
+    compilation = mock.Mock(cudagraph_mode=CUDAGraphMode.FULL_DECODE_ONLY, cudagraph_capture_sizes=listed, **split)
+    config = mock.Mock(
+        compilation_config=compilation,
+        model_config=mock.Mock(enforce_eager=False),
+        speculative_config=SimpleNamespace(num_speculative_tokens=3, enable_adaptive_verification=adapts),
+        scheduler_config=mock.Mock(max_num_seqs=4),
+    )
+    assert device_limits.captured_sizes(config) == captured
+
+
+if RELEASE >= "0.35":
+
+    @pytest.mark.parametrize(("chip", "size", "is_stock"), [("A2", 16, True), ("A2", 8, False), ("A3", 16, False)])
+    def test_megamoe_between_a2_nodes_stays_stock(monkeypatch, chip, size, is_stock):
+        from pypto_moe.interfaces.vllm_plugin.releases import v0_35
+
+        monkeypatch.setattr(v0_35, "use_cann_megamoe", lambda config: True)  # it needs CANN's package of ops
+        monkeypatch.setattr(v0_35, "get_ep_group", lambda: mock.Mock(world_size=size))
+        summary = serve(checkpoint("glm4_moe"), "1", chip=chip).summary()
+        assert ("AI CPUs" in summary, "layer 1: moe_fusion" in summary) == (is_stock, not is_stock)
 
 
 def test_a_rank_of_context_parallelism_sees_a_share_of_a_batch():

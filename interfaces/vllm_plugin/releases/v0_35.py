@@ -2,8 +2,12 @@
 
 from collections.abc import Iterator
 
+from vllm.config import get_current_vllm_config
+from vllm.distributed import get_ep_group
 from vllm.forward_context import is_forward_context_available
 from vllm_ascend.ascend_config import get_ascend_config
+from vllm_ascend.ascend_forward_context import use_cann_megamoe
+from vllm_ascend.device.device_config import get_ascend_device_type
 from vllm_ascend.ops.fused_moe.shared_experts import SharedExpertParallelMode as Mode
 
 from pypto_moe.interfaces.vllm_plugin.layer import Reasons, Steps
@@ -12,10 +16,23 @@ from pypto_moe.interfaces.vllm_plugin.releases.common import Swap
 from pypto_moe.kernels.specs import Routing
 
 MODULE, forward_context = v0_30.MODULE, v0_30.runner_v2_context
+A2_NODE = 8  # NPUs
+
+
+def _megamoe_spans_a2_nodes() -> bool:
+    """MegaMoe's vector cores write straight into the other ranks' buffers, except between A2 nodes.
+
+    There it hands the writes to HCCL, which may serve them from the AI CPUs that PyPTO's schedulers wait for.
+    """
+    is_a2 = get_ascend_device_type().name == "A2"
+    return is_a2 and use_cann_megamoe(get_current_vllm_config()) and get_ep_group().world_size > A2_NODE
 
 
 def obstacles() -> Reasons:
-    return v0_30.obstacles() | {"expert offload is on": get_ascend_config().expert_offload_config.enabled}
+    return v0_30.obstacles() | {
+        "expert offload is on": get_ascend_config().expert_offload_config.enabled,
+        "MegaMoe between A2 nodes may take the AI CPUs that PyPTO schedules on": _megamoe_spans_a2_nodes(),
+    }
 
 
 class StockLayer(v0_30.StockLayer):
