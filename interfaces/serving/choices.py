@@ -2,9 +2,10 @@
 
 import bisect
 import itertools
-from collections.abc import Collection
+import statistics
+from collections.abc import Callable, Collection, Hashable, Sequence
 
-from pypto_moe.interfaces.serving.trial import STOCK
+from pypto_moe.interfaces.serving.trial import STOCK, WIDENED
 
 EAGER, REPLAY = "eager", "replay"
 MARGIN = 0.01  # of the stock layer's time. A smaller gain may be noise
@@ -15,8 +16,30 @@ Timings = dict[str, dict[int, Times]]  # by EAGER or REPLAY, and by tokens
 
 def winner(*rows: Times) -> str:
     """The fastest of the ways that beat the stock one in each of the rows."""
-    better = [way for way in rows[0] if all(row[way] < (1 - MARGIN) * row[STOCK] for row in rows)]
+    better = [way for way in rows[0] if all(way in row and row[way] < (1 - MARGIN) * row[STOCK] for row in rows)]
     return min(better, key=lambda way: sum(row[way] for row in rows), default=STOCK)
+
+
+def _share(rows: list[Times], without: str) -> float:
+    """The mean share of the stock time that is left if each row takes its fastest way but this one."""
+    return statistics.fmean(min(row[way] for way in row if way != without) / row[STOCK] for row in rows)
+
+
+def eligible(timings: Timings, ways: Sequence[str], token_range: Callable[[str, int], Hashable]) -> Timings:
+    """The timings of those ways that may serve. In each range of tokens, that is WIDENED or its W8A8 twin, not both.
+
+    Each would take a compiled variant of its own. The copy takes memory too, so it must beat its twin by the margin.
+    """
+    if WIDENED not in ways[1:]:
+        return timings
+    twin = ways[ways.index(WIDENED) - 1]
+    kept: Timings = {how: {} for how in timings}
+    for how, timed in timings.items():
+        for tokens, times in timed.items():
+            rows = [row for size, row in timed.items() if token_range(how, size) == token_range(how, tokens)]
+            loser = twin if _share(rows, without=twin) < (1 - MARGIN) * _share(rows, without=WIDENED) else WIDENED
+            kept[how][tokens] = {way: us for way, us in times.items() if way != loser}
+    return kept
 
 
 class _Ranges:
@@ -48,11 +71,13 @@ class Choices:
         return self.ranges[EAGER if graph_mode == "NONE" else REPLAY][tokens] if self.ranges else self.default
 
 
-def table(timings: Timings) -> str:
+def table(timings: Timings, choice: Timings) -> str:
+    """`choice` has the `eligible` ones."""
     rows = [(how, tokens, times) for how, timed in timings.items() for tokens, times in sorted(timed.items())]
     lines = [f"{'tokens':>15}{''.join(f'{way:>10}' for way in rows[0][2])}  chosen"]
     for how, tokens, times in rows:
-        lines.append(f"  {how:<6}{tokens:>7}{''.join(f'{us:>10.1f}' for us in times.values())}  {winner(times)}")
+        figures = "".join(f"{us:>10.1f}" for us in times.values())
+        lines.append(f"  {how:<6}{tokens:>7}{figures}  {winner(choice[how][tokens])}")
     return "\n".join(lines)
 
 

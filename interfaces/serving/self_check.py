@@ -31,7 +31,9 @@ def _errors(layer: TrialLayer, way: str, tokens: int) -> tuple[float, float]:
     plain, closest = [], []
     for seed in range(DRAWS):
         x = layer.example(tokens, seed)
-        ours, stock, unrounded = (run(layer, x, each) for each in (way, STOCK, UNROUNDED))
+        ours = run(layer, x, way)
+        with layer.baseline(way):
+            stock, unrounded = run(layer, x, STOCK), run(layer, x, UNROUNDED)
         plain.append(row_errors(ours, stock))
         closest.append(plain[-1].minimum(row_errors(ours, unrounded)))
     if not len(plain[0]):  # this rank's share is all padding

@@ -10,7 +10,8 @@ from typing import Any
 
 from pypto_moe.interfaces.runtime import environment, files, npu, tilings
 from pypto_moe.interfaces.runtime.log import logger
-from pypto_moe.interfaces.serving.choices import Timings
+from pypto_moe.interfaces.serving.choices import EAGER, REPLAY, Timings
+from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 
 FORMAT = 1
 # Not all of HCCL's variables: some hold an address that changes with each start.
@@ -46,13 +47,20 @@ def _time(stored: Any) -> float:
     return float(stored)
 
 
-def load(path: Path, sizes: dict[str, list[int]], ways: Sequence[str]) -> Timings | None:
-    """None unless the file holds all of these timings, in our format."""
+def _size(stored: str) -> int:
+    if not 0 < int(stored) <= MAX_TOKENS:
+        raise ValueError(f"{stored} is no size")
+    return int(stored)
+
+
+def load(path: Path, sizes: dict[str, list[int]] | None, ways: Sequence[str]) -> Timings | None:
+    """None unless the file holds all of these timings, in our format. Without `sizes`, it gives those that it has."""
     try:
         record = json.loads(path.read_bytes())
         if record["format"] != FORMAT:
             return None
         stored = record["timings"]
+        sizes = sizes or {how: [_size(n) for n in stored[how]] for how in (REPLAY, EAGER)}
         return {how: {n: {way: _time(stored[how][str(n)][way]) for way in ways} for n in sizes[how]} for how in sizes}
     except (OSError, ValueError, KeyError, TypeError):
         return None

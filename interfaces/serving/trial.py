@@ -6,9 +6,10 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-# A way is one set of ops that a layer can run. The plugin names its own, beside these two.
+# A way is one set of ops that a layer can run. The plugin names its own, beside these three.
 STOCK = "stock"
 UNROUNDED = "unrounded"  # the stock ops on fp32 logits, for the self-check alone
+WIDENED = "widened"  # the way before it, with a 16-bit copy in place of the W8A8 shared expert
 
 
 class Unfit(Exception):
@@ -26,6 +27,9 @@ class TrialLayer(Protocol):
 
     def batch(self, tokens: int) -> AbstractContextManager[None]:
         """What the engine sets up around a batch of this size."""
+
+    def baseline(self, way: str) -> AbstractContextManager[None]:
+        """Has the stock ops compute what this way is meant to."""
 
     def call(self, x: Tensor, way: str) -> Tensor:
         """The whole layer, inside `batch`. Every rank must call."""

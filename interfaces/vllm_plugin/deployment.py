@@ -15,6 +15,7 @@ from pypto_moe.interfaces.serving.summary import LayerReport, summary
 from pypto_moe.interfaces.serving.trial import Unfit
 from pypto_moe.interfaces.vllm_plugin.exchange import Exchange
 from pypto_moe.interfaces.vllm_plugin.plan import plan_layer
+from pypto_moe.interfaces.vllm_plugin.switches import Widening
 from pypto_moe.interfaces.vllm_plugin.takeover import Takeover
 
 PARALLELISM = ("tensor_parallel_size", "data_parallel_size", "prefill_context_parallel_size", "nnodes")
@@ -22,8 +23,8 @@ SWITCHES = ("enable_expert_parallel", "enable_eplb", "all2all_backend")
 
 
 class Deployment:
-    def __init__(self, worker: Any, release: ModuleType, wanted: tuple[str, ...]) -> None:
-        self.config, self.release = worker.vllm_config, release
+    def __init__(self, worker: Any, release: ModuleType, wanted: tuple[str, ...], widening: Widening) -> None:
+        self.config, self.release, self.widening = worker.vllm_config, release, widening
         self.takeovers: list[Takeover] = []
         self.left_stock: dict[str, LayerReport] = {}
         blocks = {child: parent for parent in worker.get_model().modules() for child in parent.children()}
@@ -31,6 +32,7 @@ class Deployment:
         for name, module in self.config.compilation_config.static_forward_context.items():
             if isinstance(module, release.MODULE):
                 self._take_over(name, module, blocks.get(module), wanted)
+        self.copies = [takeover.copy for takeover in self.takeovers if takeover.copy]
 
     @torch.no_grad()
     def _take_over(self, name: str, module: Any, block: Any, wanted: tuple[str, ...]) -> None:
@@ -40,7 +42,7 @@ class Deployment:
             with set_current_vllm_config(self.config):
                 layer = self.release.StockLayer(module)
                 exchange = Exchange(self.release, self.config, layer)
-                plan = plan_layer(block, layer, wanted, exchange)
+                plan = plan_layer(block, layer, wanted, exchange, self.widening)
                 if plan.ops:
                     return self.takeovers.append(Takeover(name, layer, plan, exchange))
         except Exception as error:  # a model that we have never seen must still start
@@ -48,6 +50,9 @@ class Deployment:
             self.left_stock[name] = LayerReport((), (reason,))
             return
         self.left_stock[name] = LayerReport((), tuple(plan.notes))
+
+    def copied_bytes(self) -> int:
+        return sum(copy.nbytes for copy in self.copies)
 
     def settings(self) -> dict[str, Any]:
         """Those of vLLM that a layer's time depends on."""

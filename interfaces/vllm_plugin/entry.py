@@ -19,7 +19,7 @@ def _attach(worker: Any, value: str) -> None:
         release = importlib.import_module(f"{__package__}.releases").find()
         from pypto_moe.interfaces.vllm_plugin.worker import attach
 
-        attach(worker, release, switches.parse(value), switches.measures(value))
+        attach(worker, release, switches.parse(value), switches.measures(value), switches.widening(value))
     except Exception as error:  # whatever a vendor's build has renamed, its server must start
         logger.warning("pypto-moe replaces no MoE layer: %s.", error)
         return

@@ -72,6 +72,10 @@ class Layer(abc.ABC):
         """To our routed experts."""
 
     @abc.abstractmethod
+    def batch_is_share(self) -> bool:
+        """Whether MC2 and all-to-all take the present batch as this rank's share, and so do not split it."""
+
+    @abc.abstractmethod
     def routing(self) -> Routing:
         """What the stock top-k would do now. Only for a layer without `routing_obstacles`."""
 

@@ -1,6 +1,6 @@
 """Our ops, bound to the weights and options of one vLLM MoE layer.
 
-Each call reads the layer's own tensors, so there is no second copy and a weight update takes effect.
+Each call reads the layer's own tensors, or a widened copy that follows them, so a weight update takes effect.
 """
 
 import functools
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import pypto_moe
+from pypto_moe.interfaces.serving.widened_copy import WidenedCopy
 from pypto_moe.interfaces.vllm_plugin import routes
 from pypto_moe.interfaces.vllm_plugin.exchange import Exchange
 from pypto_moe.interfaces.vllm_plugin.gate import Gate
@@ -21,10 +22,22 @@ SHARED_WEIGHTS = ("w13", "w13_scale", "w2", "w2_scale")
 
 
 class BoundOps:
-    def __init__(self, layer: Layer, gate: Gate, shared: SharedExpert | None, routes: bool) -> None:
-        """`moe_fusion` takes in the shared expert if there is one, and the top-k if it `routes`."""
+    def __init__(
+        self, layer: Layer, gate: Gate, shared: SharedExpert | None, routes: bool, copy: WidenedCopy | None = None
+    ) -> None:
+        """`moe_fusion` takes in the shared expert if there is one, and the top-k if it `routes`.
+
+        With a `copy`, our ops read that in place of the shared expert's weights.
+        """
         self.layer, self.stock_gate, self.shared, self.routes = layer, gate, shared, routes
+        self.copy = copy
         self.shared_tokens = layer.shared_tokens if shared else SharedTokens()
+
+    def _shared_weights(self) -> list[Any]:
+        if self.copy is None:
+            return self.shared.weights() if self.shared else [None] * 4
+        w13, w2 = self.copy.weights
+        return [w13, None, w2, None]
 
     def _bias(self) -> Tensor | None:
         bias = self.layer.router.e_score_correction_bias
@@ -33,22 +46,22 @@ class BoundOps:
     def moe_fusion(self, x: Tensor, topk_weights: Tensor | None = None) -> tuple[Any, ...]:
         """The weights and the ids if it routes, and else the logits. Then the shared expert's result."""
         weight = self.stock_gate.module.weight
-        shared, keywords = (self.shared.weights(), self.shared.keywords()) if self.shared else ([None] * 4, {})
+        shared, keywords = self._shared_weights(), self.shared.keywords() if self.shared else {}
         if not self.routes:
             return pypto_moe.logits_and_shared(weight, x, *shared, **keywords)
         keywords |= self.layer.routing().keywords() | dict(zip(SHARED_WEIGHTS, shared, strict=True))
         return pypto_moe.moe_fusion(weight, x, e_score_bias=self._bias(), topk_weights=topk_weights, **keywords)
 
-    def _fused_steps(self, x: Tensor, moves_tokens: bool) -> Steps:
+    def _fused_steps(self, x: Tensor, moves_rows: bool) -> Steps:
         tokens, route = self.shared_tokens.of(x), None
         if not self.routes:
             logits, shared = self.moe_fusion(tokens)
         else:
             top_k = self.layer.router.top_k
             logits = x.new_empty(len(tokens), len(self.stock_gate.module.weight), dtype=torch.float32)
-            if not (moves_tokens or self.shared_tokens.differ):  # nothing reads the logits
+            if not (moves_rows or self.shared_tokens.differ):  # nothing reads the logits' values
                 weights, ids, shared = self.moe_fusion(x)
-                return Steps(logits, shared, lambda logits: (weights, ids))
+                return Steps(logits, shared, lambda logits: routes.padded(weights, ids, len(logits)))
             _, ids, shared = self.moe_fusion(tokens, logits[:, :top_k])
             slots = routes.new_slots(top_k, x.device)
             logits, route = routes.pack(slots, logits, ids), functools.partial(routes.unpack, slots)
@@ -68,7 +81,7 @@ class BoundOps:
 
     def ffn_shared_expert_quant(self, x: Tensor) -> Tensor:
         assert self.shared is not None
-        return pypto_moe.ffn_shared_expert_quant(x, *self.shared.weights(), **self.shared.keywords())
+        return pypto_moe.ffn_shared_expert_quant(x, *self._shared_weights(), **self.shared.keywords())
 
     def fused_experts(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         experts = self.layer.experts
@@ -83,10 +96,10 @@ class BoundOps:
             expert_map=self.layer.expert_map(),
         )
 
-    def steps(self, ops: tuple[str, ...], x: Tensor, moves_tokens: bool) -> Steps:
+    def steps(self, ops: tuple[str, ...], x: Tensor, moves_rows: bool) -> Steps:
         """Launch those of `ops` that come before the exchange, and hand over those that come after it."""
         if "moe_fusion" in ops:
-            steps = self._fused_steps(x, moves_tokens)
+            steps = self._fused_steps(x, moves_rows)
         else:
             steps = Steps(
                 self.gate(x) if "gate" in ops else None,

@@ -6,20 +6,23 @@ from vllm import envs
 
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.launch import KernelError
-from pypto_moe.interfaces.serving.trial import Unfit
+from pypto_moe.interfaces.serving.trial import WIDENED, Unfit
+from pypto_moe.interfaces.serving.widened_copy import WidenedCopy
 from pypto_moe.interfaces.vllm_plugin.exchange import Exchange
 from pypto_moe.interfaces.vllm_plugin.gate import Gate, find_gate
 from pypto_moe.interfaces.vllm_plugin.layer import Layer, first
 from pypto_moe.interfaces.vllm_plugin.ops import BoundOps
 from pypto_moe.interfaces.vllm_plugin.probing import random_tokens
 from pypto_moe.interfaces.vllm_plugin.shared_expert import SharedExpert
-from pypto_moe.interfaces.vllm_plugin.switches import SEPARATE_OPS
+from pypto_moe.interfaces.vllm_plugin.switches import SEPARATE_OPS, Widening
+from pypto_moe.interfaces.weights import widening_pays
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
 
 
 class Plan(NamedTuple):
     ops: tuple[str, ...]
     # "ours" is the default. Where it leaves the shared expert stock to keep an advantage, "fused" takes that in too.
+    # WIDENED follows those if it is to be timed, and replaces them if it is forced.
     ways: dict[str, BoundOps]
     notes: list[str]
 
@@ -60,14 +63,19 @@ def _shared_expert(layer: Layer, gate: Gate, exchange: Exchange) -> tuple[Shared
     return (None, refusal) if refusal else (shared, None)
 
 
-def _fusion(layer: Layer, gate: Gate, exchange: Exchange) -> Plan:
+def _advantage(layer: Layer, shared: SharedExpert, widening: Widening) -> str | None:
+    """Why the stock shared expert is the default. One that the user has us widen is ours in any case."""
+    return None if widening is Widening.ALWAYS and shared.int8_shape() else first(layer.shared_advantages())
+
+
+def _fusion(layer: Layer, gate: Gate, exchange: Exchange, widening: Widening) -> Plan:
     """The deepest launch of `moe_fusion` that fits."""
     notes = []
     unrouted = (
         first(layer.routing_obstacles())
         or first(
             {
-                "its routes do not fit the logits' place": (exchange.moves_tokens or layer.shared_tokens.differ)
+                "its routes do not fit the logits' place": (exchange.may_move_rows or layer.shared_tokens.differ)
                 and 2 * layer.router.top_k > len(gate.module.weight)
             }
         )
@@ -77,7 +85,7 @@ def _fusion(layer: Layer, gate: Gate, exchange: Exchange) -> Plan:
         notes.append(f"the top-k stays stock: {unrouted}")
     shared, unshared = _shared_expert(layer, gate, exchange)
     ways = {"ours": BoundOps(layer, gate, shared, routes=not unrouted)}
-    advantage = shared and first(layer.shared_advantages())
+    advantage = shared and _advantage(layer, shared, widening)
     if advantage and unrouted:
         notes.append(f"the shared expert is ours, though `auto` may measure the stock one faster: {advantage}")
     elif advantage:
@@ -106,16 +114,31 @@ def _expert_obstacle(layer: Layer, exchange: Exchange) -> str | None:
     )
 
 
-def plan_layer(block: Any, layer: Layer, wanted: tuple[str, ...], exchange: Exchange) -> Plan:
+def _with_copy(plan: Plan, widening: Widening) -> Plan:
+    """Adds the way that reads a widened copy, where that is wanted. The copy is not made yet."""
+    *_, deepest = plan.ways.values()
+    runs_shared = not {"moe_fusion", "ffn_shared_expert_quant"}.isdisjoint(plan.ops)
+    shape = deepest.shared.int8_shape() if deepest.shared and runs_shared else None
+    if widening is Widening.ALWAYS and not shape:
+        return plan._replace(notes=[*plan.notes, "not widened: our ops run no W8A8 shared expert here"])
+    if not shape or widening is Widening.NEVER or (widening is Widening.TIMED and not widening_pays(*shape)):
+        return plan
+    layer = deepest.layer
+    copy = WidenedCopy(layer.shared, layer.config.in_dtype)
+    widened = {WIDENED: BoundOps(layer, deepest.stock_gate, deepest.shared, deepest.routes, copy)}
+    return plan._replace(ways=widened if widening is Widening.ALWAYS else plan.ways | widened)
+
+
+def plan_layer(block: Any, layer: Layer, wanted: tuple[str, ...], exchange: Exchange, widening: Widening) -> Plan:
     """Raises Unfit if no op could serve this layer."""
     if reason := _server_obstacle(exchange) or first(layer.obstacles()):
         raise Unfit(reason)
     gate = find_gate(block, layer)
-    ops, ways, notes = _fusion(layer, gate, exchange) if "moe_fusion" in wanted else Plan((), {}, [])
+    ops, ways, notes = _fusion(layer, gate, exchange, widening) if "moe_fusion" in wanted else Plan((), {}, [])
     others = [op for op in wanted if op == "fused_experts" or (op in SEPARATE_OPS and not ops)]
     shared, unshared = _shared_expert(layer, gate, exchange) if "ffn_shared_expert_quant" in others else (None, None)
     if shared and "moe_fusion" in wanted:  # only an op asked for in place of the fused one gives up an advantage
-        unshared = first(layer.shared_advantages())
+        unshared = _advantage(layer, shared, widening)
     ways = ways or {"ours": BoundOps(layer, gate, shared, routes=False)}
     obstacles = {
         "select_experts": first(layer.routing_obstacles()),
@@ -129,4 +152,4 @@ def plan_layer(block: Any, layer: Layer, wanted: tuple[str, ...], exchange: Exch
             ops += (op,)
     if "fused_experts" in ops and False in exchange.all_gathers:
         notes.append("fused_experts only in batches that travel by all-gather")
-    return Plan(ops, ways, notes)
+    return _with_copy(Plan(ops, ways, notes), widening)

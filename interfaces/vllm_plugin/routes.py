@@ -1,7 +1,7 @@
 """Carries our routes through vLLM-Ascend's exchange of tokens.
 
 The exchange pads, splits or gathers the rows of the logits along with the tokens, and never reads them. So the routes
-travel in a tensor of that shape: K weights, and then the bits of K ids.
+travel in a tensor of that shape: K weights, and then the bits of K ids. Where it only pads, they need not travel.
 """
 
 import torch
@@ -11,9 +11,17 @@ from torch import Tensor
 def new_slots(top_k: int, device: torch.device) -> Tensor:
     """Each id travels XORed with its slot's number. A padding row of zeros then arrives as K distinct, valid ids.
 
-    vLLM's sleep may discard any tensor that is not a weight, so each call of a layer makes these anew.
+    vLLM's sleep may discard any tensor that is not a weight, so each call that needs these makes them anew.
     """
     return torch.arange(top_k, dtype=torch.int32, device=device)
+
+
+def padded(weights: Tensor, ids: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """Routes that stayed behind, with the padding rows that `unpack` would give."""
+    if rows == len(ids):
+        return weights, ids
+    padding = new_slots(ids.shape[1], ids.device).expand(rows - len(ids), -1)
+    return torch.nn.functional.pad(weights, (0, 0, 0, len(padding))), torch.cat([ids, padding])
 
 
 def pack(slots: Tensor, carrier: Tensor, ids: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Reads a stock shared expert as the arguments of our ops. Each call reads its own tensors, so no copy is kept."""
+"""Reads a stock shared expert as the arguments of our ops. Each call reads its own tensors."""
 
 from typing import Any
 
@@ -63,6 +63,11 @@ class SharedExpert:
         self.activation = _activation(layer)
         is_mx = module.down_proj.weight.dtype == torch.float8_e4m3fn
         self.mx_round_up = is_mx and bool(getattr(_scheme(module.down_proj), "dynamic_mx_quant_scale_alg", 0))
+
+    def int8_shape(self) -> tuple[int, int] | None:
+        """H and I, if it is W8A8."""
+        down = self.module.down_proj.weight
+        return (down.shape[1], down.shape[0]) if down.dtype == torch.int8 else None
 
     def weights(self) -> list[Any]:
         return shared_weights(self.module)

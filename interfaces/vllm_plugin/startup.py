@@ -18,7 +18,7 @@ from pypto_moe.interfaces.serving import choices, self_check, stored_timings, ti
 from pypto_moe.interfaces.serving.choices import EAGER, REPLAY, Choices, Timings
 from pypto_moe.interfaces.serving.peers import Peers
 from pypto_moe.interfaces.serving.summary import layer_names
-from pypto_moe.interfaces.serving.trial import STOCK, Unfit
+from pypto_moe.interfaces.serving.trial import STOCK, WIDENED, Unfit
 from pypto_moe.interfaces.vllm_plugin import device_limits
 from pypto_moe.interfaces.vllm_plugin.deployment import Deployment
 from pypto_moe.interfaces.vllm_plugin.exchange import most_tokens
@@ -44,6 +44,7 @@ class Startup:
         most = most_tokens(self.config)
         # One short of each power of two, these end in a partial block.
         self.eager_sizes = sorted({most, *(2**power - 1 for power in range(1, most.bit_length()))})
+        self.first_sizes: Sizes = {}  # as they are at the profile. vLLM may yet change them
 
     def _warn(self, message: str) -> None:
         if self.speaks:
@@ -85,7 +86,9 @@ class Startup:
 
     def cost(self) -> str:
         mebibytes = self.device_bytes / 2**20
-        return f"  This took {self.seconds:.0f} s of start-up, and {mebibytes:,.0f} MiB of the NPU for kernels."
+        cost = f"  This took {self.seconds:.0f} s of start-up, and {mebibytes:,.0f} MiB of the NPU for kernels."
+        copied = self.deployment.copied_bytes()
+        return f"{cost} The widened copies take {copied / 2**20:,.1f} MiB more." if copied else cost
 
     def _announce(self, step: str, kind: Kind) -> None:
         waited, patience = time.monotonic() - self.began, envs.VLLM_ENGINE_READY_TIMEOUT_S
@@ -97,19 +100,36 @@ class Startup:
     def _sizes(self) -> Sizes:
         return {REPLAY: device_limits.captured_sizes(self.config), EAGER: self.eager_sizes}
 
-    def _stored(self, kind: Kind) -> tuple[Timings | None, dict[str, Any], Path]:
+    def _stored(self, kind: Kind, sizes: Sizes | None) -> tuple[Timings | None, dict[str, Any], Path]:
         """The timings that any rank has kept, this rank's stamp, and its file."""
-        stamp = stored_timings.stamp(self.deployment.settings(), kind[0].kind, self._sizes())
+        stamp = stored_timings.stamp(self.deployment.settings(), kind[0].kind, self.first_sizes)
         path = stored_timings.path_for(self.peers.gather(stored_timings.digest(stamp)))
-        found = stored_timings.load(path, self._sizes(), (STOCK, *kind[0].ways))
+        found = stored_timings.load(path, sizes, (STOCK, *kind[0].ways))
         return next(filter(None, self.peers.gather(found)), None), stamp, path
 
-    def _needed(self, kind: Kind) -> dict[str, Sizes]:
-        """For each way, the sizes at which it may serve. With stored timings, those are the ones where it has won."""
+    def _needed(self, kind: Kind, sizes: Sizes | None) -> dict[str, Sizes]:
+        """For each way, the sizes at which it may serve. With stored timings, those are the ones where it has won.
+
+        `sizes` is None before vLLM has settled them. Stored timings then tell what it settled on last time.
+        """
         if not self.measures:
             return {kind[0].ways[0]: self._sizes()}
-        stored = self._stored(kind)[0]
-        return {way: choices.sizes_of(way, stored) if stored else self._sizes() for way in kind[0].ways}
+        if stored := self._stored(kind, sizes)[0]:
+            return self._won(kind, choices.eligible(stored, kind[0].ways, kind[0].token_range))
+        return dict.fromkeys(kind[0].ways, self._sizes())
+
+    def _won(self, kind: Kind, timings: Timings) -> dict[str, Sizes]:
+        return {way: choices.sizes_of(way, timings) for way in kind[0].ways}
+
+    def _hold_copies(self, kind: Kind, needed: dict[str, Sizes]) -> None:
+        """Make the widened copies if any size needs them, and otherwise free them."""
+
+        def hold() -> None:
+            for takeover in kind:
+                takeover.hold_copy(any(needed[WIDENED].values()))
+
+        if WIDENED in needed:
+            self.peers.attempt(hold, "widening the shared expert", exchanges=False)
 
     def _compile(self, kind: Kind, needed: dict[str, Sizes]) -> int:
         """Returns the most bytes that our launches take from torch."""
@@ -120,6 +140,7 @@ class Startup:
                 calls = (functools.partial(op, *inputs) for op, inputs in kind[0].launches(way, tokens))
                 return max(map(npu.peak_bytes, calls))
 
+        self._hold_copies(kind, needed)
         peaks = [0]
         for way, sizes in needed.items():
             for how in (how for how in sizes if sizes[how]):
@@ -141,11 +162,11 @@ class Startup:
 
         What PyPTO has taken from the device by then, the profile does see. It runs on the stock ops.
         """
-        self.is_checked, peak = True, 0
+        self.is_checked, self.first_sizes, peak = True, self._sizes(), 0
         self._agree_on_kinds()
         for kind in self.kinds:
             with self._counted(), self._on_trial(kind):
-                needed = self.compiled[kind[0].name] = self._needed(kind)
+                needed = self.compiled[kind[0].name] = self._needed(kind, None)
                 borrowed = self._compile(kind, needed)
                 self._compare(kind, needed, EAGER)
                 peak = max(peak, borrowed)
@@ -154,7 +175,9 @@ class Startup:
         return peak * (2 if self._sizes()[REPLAY] else 1)  # graphs have a memory pool of their own
 
     def _timings(self, kind: Kind) -> Timings:
-        (stored, stamp, path), sizes = self._stored(kind), self._sizes()
+        """Those of the ways that may serve."""
+        sizes = self._sizes()
+        stored, stamp, path = self._stored(kind, sizes)
         if not stored:
             self._announce("timing", kind)
         timings = stored or {
@@ -163,10 +186,12 @@ class Startup:
         }
         if stored_timings.load(path, sizes, (STOCK, *kind[0].ways)) != timings:
             stored_timings.save(path, stamp, timings)
+        eligible = choices.eligible(timings, kind[0].ways, kind[0].token_range)
         if self.speaks:
             source = f"{'read from' if stored else 'measured, and kept in'} {path}"
-            logger.info("pypto-moe: microseconds for each of %s, %s\n%s", _name(kind), source, choices.table(timings))
-        return timings
+            table = choices.table(timings, eligible)
+            logger.info("pypto-moe: microseconds for each of %s, %s\n%s", _name(kind), source, table)
+        return eligible
 
     def _stock_modes(self) -> dict[str, str]:
         if not self.kinds:
@@ -183,11 +208,13 @@ class Startup:
             self._warn(reason)
         for kind in self.kinds:
             with self._counted(), self._on_trial(kind):
-                needed = self._needed(kind)
+                needed = self._needed(kind, self._sizes())
                 if needed != self.compiled.get(kind[0].name):  # vLLM has changed its sizes since the profile
                     self._compile(kind, needed)
                 self._compare(kind, needed, REPLAY)
                 timings = self._timings(kind) if self.measures else None
+                if timings:
+                    self._hold_copies(kind, self._won(kind, timings))
                 choose = Choices(kind[0].ways[0], stock_modes, timings)
                 for takeover in kind:
                     takeover.serve(choose, [*stock_modes.values(), *choices.notes(timings or {})])

@@ -4,6 +4,7 @@ The layer's own code still runs, less the steps that we have done. So the exchan
 scaling and the sum of the shared and routed results, and their all-reduce stay vLLM-Ascend's.
 """
 
+import contextlib
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -11,14 +12,16 @@ import torch
 from torch import Tensor
 from vllm.distributed import get_tp_group
 
-from pypto_moe.interfaces.serving.choices import Choices
+from pypto_moe.interfaces.serving.choices import EAGER, Choices
 from pypto_moe.interfaces.serving.summary import LayerReport
-from pypto_moe.interfaces.serving.trial import STOCK, UNROUNDED
+from pypto_moe.interfaces.serving.trial import STOCK, UNROUNDED, WIDENED
 from pypto_moe.interfaces.vllm_plugin.exchange import Exchange
 from pypto_moe.interfaces.vllm_plugin.layer import Layer, Steps, swapped
 from pypto_moe.interfaces.vllm_plugin.plan import Plan
 from pypto_moe.interfaces.vllm_plugin.probing import random_tokens
 from pypto_moe.interfaces.vllm_plugin.releases.common import batch_tokens, graph_mode
+from pypto_moe.interfaces.vllm_plugin.widening import stock_in_16_bits
+from pypto_moe.kernels.tiling.problem import BUCKETS, EAGER_BUCKETS, bucket
 
 
 class State(NamedTuple):
@@ -41,7 +44,9 @@ class Takeover:
         self.state = State(Choices(self.ways[0]), tuple(plan.notes))
         self.depth = self.ops, [(way, bound.routes, bool(bound.shared)) for way, bound in self.bound.items()]
         self.kind = self._kind()
-        self.gate = self.bound["ours"].stock_gate
+        self.gate = self.bound[self.ways[0]].stock_gate
+        self.copy = self.bound[self.ways[-1]].copy
+        self.hold_copy(self.ways[0] == WIDENED)
         self.moves_gate = layer.own_gate is None and not {"moe_fusion", "gate"}.isdisjoint(self.ops)
         layer.install(self._steps)
         if self.moves_gate:  # last, since nothing can fail after it
@@ -60,8 +65,17 @@ class Takeover:
         way = self.state.choices(batch_tokens(), graph_mode())
         if way == UNROUNDED:
             return Steps(x.float() @ self.gate.module.weight.float().T)
-        steps = Steps() if way == STOCK else self.bound[way].steps(self.ops, x, self.exchange.moves_tokens)
+        steps = Steps() if way == STOCK else self.bound[way].steps(self.ops, x, self.exchange.moves_rows())
         return steps._replace(logits=self.gate(x)) if self.moves_gate and steps.logits is None else steps
+
+    def hold_copy(self, is_needed: bool) -> None:
+        if self.copy:
+            (self.copy.make if is_needed else self.copy.free)()
+
+    def token_range(self, how: str, batch: int) -> int:
+        """Batches with the same result here share a compiled variant of the launch that runs the shared expert."""
+        (tokens,) = self.bound[self.ways[-1]].tokens_seen("moe_fusion", batch, self.exchange)
+        return bucket(tokens, EAGER_BUCKETS if how == EAGER else BUCKETS)
 
     def serve(self, choices: Choices, notes: Collection[str] = ()) -> None:
         if not self.state.is_declined:
@@ -70,9 +84,12 @@ class Takeover:
     def decline(self, reason: str) -> None:
         """Run the stock ops from now on. The gate stays where it is, since graphs may have been compiled."""
         self.state = State(Choices(STOCK), (reason,), is_declined=True)
+        self.hold_copy(False)
 
     def report(self) -> LayerReport:
-        return LayerReport(() if self.state.is_declined else self.ops, self.state.notes)
+        size = self.copy.nbytes if self.copy else 0
+        widened = [f"the shared expert has a widened copy of {size / 2**20:.1f} MiB in each layer"] if size else []
+        return LayerReport(() if self.state.is_declined else self.ops, (*self.state.notes, *widened))
 
     def example(self, tokens: int, seed: int = 0) -> Tensor:
         return random_tokens(self.layer, tokens, self.layer.hidden, seed)
@@ -80,6 +97,11 @@ class Takeover:
     def batch(self, tokens: int) -> Any:
         """The forward context for `call` and `launches`."""
         return self.exchange.forward_context(tokens)
+
+    def baseline(self, way: str) -> contextlib.AbstractContextManager[None]:
+        if way == WIDENED:
+            return stock_in_16_bits(self.layer.shared, self.layer.config.in_dtype)
+        return contextlib.nullcontext()
 
     def call(self, x: Tensor, way: str) -> Tensor:
         """The whole layer on a batch, of which sequence parallelism leaves this rank a share. Every rank must call."""

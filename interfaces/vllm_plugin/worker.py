@@ -13,6 +13,8 @@ from pypto_moe.interfaces.serving import peers
 from pypto_moe.interfaces.vllm_plugin import switches
 from pypto_moe.interfaces.vllm_plugin.deployment import Deployment
 from pypto_moe.interfaces.vllm_plugin.startup import Startup
+from pypto_moe.interfaces.vllm_plugin.switches import Widening
+from pypto_moe.interfaces.vllm_plugin.widening import follow_updates
 
 
 def _agreeing_peers(config: Any, switched: str) -> peers.Peers | None:
@@ -30,21 +32,30 @@ def _agreeing_peers(config: Any, switched: str) -> peers.Peers | None:
 
 def _add_checks(worker: Any, startup: Startup) -> None:
     stock_profile, stock_capture = worker.determine_available_memory, worker.compile_or_warm_up_model
+    counted = 0
+
+    def count_copies() -> None:
+        """vLLM has measured its weights before the widened copies were made."""
+        nonlocal counted
+        before, counted = counted, startup.deployment.copied_bytes()
+        worker.model_runner.model_memory_usage += counted - before
 
     def determine_available_memory() -> Any:
         reserve = startup.check()
         worker.requested_memory -= reserve
+        count_copies()
         available = stock_profile()
         if reserve and worker.cache_config.kv_cache_memory_bytes:
             logger.warning(
                 "pypto-moe: the KV cache has a fixed size. Leave %d MiB beside it for our launches, and the "
-                "memory that the summary gives for our kernels.",
+                "memory that the summary gives for our kernels and widened copies.",
                 -(-reserve // 2**20),
             )
         return available
 
     def compile_or_warm_up_model() -> Any:
         startup.choose()
+        count_copies()
         startup.deployment.log_summary(startup.cost())
         return stock_capture()
 
@@ -52,14 +63,16 @@ def _add_checks(worker: Any, startup: Startup) -> None:
     worker.compile_or_warm_up_model = compile_or_warm_up_model
 
 
-def attach(worker: Any, release: ModuleType, wanted: tuple[str, ...], measures: bool) -> None:
+def attach(
+    worker: Any, release: ModuleType, wanted: tuple[str, ...], measures: bool, widening: Widening = Widening.NEVER
+) -> None:
     stock_load = worker.load_model
     key = " ".join([environment.sources(), *wanted])
 
     def load_model(*args: Any, **kwargs: Any) -> None:
         began = time.monotonic()
         # Before the load, when the ranks have just formed their groups and none is far behind.
-        ranks = _agreeing_peers(worker.vllm_config, f"{key} {measures}")
+        ranks = _agreeing_peers(worker.vllm_config, f"{key} {measures} {widening}")
         if ranks:
             # vLLM keys its compiled graphs by these variables. A graph without the gates that we move must never
             # serve a stock layer.
@@ -69,7 +82,9 @@ def attach(worker: Any, release: ModuleType, wanted: tuple[str, ...], measures: 
                 vars(envs)["VLLM_ENABLE_STARTUP_PLAN"] = False
         stock_load(*args, **kwargs)
         if ranks:
-            worker.pypto_moe = Deployment(worker, release, wanted)
+            worker.pypto_moe = Deployment(worker, release, wanted, widening)
+            if worker.pypto_moe.copies:
+                follow_updates(worker, worker.pypto_moe.copies)
             _add_checks(worker, Startup(worker.pypto_moe, ranks, measures, began))
 
     worker.load_model = load_model

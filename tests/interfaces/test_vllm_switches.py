@@ -33,6 +33,14 @@ def test_switches(text, ops):
     assert switches.measures(text) == text.lower().startswith("auto")
 
 
+@pytest.mark.parametrize(
+    ("text", "widening"),
+    [("1", "never"), ("auto", "timed"), ("auto,-widen", "never"), ("1,widen", "always"), ("auto,widen", "timed")],
+)
+def test_widening(text, widening):
+    assert switches.widening(text).value == widening and switches.parse(text) == switches.DEFAULT_OPS
+
+
 def test_only_a_release_module_imports_vllm_ascend():
     sources = (ROOT / "interfaces").rglob("*.py")
     importers = {path.name for path in sources if re.search(r"(from|import) vllm_ascend", path.read_text())}

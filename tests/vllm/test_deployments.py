@@ -1,5 +1,7 @@
 """Real processes over gloo on loopback. A factor or an all-reduce that is lost or doubled is far off."""
 
+from unittest import mock
+
 import pytest
 import torch
 from deployments import A3, ALL, DEPLOYMENTS, DP, EP, TP, names
@@ -114,3 +116,18 @@ def test_a_padding_row_arrives_with_distinct_ids():
     slots = routes.new_slots(4, ids.device)
     weights, arrived = routes.unpack(slots, torch.nn.functional.pad(routes.pack(slots, carrier, ids), (0, 0, 0, 1)))
     assert arrived.tolist() == [*ids.tolist(), [0, 1, 2, 3]] and weights.sum(1).tolist() == [1, 1, 0]
+    stayed = routes.padded(carrier[:, :4], ids, 3)
+    assert stayed[0].equal(weights) and stayed[1].equal(arrived)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "packs"),
+    [(DP | A3, False), (DP | {"chip": "A3"}, False), (DP, True), (TP | EP | A3, True)],
+    ids=["mc2", "all-to-all", "gathered", "split"],
+)
+def test_routes_are_packed_only_where_rows_move(ranks, arguments, packs):
+    def served():
+        with mock.patch.object(routes, "pack", wraps=routes.pack) as pack:
+            return run(serve(checkpoint("glm4_moe"), "1", **arguments)).kernels, pack.called
+
+    assert ranks(served) == [(["moe_fusion"], packs)] * 2

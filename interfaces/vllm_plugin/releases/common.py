@@ -25,6 +25,10 @@ def all_gathers(config: Any, tokens: int) -> bool:
     return bool(select_moe_comm_method(tokens, config) == MoECommType.ALLGATHER)
 
 
+def batch_all_gathers() -> bool:
+    return bool(_EXTRA_CTX.moe_comm_type == MoECommType.ALLGATHER)
+
+
 def batch_tokens() -> int:
     """The size of the present batch, on which all ranks that gather each other's tokens agree.
 

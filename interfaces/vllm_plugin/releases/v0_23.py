@@ -9,17 +9,19 @@ from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.forward_context import get_forward_context
 from vllm_ascend.ascend_config import get_ascend_config
-from vllm_ascend.ascend_forward_context import (
-    _EXTRA_CTX,
-    MoECommType,
-    set_ascend_forward_context,
-)
+from vllm_ascend.ascend_forward_context import _EXTRA_CTX, set_ascend_forward_context
 from vllm_ascend.ops.fused_moe import experts_selector
 from vllm_ascend.ops.fused_moe.fused_moe import AscendFusedMoE
 from vllm_ascend.utils import enable_sp, enable_sp_by_pass, is_310p, shared_expert_dp_enabled
 
 from pypto_moe.interfaces.vllm_plugin.layer import Reasons, Steps
-from pypto_moe.interfaces.vllm_plugin.releases.common import AscendLayer, Swap, experts_swap, server_obstacles
+from pypto_moe.interfaces.vllm_plugin.releases.common import (
+    AscendLayer,
+    Swap,
+    batch_all_gathers,
+    experts_swap,
+    server_obstacles,
+)
 from pypto_moe.kernels.specs import Routing
 
 MODULE = AscendFusedMoE
@@ -81,6 +83,9 @@ class StockLayer(AscendLayer):
     def expert_obstacles(self) -> Reasons:
         return self.expert_obstacles_with(self.module, is_balanced=self.module.log2phy is not None)
 
+    def batch_is_share(self) -> bool:
+        return bool(_EXTRA_CTX.flash_comm_v1_enabled)
+
     def routing(self) -> Routing:
         # The stock op applies the factor here, and nothing after it does. `routed_scaling_factor` reads 1.
         return self.routing_with(self.module._original_routed_scaling_factor)
@@ -113,7 +118,7 @@ class StockLayer(AscendLayer):
                 "_select_experts_with_fusion_ops",
                 lambda router_logits, **options: route(router_logits),
             )
-        if experts and _EXTRA_CTX.moe_comm_type == MoECommType.ALLGATHER:
+        if experts and batch_all_gathers():
             yield experts_swap(_EXTRA_CTX.moe_comm_method, experts)
 
     def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
@@ -123,6 +128,6 @@ class StockLayer(AscendLayer):
 
 def _completed(shared: Tensor) -> Tensor:
     """MC2 and all-to-all return complete routed sums, so no all-reduce follows that would complete the shared one."""
-    if _EXTRA_CTX.moe_comm_type == MoECommType.ALLGATHER or shared_expert_dp_enabled():
+    if batch_all_gathers() or shared_expert_dp_enabled():
         return shared
     return tensor_model_parallel_all_reduce(shared)

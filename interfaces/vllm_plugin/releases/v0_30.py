@@ -93,6 +93,9 @@ class StockLayer(AscendLayer):
             "the experts work on a projection of the hidden states": self.projection is not None,
         }
 
+    def batch_is_share(self) -> bool:
+        return self.sequence_parallel
+
     def routing(self) -> Routing:
         return self.routing_with(self.router.routed_scaling_factor)  # 1 while the runner scales the output instead
 

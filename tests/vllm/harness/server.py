@@ -73,6 +73,12 @@ class Runner:
         with without_attention(self.config):
             self.model = release.load_model(self.config)
 
+    def reload_weights(self, weights_iterator, is_checkpoint_format):
+        """Weights in the kernels' format are written straight into the parameters, and not processed."""
+        assert not is_checkpoint_format
+        for name, weight in weights_iterator:
+            self.model.get_parameter(name).data.copy_(weight)
+
     def get_kv_cache_layer_configs(self):
         return {}
 
