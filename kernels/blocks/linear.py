@@ -54,7 +54,8 @@ class Linear:
         """See `partial_products`. No scale is applied yet."""
         if self.is_stacked:  # the load of an NZ weight needs the size of one matrix
             pypto.set_matrix_size([rows.size, x.values.shape[1], self.width])
-        return partial_products(rows, x.values, self.weight, tiling, self.is_transposed, narrowed)
+        tiles = tiling.loading_x_once(x.values.shape[1], self.format.cube_bytes) if self.is_stacked else tiling
+        return partial_products(rows, x.values, self.weight, tiles, self.is_transposed, narrowed)
 
     def apply(
         self,

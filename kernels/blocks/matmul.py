@@ -5,23 +5,18 @@ import functools
 import pypto
 
 from pypto_moe.kernels.blocks.rows import Index, Rows, tile_rows, to_fp32
-from pypto_moe.kernels.sizes import ALIGNMENT, ceil_div, fits_l1, round_up
+from pypto_moe.kernels.sizes import ALIGNMENT, ceil_div, round_up
 from pypto_moe.kernels.tiling.classes import MatmulTiling, StripTiling
 
 L0_TILE_BYTES = 32 * 1024  # with half of L0A or L0B for a tile, the next one loads while this one multiplies
 
 
-def set_cube_tiles(tiling: MatmulTiling, dtype: pypto.DataType, k_step: int = ALIGNMENT, x_depth: int = 0) -> None:
-    """With `x_depth`, so many columns of the left operand are loaded at once."""
+def set_cube_tiles(tiling: MatmulTiling, dtype: pypto.DataType, k_step: int = ALIGNMENT) -> None:
     room = L0_TILE_BYTES // (max(tiling.m, tiling.n, ALIGNMENT) * pypto.bytes_of(dtype))
     steps = range(k_step, max(room, k_step) + 1, k_step)
     k0 = max(step for step in steps if tiling.k % step == 0)
-    depths = [k0, x_depth, tiling.k] if x_depth > tiling.k else [k0, tiling.k]
+    depths = [k0, tiling.x_steps * tiling.k, tiling.k] if tiling.x_steps > 1 else [k0, tiling.k]
     pypto.set_cube_tile_shapes([tiling.m, tiling.m], depths, [tiling.n, tiling.n])
-
-
-def _x_fits(tiling: MatmulTiling, depth: int, dtype: pypto.DataType) -> bool:
-    return depth % tiling.k == 0 and fits_l1(tiling.m, depth, tiling.n, tiling.k, pypto.bytes_of(dtype))
 
 
 def partial_products(
@@ -34,15 +29,14 @@ def partial_products(
 ) -> list[pypto.Tensor]:
     """x @ w as `tiling.splits` terms, int32 for int8 operands and fp32 otherwise.
 
-    With `narrowed`, the cube rounds its fp32 sums to the operands' type as it writes them. It loads all of `x` first if
-    there is room, since each load has a fixed cost.
+    With `narrowed`, the cube rounds its fp32 sums to the operands' type as it writes them.
 
     The consumer adds the terms with `total`. PyPTO's own split-K adds atomically, in an order that varies.
     """
     inner, outer = x.shape[1], w.shape[0 if transposed else 1]
     accumulator = pypto.DT_INT32 if x.dtype == pypto.DT_INT8 else x.dtype if narrowed else pypto.DT_FP32
     step = round_up(ceil_div(inner, tiling.splits), ALIGNMENT)
-    set_cube_tiles(tiling, x.dtype, x_depth=step if _x_fits(tiling, step, x.dtype) else 0)
+    set_cube_tiles(tiling, x.dtype)
     terms = []
     for first in range(0, inner, step):
         width = min(step, inner - first)

@@ -1,6 +1,8 @@
 """How each kernel cuts its work into tasks. Each distinct value is one compiled variant."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from pypto_moe.kernels.sizes import ALIGNMENT, ceil_div, fits_l1, round_up
 
 
 @dataclass(frozen=True)
@@ -11,6 +13,13 @@ class MatmulTiling:
     n: int
     k: int
     splits: int = 1
+    x_steps: int = 1  # one load of the left operand serves so many of the right, since each load has a fixed cost
+
+    def loading_x_once(self, inner: int, item_bytes: int) -> "MatmulTiling":
+        """The same tiles with a single load of the left operand, if there is room for that."""
+        steps, rest = divmod(round_up(ceil_div(inner, self.splits), ALIGNMENT), self.k)
+        fits = steps and not rest and fits_l1(self.m, steps * self.k, self.n, self.k, item_bytes)
+        return replace(self, x_steps=steps) if fits else self
 
 
 @dataclass(frozen=True)

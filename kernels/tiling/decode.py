@@ -74,7 +74,8 @@ def _matmul(space: Space, name: str, product: Product, cores: int, may_split: bo
     splits = space.pick(f"{name}.splits", options, min(options, key=lambda s: product.cycles(best_width(s), s, cores)))
     n = space.pick(f"{name}.n", widths, best_width(splits))
     loads = product.loads(n, splits)
-    return MatmulTiling(product.m, n, space.pick(f"{name}.k", loads, min(loads, key=loads.__getitem__)), splits)
+    k = space.pick(f"{name}.k", loads, min(loads, key=loads.__getitem__))
+    return MatmulTiling(product.m, n, k, splits).loading_x_once(product.inner, product.item_bytes)
 
 
 def serves(problem: Problem) -> bool:
