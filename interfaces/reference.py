@@ -304,6 +304,66 @@ def fused_experts_with(quantize_fp8: Callable[[Tensor], tuple[Tensor, Tensor]]) 
 fused_experts = fused_experts_with(_quantize_fp8)
 
 
+@takes_activation
+def moe_layer(
+    hidden_states: Tensor,
+    gate_weight: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    top_k: int,
+    renormalize: bool,
+    *,
+    shared_w13: Tensor | None = None,
+    shared_w13_scale: Tensor | None = None,
+    shared_w2: Tensor | None = None,
+    shared_w2_scale: Tensor | None = None,
+    shared_gate_weight: Tensor | None = None,
+    mx_round_up: bool = False,
+    topk_group: int | None = None,
+    num_expert_group: int | None = None,
+    e_score_correction_bias: Tensor | None = None,
+    scoring_func: str = "sigmoid",
+    group_score: str | None = None,
+    routed_scaling_factor: float = 1.0,
+    tid2eid: Tensor | None = None,
+    input_ids: Tensor | None = None,
+    w13_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
+    w13_smooth_scale: Tensor | None = None,
+    w2_smooth_scale: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    expert_mask: Tensor | None = None,
+    quantize_activations: bool = True,
+    **activation: Any,
+) -> Tensor:
+    routes = select_experts(
+        gate(hidden_states, gate_weight),
+        *(top_k, renormalize, topk_group, num_expert_group, e_score_correction_bias),
+        scoring_func=scoring_func,
+        group_score=group_score,
+        routed_scaling_factor=routed_scaling_factor,
+        tid2eid=tid2eid,
+        input_ids=input_ids,
+    )
+    routed = fused_experts(
+        *(hidden_states, w13, w2, *routes),
+        w13_scale=w13_scale,
+        w2_scale=w2_scale,
+        w13_smooth_scale=w13_smooth_scale,
+        w2_smooth_scale=w2_smooth_scale,
+        expert_map=expert_map,
+        expert_mask=expert_mask,
+        quantize_activations=quantize_activations,
+        **activation,
+    )
+    if shared_w13 is None or shared_w2 is None:
+        return routed
+    shared = shared_w13, shared_w13_scale, shared_w2, shared_w2_scale
+    return routed + ffn_shared_expert_quant(
+        hidden_states, *shared, shared_gate_weight=shared_gate_weight, mx_round_up=mx_round_up, **activation
+    )
+
+
 def grouped_matmul_finalize_routing(
     x: Tensor,
     w: Tensor,

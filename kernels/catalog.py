@@ -37,10 +37,6 @@ class Kernel:
     def weights(self) -> tuple[str, ...]:
         return tuple(name for name, role in self.tensors.items() if role is WEIGHT)
 
-    @cached_property
-    def has_scratch(self) -> bool:
-        return SCRATCH in self.tensors.values()
-
 
 _LINEARS = {"w13": WEIGHT, "w13_scale": INPUT, "w2": WEIGHT, "w2_scale": INPUT}
 _EXPERTS = _LINEARS | {"w13_smooth": INPUT, "w2_smooth": INPUT}
@@ -99,6 +95,13 @@ EXPERTS_SORTED = Kernel(
     | _WIDE
     | {"results": SCRATCH, "result_scales": SCRATCH, "out": OUTPUT},
     per_expert=tuple(_EXPERTS),
+)
+DECODE_LAYER = Kernel(
+    "decode_layer",
+    {"hidden_states": INPUT, "gate_weight": WEIGHT, **_ROUTER, **dict.fromkeys((*ROUTES, "expert_map"), INPUT)}
+    | _EXPERTS
+    | {f"shared_{name}": role for name, role in _LINEARS.items()}
+    | {"shared_gate_weight": INPUT, "place_results": SCRATCH, "shared_result": SCRATCH, "out": OUTPUT},
 )
 _GROUPED_PLAN = ("ends", "order", "slot_ends", "shifts")
 GROUPED_PLAN = Kernel(

@@ -87,7 +87,7 @@ def experts_decode(
             tile_rows(1, hidden)
             if misses == 0:
                 x = to_fp32(row_of(hidden_states, token))
-                rounded = to_fp32(experts.at(expert, place).apply(ONE_ROW, x, result_dtype(out)))
+                rounded = to_fp32(experts.at(expert, place).apply(ONE_ROW, x, result_dtype(out.dtype)))
                 slot_weight = pypto.view(topk_weights, [1, 1], [token, slot % top_k])
                 pypto.assemble(pypto.mul(rounded, slot_weight), [slot, 0], slot_results)
             else:

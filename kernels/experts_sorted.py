@@ -9,14 +9,14 @@ from dataclasses import replace
 
 import pypto
 
-from pypto_moe.kernels.blocks.experts import await_input
+from pypto_moe.kernels.blocks.experts import await_input, renamed
 from pypto_moe.kernels.blocks.ffn import Experts, Ffn
 from pypto_moe.kernels.blocks.linear import Operand, Stack
-from pypto_moe.kernels.blocks.results import Results
-from pypto_moe.kernels.blocks.rows import Index, Rows, at_most, row_of, tile_rows, to_fp32
+from pypto_moe.kernels.blocks.results import Results, Slots
+from pypto_moe.kernels.blocks.rows import Index, Rows, at_most, row_of, tile_rows
 from pypto_moe.kernels.jit import can_combine, fixed, given, jit_options, per_token, scales, weight
 from pypto_moe.kernels.sizes import COMBINE_BLOCK, GATHER_ROWS
-from pypto_moe.kernels.specs import Activation, Format, Number
+from pypto_moe.kernels.specs import Activation, Format
 from pypto_moe.kernels.tiling.blocks import Blocks
 from pypto_moe.kernels.tiling.classes import FfnTiling
 
@@ -47,12 +47,6 @@ def _gathered(tokens: pypto.Tensor, capacity: int, hidden_states: pypto.Tensor, 
     return Operand(x, scale)
 
 
-def _as_input(ffn: Ffn, x: Operand) -> pypto.Tensor | Operand:
-    """Rows that are still to be quantised go in fp32."""
-    tile_rows(ffn.tiling.quant_rows, x.values.shape[1])
-    return to_fp32(x.values) if x.scale is None and ffn.up.format.activation is not Number.FLOAT16 else x
-
-
 def _listed(experts: Experts, block_experts: pypto.Tensor, first: Index, count: int, low: Index) -> list[Ffn]:
     """The experts of `count` blocks. `low` is the first expert whose weights are widened, if any are."""
     return [experts.at(expert, expert - low) for expert in (block_experts[0, first + block] for block in range(count))]
@@ -64,12 +58,17 @@ def _store_unscaled(
     """Run each expert on its block of `x`."""
     for number, ffn in enumerate(ffns):
         part, rows = Rows(number * size, size, size), Rows(first + number * size, size, size)
-        own = x if len(ffns) == 1 else Operand(part.load(x.values), None if x.scale is None else part.load(x.scale))
-        operand = ffn.activated(rows, _as_input(ffn, own))
-        if operand.scale is not None:
-            rows.store(operand.scale, result_scales)
-        whole = replace(ffn.tiling.down, splits=1)
-        rows.store(ffn.down.products(rows, operand, whole, results.dtype == operand.values.dtype)[0], results)
+        ffn.store_unscaled(rows, x if len(ffns) == 1 else x.rows(part), results, result_scales)
+
+
+def _store_sums(start: Index, count: int, size: int, results: Results, most_rows: int, out: pypto.Tensor) -> None:
+    """Of `count` tokens, `size` to a task. `out` is [T, 1, H]."""
+    pypto.set_pass_options(sg_set_scope=1)  # PyPTO would make a task of each gather
+    scales = None if results.row_scales is None else at_most(most_rows, results.row_scales)
+    gatherable = replace(results, rows=at_most(most_rows, results.rows), row_scales=scales)
+    for token in (start + first for first in range(0, count, size)):
+        for column, total in gatherable.sums(Rows(token, size, size), out.dtype):
+            pypto.assemble(total, [token, 0, column], out)
 
 
 def _for_a_trip(tiling: FfnTiling, blocks: Blocks) -> FfnTiling:
@@ -144,17 +143,16 @@ def experts_sorted(
                     pypto.set_pass_options(sg_set_scope=ONE_GATHERING_TASK)
                     tokens = _tokens_of(size, first - begin, ranks, expert, counting)
                     x = _gathered(tokens, capacity, hidden_states, token_scale)
-                    rows.store(ffn.apply(rows, _as_input(ffn, x), results.dtype), results)
+                    rows.store(ffn.apply(rows, ffn.prepared(x), results.dtype), results)
 
-    sorted_rows = Results(blocks, results, given(result_scales), down.scales, slot_rows, slot_experts, slot_weights)
+    rows_to_sum = renamed(results)
+    row_scales = None if given(result_scales) is None else renamed(result_scales)
+    slots = Slots(slot_rows, slot_experts, slot_weights, keeps_dropped_weights=blocks.is_listed)
+    sorted_rows = Results(slots, rows_to_sum, row_scales, down.scales if blocks.is_listed else None)
     # Whole blocks, then single tokens: a gather's index must have no padding.
     in_blocks = 0 if blocks.is_listed else num_tokens - num_tokens % COMBINE_BLOCK
     if not blocks.is_listed:
         for start in pypto.loop(0, in_blocks, COMBINE_BLOCK, submit_before_loop=True):
-            pypto.set_pass_options(sg_set_scope=1)  # PyPTO would make a task of each gather
-            gatherable = sorted_rows.with_fixed_shapes()
-            for first in range(0, COMBINE_BLOCK, COMBINE_TASK_ROWS):
-                gatherable.store_sums(Rows(start + first, COMBINE_TASK_ROWS, COMBINE_TASK_ROWS), out)
+            _store_sums(start, COMBINE_BLOCK, COMBINE_TASK_ROWS, sorted_rows, blocks.most_rows, out)
     for start in pypto.loop(in_blocks, num_tokens, submit_before_loop=blocks.is_listed):
-        pypto.set_pass_options(sg_set_scope=1)
-        sorted_rows.with_fixed_shapes().store_sums(Rows(start, 1, 1), out)
+        _store_sums(start, 1, 1, sorted_rows, blocks.most_rows, out)

@@ -7,7 +7,7 @@ token reads another's rows.
 import pypto
 
 from pypto_moe.kernels.blocks.combine import Plan, first_sum, later_sum
-from pypto_moe.kernels.blocks.experts import await_input
+from pypto_moe.kernels.blocks.experts import await_input, renamed
 from pypto_moe.kernels.blocks.grouped import Int4, Weighted, int4_product, int8_product, store_repacked_product
 from pypto_moe.kernels.blocks.linear import Stack
 from pypto_moe.kernels.blocks.rows import Index, Rows, clamp, to_fp32
@@ -99,6 +99,7 @@ def grouped_matmul_finalize_routing(
     for start in pypto.loop(0, slot_ends.shape[1], SEARCHED_TOKENS):
         plan.store_first_rows(start, SEARCHED_TOKENS, first_rows)
 
+    rows_to_sum = renamed(products)
     # Three stretches of output rows: before, under and after the shared input.
     shared_begin = out.shape[0] - out_from_shared.shape[0]
     shared_end = shared_begin if given(shared_input) is None else shared_begin + shared_input.shape[0]
@@ -111,7 +112,7 @@ def grouped_matmul_finalize_routing(
             rounds = plan.rounds(tokens)
             for done in pypto.loop(rounds):  # from the last round to the first
                 if pypto.is_loop_end(done):
-                    total = first_sum(tokens, first_rows, products)
+                    total = first_sum(tokens, first_rows, rows_to_sum)
                     if done > 0:
                         total = pypto.add(total, Rows(0, tokens.size, tokens.valid).load(sums))
                     if given(shared_input) is not None:  # noqa: SIM102 - PyPTO branches only on a plain condition
@@ -119,7 +120,7 @@ def grouped_matmul_finalize_routing(
                             total = _plus_shared(total, tokens, shared_input, shared_begin, shared_weight)
                     tokens.store(total, out)
                 else:
-                    total = later_sum(tokens, plan, rounds - 1 - done, products)
+                    total = later_sum(tokens, plan, rounds - 1 - done, rows_to_sum)
                     if done > 0:
                         total = pypto.add(total, sums)
                     sums[:] = total

@@ -16,6 +16,8 @@ from pypto_moe.interfaces.cpu import dialects
 from pypto_moe.interfaces.cpu.emulator import program
 from pypto_moe.interfaces.cpu.results import Access, Op, Operand, Profile, Task, Trace
 
+TaskKey = tuple[int, int]  # its batch and its id
+
 TENSOR_GRAPH, BLOCK_GRAPH = 0, 3  # a function's "graphtype" in program.json
 DIALECT = dialects.installed()
 TASK_BITS = 16  # of a task's id. Those above them number its loop trip
@@ -160,28 +162,46 @@ def _bytes_moved(function: dict[str, Any]) -> int:
     return total
 
 
+def _producers(graph: dict[TaskKey, dict[str, Any]], places: dict[TaskKey, int]) -> dict[TaskKey, set[int]]:
+    """For each task, the places of those that it waits for. A hub has no place, and only passes dependencies on."""
+    producers: dict[TaskKey, set[int]] = {key: set() for key in graph}
+    for key, place in places.items():
+        pending = [key]
+        while pending:
+            for successor in graph[pending.pop()]["successors"]:
+                if place not in producers[later := (key[0], successor)]:
+                    producers[later].add(place)
+                    pending += [later] * (later not in places)
+    return producers
+
+
 def profile(folder: Path, workspace_bytes: int) -> Profile:
     report = _find(folder, "CostModelSimulationOutput/_simulate.stat.report.txt")
     cycles = int(re.findall(r"Total Cycles\D*(\d+)", report.read_text())[0])
-    code = {
-        (task["seqNo"], task["taskId"]): task["funcHash"]
-        for task in json.loads(_find(folder, "tmp_topo_json.json").read_text())
+    graph = {
+        (task["seqNo"], task["taskId"]): task for task in json.loads(_find(folder, "tmp_topo_json.json").read_text())
     }
     functions = {int(function["hash"]): function for function in _functions(folder, BLOCK_GRAPH)}
     traffic = {key: _bytes_moved(function) for key, function in functions.items()}
     opcodes = {key: frozenset(op.opcode for op in _ops(function)) for key, function in functions.items()}
-    runs = [
-        (task["execStart"], task["execEnd"], core["coreType"], core["blockIdx"], code[task["seqNo"], task["taskId"]])
+    runs = sorted(
+        (task["execStart"], task["execEnd"], core["coreType"], core["blockIdx"], (task["seqNo"], task["taskId"]))
         for core in json.loads(report.with_name("_simulate.swim.json").read_text())
         for task in core["tasks"]
         if core["coreType"] != "HUB"
-    ]
+    )
+    producers = _producers(graph, {run[-1]: place for place, run in enumerate(runs)})
     stages: dict[int, int] = {}
-    tasks = [
-        Task(kind, core, stages.setdefault(key, len(stages)), start, end, opcodes[key])
-        for start, end, kind, core, key in sorted(runs)
-    ]
+    tasks = []
+    for start, end, kind, core, key in runs:
+        code, origin = graph[key]["funcHash"], (key[0], key[1] >> TASK_BITS, tuple(producers[key]))
+        tasks.append(
+            Task(kind, core, stages.setdefault(code, len(stages)), start, end, opcodes[code], *origin, traffic[code])
+        )
     control_flow = program.control_flow(_find(folder, "kernel_aicpu").parent)
-    trips = {(batch, task >> TASK_BITS) for batch, task in code} if program.STOPS_KEEPING in control_flow else ()
-    moved = sum(traffic[run[-1]] for run in runs)
-    return Profile(cycles, tasks, moved, workspace_bytes, len(trips), program.READS_A_VALUE in control_flow)
+    is_rebuilt = program.READS_A_VALUE.search(control_flow + _find(folder, "program.json").read_text())
+    trips = {(batch, task >> TASK_BITS) for batch, task in graph} if is_rebuilt else ()
+    moved = sum(task.bytes_moved for task in tasks)
+    return Profile(
+        cycles, tasks, moved, workspace_bytes, len(trips), bool(program.READS_AN_ARGUMENT.search(control_flow))
+    )

@@ -61,6 +61,11 @@ def _sorted(launch: Launch) -> float:
     return sum(blocks_by_expert(launch)) * _own_trip_bytes(launch) + combining
 
 
+def _fixed(launch: Launch) -> float:
+    touched = sum(launch.tensors[name].nbytes for name in ("w13", "w2", "place_results"))
+    return 4.5 * launch.tiling.trips * touched + 2 * launch.tiling.block * launch.tensors["place_results"].nbytes
+
+
 def _grouped(launch: Launch) -> float:
     tensors, tiling = launch.having(), launch.tiling
     w, products, out = tensors["w"], tensors["products"], tensors["out"]
@@ -77,6 +82,7 @@ def _grouped(launch: Launch) -> float:
 _ESTIMATES = {
     catalog.EXPERTS_DECODE.name: _decode,
     catalog.EXPERTS_SORTED.name: _sorted,
+    catalog.DECODE_LAYER.name: _fixed,
     catalog.GROUPED_MATMUL.name: _grouped,
 }
 

@@ -22,7 +22,7 @@ RUNNERS = ("interpreter", "emulator")
 
 def nz_weights(launch: Launch, wanted: bool | Collection[str]) -> tuple[str, ...]:
     """True stands for the experts' weights, as vLLM-Ascend lays them out by default. A gate must be named."""
-    names = wanted if isinstance(wanted, Collection) else ("w13", "w2", "w") * wanted
+    names = wanted if isinstance(wanted, Collection) else ("w13", "w2", "shared_w13", "shared_w2", "w") * wanted
     return tuple(name for name, weight in launch.cube_weights().items() if name in names and fits_nz(weight))
 
 
@@ -165,6 +165,11 @@ def runner(format: Format | None = None) -> str:
     if reason := requirements.missing():
         raise KernelError(f"PyPTO's interpreter misreads a 950's fp8, so this call needs the emulator. {reason}")
     return "emulator"
+
+
+def takes_whole(launch: Launch) -> bool:
+    """Whether what runs CPU tensors can take a launch that cannot be cut into pieces."""
+    return runner() == "emulator" or estimates.needed_bytes(launch) <= splitting.COMFORTABLE_BYTES
 
 
 def run(launch: Launch, chip: Chip = ASCEND_910) -> None:

@@ -59,6 +59,10 @@ class Task(NamedTuple):
     start: int
     end: int
     opcodes: frozenset[str]
+    batch: int  # of loop trips. Each begins when the one before has ended
+    trip: int  # within its batch
+    waits_for: tuple[int, ...]  # other tasks of its batch, by their places in the profile
+    bytes_moved: int
 
 
 class Profile(NamedTuple):
@@ -68,6 +72,7 @@ class Profile(NamedTuple):
     workspace_bytes: int
     trips_built: int  # loop trips whose schedule a chip builds again at every launch
     reads_on_control_cpu: bool  # that building needs a tensor's value, and so waits for the op before
+    spared_cycles: int = 0  # what a correction has taken off the cost model's own count
 
     @property
     def span(self) -> int:

@@ -1,11 +1,13 @@
 """`ffn_shared_expert_quant`: the shared expert."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
 from pypto_moe.interfaces.ops import checks, ffn, launches, strides
 from pypto_moe.interfaces.ops.library import allow_in_graph, operator
+from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.catalog import SHARED_EXPERT
 from pypto_moe.kernels.specs import takes_activation
 
@@ -21,7 +23,7 @@ def _ffn_shared_expert_quant(
     ffn_res: Tensor,
     activation: str,
     mx_round_up: bool,
-) -> None:
+) -> Iterator[Launch]:
     num_tokens, hidden = hidden_states.shape
     if num_tokens == 0:
         return
@@ -29,7 +31,7 @@ def _ffn_shared_expert_quant(
     tensors["hidden_states"] = strides.activation("hidden_states", hidden_states)
     tensors["ffn_res"] = strides.dense("ffn_res", ffn_res)
     sizes = hidden, 0, w2.shape[0], ffn.shared_operands(options)
-    launches.rowwise(SHARED_EXPERT, sizes, tensors, **options)
+    yield launches.rowwise(SHARED_EXPERT, sizes, tensors, **options)
 
 
 @checks.remembered

@@ -1,16 +1,19 @@
 """`gate`: the router's matmul."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from pypto_moe.interfaces.ops import checks, launches, router, strides
 from pypto_moe.interfaces.ops.library import allow_in_graph, operator
+from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.catalog import GATE
 from pypto_moe.kernels.tiling.problem import Operands
 
 
 @operator("router_logits_out")
-def _gate(hidden_states: Tensor, gate_weight: Tensor, router_logits_out: Tensor) -> None:
+def _gate(hidden_states: Tensor, gate_weight: Tensor, router_logits_out: Tensor) -> Iterator[Launch]:
     num_tokens, hidden = hidden_states.shape
     if num_tokens == 0:
         return
@@ -20,7 +23,7 @@ def _gate(hidden_states: Tensor, gate_weight: Tensor, router_logits_out: Tensor)
         "router_logits": strides.dense("router_logits_out", router_logits_out),
     }
     operands = Operands(router.gate_operands(hidden_states, gate_weight))
-    launches.rowwise(GATE, (hidden, gate_weight.shape[0], 0, operands), tensors)
+    yield launches.rowwise(GATE, (hidden, gate_weight.shape[0], 0, operands), tensors)
 
 
 @allow_in_graph

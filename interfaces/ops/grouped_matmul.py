@@ -1,9 +1,11 @@
 """`grouped_matmul_finalize_routing`, with the meaning of the torch_npu op of that name."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from pypto_moe.interfaces.ops import checks, launches, strides
+from pypto_moe.interfaces.ops import checks, strides
 from pypto_moe.interfaces.ops.library import allow_in_graph, operator
 from pypto_moe.interfaces.runtime import dispatch, tilings
 from pypto_moe.interfaces.runtime.launch import Launch
@@ -34,8 +36,8 @@ def _at_least_one_row(tensor: Tensor) -> Tensor:
     return tensor if len(tensor) else tensor.new_zeros(1, *tensor.shape[1:])
 
 
-def _plan(group_list: Tensor, are_counts: bool, row_index: Tensor, num_tokens: int) -> dict[str, Tensor]:
-    """Launches `grouped_plan`, and returns its tables as the grouped matmul takes them."""
+def _plan(group_list: Tensor, are_counts: bool, row_index: Tensor, num_tokens: int) -> tuple[Launch, dict[str, Tensor]]:
+    """The launch of `grouped_plan`, and its tables as the grouped matmul takes them."""
     groups = strides.words(strides.activation("group_list", group_list).unsqueeze(1))
     shape = ceil_div(len(row_index), SORTED_ROWS), round_up(num_tokens, SEARCHED_TOKENS)
     tables = {
@@ -49,8 +51,7 @@ def _plan(group_list: Tensor, are_counts: bool, row_index: Tensor, num_tokens: i
         "row_index": strides.words(strides.activation("row_index", row_index).unsqueeze(0)),
     }
     options = {"are_counts": are_counts, "words": row_index.element_size() // 4}
-    launches.run(Launch(GROUPED_PLAN, inputs | tables, options))
-    return tables | {"order": tables["order"].view(1, -1)}
+    return Launch(GROUPED_PLAN, inputs | tables, options), tables | {"order": tables["order"].view(1, -1)}
 
 
 @operator("out")
@@ -69,7 +70,7 @@ def _grouped_matmul_finalize_routing(
     shared_weight: float,
     shared_offset: int,
     are_counts: bool,
-) -> None:
+) -> Iterator[Launch]:
     (num_rows, depth), (out_rows, width), int4 = x.shape, out.shape, w.dtype != torch.int8
     if out_rows == 0:
         return
@@ -108,10 +109,11 @@ def _grouped_matmul_finalize_routing(
         "products": out.new_empty(x.shape[0] + 1, width),
         "out": out,
     }
-    tensors |= _plan(group_list, are_counts, row_index, out_rows + tiling.tokens)  # a block can start at any token
+    plan, tables = _plan(group_list, are_counts, row_index, out_rows + tiling.tokens)  # a block can start at any token
+    yield plan
     shared_weight = 0.0 if shared_input is None else shared_weight
     options = {"int4": int4, "repacked": w.dtype == torch.uint8, "shared_weight": shared_weight}
-    launches.run(Launch(GROUPED_MATMUL, tensors, options, choice))
+    yield Launch(GROUPED_MATMUL, tensors | tables, options, choice)
 
 
 def _check_weights(

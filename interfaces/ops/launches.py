@@ -19,10 +19,19 @@ def run(launch: Launch) -> None:
     dispatch.run(launch, _run_on_cpu)
 
 
-def rowwise(kernel: Kernel, sizes: tuple[int, int, int, Operands], tensors: dict[str, Any], **options: Any) -> None:
-    """Launch a kernel that treats each token on its own. `sizes` are the last four fields of its `Problem`."""
+def can_run(launch: Launch) -> bool:
+    """False if the launch is for the interpreter, and would not fit its memory."""
+    if not dispatch.sees_values(launch.first):
+        return True
+    from pypto_moe.interfaces.cpu import host
+
+    return host.takes_whole(launch)
+
+
+def rowwise(kernel: Kernel, sizes: tuple[int, int, int, Operands], tensors: dict[str, Any], **options: Any) -> Launch:
+    """The launch of a kernel that treats each token on its own. `sizes` are the last four fields of its `Problem`."""
     first = tensors[kernel.first]
     options["keeps_schedule"] = is_captured = schedules.is_captured(first)
     tensors["any_int32"] = dispatch.any_int32(first.device)
     problem = Problem(kernel.name, bucket(first.shape[0], BUCKETS if is_captured else EAGER_BUCKETS), *sizes)
-    run(Launch(kernel, tensors, options, tilings.choose(dispatch.target_chip(first), problem)))
+    return Launch(kernel, tensors, options, tilings.choose(dispatch.target_chip(first), problem))

@@ -4,14 +4,18 @@ import dataclasses
 import functools
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import wrapt
 
 from pypto_moe.interfaces.ops import gradients, overlap
+from pypto_moe.interfaces.ops.launches import run
+from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.specs import Function
+
+Launches = Callable[..., Iterator[Launch]]
 
 # torch.library.custom_op would add more time to each call than all of our own checks take.
 _library = torch.library.Library("pypto_moe", "DEF")
@@ -27,47 +31,56 @@ def unflatten(kind: Callable[..., Any], text: str) -> Any:
     return kind(**json.loads(text))
 
 
-def operator(*outputs: str) -> Callable[[Callable[..., None]], Callable[..., list[Any]]]:
-    """Register `_name` as `torch.ops.pypto_moe.name`, which writes the named arguments and returns nothing.
+class Operator:
+    """`torch.ops.pypto_moe.name`, from a generator `_name` of its launches. It writes `outputs`, and returns nothing.
 
-    The operator takes one more argument, last: whether an output is the caller's, and so could overlap another tensor.
-    The function that takes the place of `_name` calls it, and returns those outputs.
+    It takes one more argument, last: whether an output is the caller's, and so could overlap another tensor.
     """
 
-    def register(function: Callable[..., None]) -> Callable[..., list[Any]]:
-        name, parameters = function.__name__.removeprefix("_"), tuple(inspect.signature(function).parameters)
+    def __init__(self, launches: Launches, outputs: tuple[str, ...]) -> None:
+        self.name, self.launches, self.outputs = launches.__name__.removeprefix("_"), launches, outputs
+        signature = inspect.signature(launches)
+        self.parameters = tuple(signature.parameters)
+        self.output_places = list(map(self.parameters.index, outputs))
+        self.input_places = [
+            place
+            for place, (name, parameter) in enumerate(signature.parameters.items())
+            if parameter.annotation in (torch.Tensor, torch.Tensor | None) and name not in outputs
+        ]
 
-        def run(*arguments: Any) -> None:
-            if arguments[-1]:
-                overlap.require_disjoint(dict(zip(parameters, arguments, strict=False)), outputs, is_real=True)
-            function(*arguments[:-1])
+        def prototype() -> None: ...
 
-        def trace(*arguments: Any) -> None:
-            # torch.compile may hand `run` a copy of an output, which overlaps nothing. So this looks too.
-            overlap.require_disjoint(dict(zip(parameters, arguments, strict=False)), outputs, is_real=False)
+        vars(prototype)["__signature__"] = signature.replace(return_annotation=None)
+        schema = torch.library.infer_schema(prototype, mutates_args=outputs)
+        schema = schema.replace(") -> ()", ", bool has_given_output) -> ()")
+        _library.define(self.name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _library.impl(self.name, self._run, "CompositeExplicitAutograd")
+        _library.impl(self.name, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"pypto_moe::{self.name}", self._trace, lib=_library)
+        self.registered = getattr(torch.ops.pypto_moe, self.name).default
 
-        schema = torch.library.infer_schema(function, mutates_args=outputs)
-        _library.define(
-            name + schema.replace(") -> ()", ", bool has_given_output) -> ()"), tags=(torch.Tag.pt2_compliant_tag,)
-        )
-        _library.impl(name, run, "CompositeExplicitAutograd")
-        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        torch.library.register_fake(f"pypto_moe::{name}", trace, lib=_library)
-        registered, places = getattr(torch.ops.pypto_moe, name).default, list(map(parameters.index, outputs))
-        tensors = [key for key, kind in function.__annotations__.items() if kind in (torch.Tensor, torch.Tensor | None)]
-        inputs = [parameters.index(key) for key in tensors if key not in outputs]
+    def _run(self, *arguments: Any) -> None:
+        if arguments[-1]:
+            overlap.require_disjoint(dict(zip(self.parameters, arguments, strict=False)), self.outputs, is_real=True)
+        for launch in self.launches(*arguments[:-1]):
+            run(launch)
 
-        def call(*arguments: Any) -> list[Any]:
-            registered(*arguments)
-            results = [arguments[place] for place in places]
-            if not torch.is_grad_enabled():
-                return results
-            tracked = [x for place in inputs if (x := arguments[place]) is not None and x.requires_grad]
-            return [gradients.tied(result, name, tracked) for result in results] if tracked else results
+    def _trace(self, *arguments: Any) -> None:
+        """torch.compile may hand `_run` a copy of an output, which overlaps nothing. So this looks too."""
+        overlap.require_disjoint(dict(zip(self.parameters, arguments, strict=False)), self.outputs, is_real=False)
 
-        return call
+    def __call__(self, *arguments: Any) -> list[Any]:
+        """Returns the outputs."""
+        self.registered(*arguments)
+        results = [arguments[place] for place in self.output_places]
+        if not torch.is_grad_enabled():
+            return results
+        tracked = [x for place in self.input_places if (x := arguments[place]) is not None and x.requires_grad]
+        return [gradients.tied(result, self.name, tracked) for result in results] if tracked else results
 
-    return register
+
+def operator(*outputs: str) -> Callable[[Launches], Operator]:
+    return functools.partial(Operator, outputs=outputs)
 
 
 def allow_in_graph(function: Function) -> Function:

@@ -1,5 +1,6 @@
 """`moe_fusion`: gate, routing and shared expert in one launch."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from pypto_moe.interfaces.ops import checks, ffn, launches, router, strides
 from pypto_moe.interfaces.ops.library import allow_in_graph, flatten, operator, unflatten
+from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.catalog import MOE_FUSION
 from pypto_moe.kernels.specs import Routing, takes_activation
 
@@ -32,7 +34,7 @@ def _moe_fusion(
     routing: str,
     activation: str,
     mx_round_up: bool,
-) -> None:
+) -> Iterator[Launch]:
     (num_tokens, hidden), num_experts = hidden_states.shape, gate_weight.shape[0]
     if num_tokens == 0:
         return
@@ -54,7 +56,7 @@ def _moe_fusion(
     }
     operands = ffn.shared_operands(options, router.gate_operands(hidden_states, gate_weight))
     sizes = hidden, num_experts, intermediate, operands
-    launches.rowwise(MOE_FUSION, sizes, tensors, routing=unflatten(Routing, routing), columns=columns, **options)
+    yield launches.rowwise(MOE_FUSION, sizes, tensors, routing=unflatten(Routing, routing), columns=columns, **options)
 
 
 @checks.remembered

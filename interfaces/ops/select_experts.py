@@ -1,9 +1,12 @@
 """`select_experts`: top-k routing."""
 
+from collections.abc import Iterator
+
 from torch import Tensor
 
 from pypto_moe.interfaces.ops import checks, launches, router, strides
 from pypto_moe.interfaces.ops.library import allow_in_graph, operator, unflatten
+from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.catalog import SELECT_EXPERTS
 from pypto_moe.kernels.specs import Routing
 from pypto_moe.kernels.tiling.problem import Operands
@@ -18,7 +21,7 @@ def _select_experts(
     topk_weights: Tensor,
     topk_ids: Tensor,
     routing: str,
-) -> None:
+) -> Iterator[Launch]:
     num_tokens, num_experts = router_logits.shape
     if num_tokens == 0:
         return
@@ -29,7 +32,7 @@ def _select_experts(
         **router.table_tensors(tid2eid, input_ids, num_experts),
         **routes,
     }
-    launches.rowwise(
+    yield launches.rowwise(
         SELECT_EXPERTS, (0, num_experts, 0, Operands()), tensors, routing=unflatten(Routing, routing), columns=columns
     )
 

@@ -18,10 +18,18 @@ def await_input(value: pypto.SymbolicScalar, target: pypto.Tensor, row: Index) -
     pypto.assemble(pypto.full([1, width], 0.0, target.dtype), [clamp(value, row, row), 0], target)
 
 
+def renamed(rows: pypto.Tensor) -> pypto.Tensor:
+    """The same memory under a new name, for the sums to gather from once the experts have written it.
+
+    PyPTO 9.2 has room to note only one reader of a tensor that two loops write, and would run the sums one by one.
+    """
+    return pypto.reshape(rows, [rows.shape[0], rows.shape[1]], inplace=True)
+
+
 def add_in_order(terms: list[pypto.Tensor]) -> pypto.Tensor:
     return functools.reduce(pypto.add, terms)
 
 
-def result_dtype(out: pypto.Tensor) -> pypto.DataType:
-    """What an expert's result is rounded to. It can be too large for fp16 until it is weighted."""
-    return pypto.DT_BF16 if out.dtype == pypto.DT_BF16 else pypto.DT_FP32
+def result_dtype(out: pypto.DataType) -> pypto.DataType:
+    """What an expert's result is rounded to, for an output of this type. It can be too large for fp16 until it is weighted."""
+    return pypto.DT_BF16 if out == pypto.DT_BF16 else pypto.DT_FP32

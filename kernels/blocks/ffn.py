@@ -1,15 +1,15 @@
 """The feed-forward network of one expert, shared or routed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pypto
 
 from pypto_moe.kernels.blocks.activation import ACTIVATIONS
 from pypto_moe.kernels.blocks.linear import Linear, Operand, Stack
-from pypto_moe.kernels.blocks.rows import Index, Rows, tile_rows, unshared
+from pypto_moe.kernels.blocks.rows import Index, Rows, tile_rows, to_fp32, unshared
 from pypto_moe.kernels.jit import across_inputs
 from pypto_moe.kernels.sizes import tile_columns
-from pypto_moe.kernels.specs import Activation
+from pypto_moe.kernels.specs import Activation, Number
 from pypto_moe.kernels.tiling.classes import FfnTiling
 
 
@@ -48,6 +48,19 @@ class Ffn:
         tile = self.tiling.out_rows, self.tiling.out_columns
         return self.down.apply(rows, self.activated(rows, x, divisor), self.tiling.down, tile, result_dtype)
 
+    def prepared(self, x: Operand) -> pypto.Tensor | Operand:
+        """Rows that are still to be quantised go in fp32."""
+        tile_rows(self.tiling.quant_rows, x.values.shape[1])
+        return to_fp32(x.values) if x.scale is None and self.up.format.activation is not Number.FLOAT16 else x
+
+    def store_unscaled(self, rows: Rows, x: Operand, results: pypto.Tensor, row_scales: pypto.Tensor | None) -> None:
+        """Store the last matmul's result as it is, and its rows' scales if it has any."""
+        operand = self.activated(rows, self.prepared(x))
+        if operand.scale is not None:
+            rows.store(operand.scale, row_scales)
+        whole = replace(self.tiling.down, splits=1)
+        rows.store(self.down.products(rows, operand, whole, results.dtype == operand.values.dtype)[0], results)
+
 
 @dataclass(frozen=True)
 class Experts:
@@ -59,7 +72,7 @@ class Experts:
     tiling: FfnTiling
     dtype: pypto.DataType
 
-    def at(self, index: Index, place: Index) -> Ffn:
+    def at(self, index: Index, place: Index = 0, is_used: Index | None = None) -> Ffn:
         """`place` is where its weights have been widened to, if they need that."""
-        up, down = self.up.expert(index, place), self.down.expert(index, place)
+        up, down = self.up.expert(index, place, is_used), self.down.expert(index, place, is_used)
         return Ffn(up, self.activation, down, self.tiling, self.dtype)

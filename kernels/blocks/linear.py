@@ -31,6 +31,16 @@ class Operand:
     values: pypto.Tensor
     scale: pypto.Tensor | None = None  # [rows, 1]
 
+    def rows(self, rows: Rows) -> "Operand":
+        return Operand(rows.load(self.values), None if self.scale is None else rows.load(self.scale))
+
+
+def _as_whole(x: pypto.Tensor) -> pypto.Tensor:
+    """PyPTO lets only a view or a store have a valid shape that a core reads. An empty `x` gives leftovers."""
+    whole = pypto.tensor(x.shape, x.dtype)
+    pypto.assemble(x, [0, 0], whole)
+    return Rows(0, x.shape[0], x.shape[0]).load(whole)
+
 
 @dataclass(frozen=True)
 class Linear:
@@ -40,6 +50,7 @@ class Linear:
     is_transposed: bool = False  # the weight is [out, in]
     smooth: pypto.Tensor | None = None  # [1, in]
     is_stacked: bool = False  # the weight is a view into those of all experts
+    is_used: Index | None = None  # if given, 1 or 0. With 0 the matmul has no rows and no columns, and loads nothing
 
     @property
     def width(self) -> int:
@@ -54,8 +65,9 @@ class Linear:
         """See `partial_products`. No scale is applied yet."""
         if self.is_stacked:  # the load of an NZ weight needs the size of one matrix
             pypto.set_matrix_size([rows.size, x.values.shape[1], self.width])
+        values = x.values if self.is_used is None else Rows(0, rows.size, rows.size * self.is_used).load(x.values)
         tiles = tiling.loading_x_once(x.values.shape[1], self.format.cube_bytes) if self.is_stacked else tiling
-        return partial_products(rows, x.values, self.weight, tiles, self.is_transposed, narrowed)
+        return partial_products(rows, values, self.weight, tiles, self.is_transposed, narrowed)
 
     def apply(
         self,
@@ -71,6 +83,8 @@ class Linear:
             self.scale is None and x.scale is None and tiling.splits == 1 and dtype == x.values.dtype
         )
         terms = self.products(rows, x, tiling, needs_no_vector_stage)
+        if self.is_used is not None:
+            terms = [_as_whole(term) for term in terms]
         pypto.set_vec_tile_shapes(*tile)
         if needs_no_vector_stage:
             return terms[0]
@@ -125,12 +139,16 @@ class Stack:
         widened = WIDENERS[self.format.weight](rows.load(self.weights), self.wide.dtype)
         pypto.assemble(widened, [place * self.height + first, 0], self.wide)
 
-    def weight(self, index: Index, place: Index = 0) -> pypto.Tensor:
+    def weight(self, index: Index, place: Index = 0, is_used: Index | None = None) -> pypto.Tensor:
         source, position = (self.weights, index) if self.wide is None else (self.wide, place)
-        return pypto.view(source, [self.height, source.shape[1]], [position * self.height, 0])
+        shape, offset = [self.height, source.shape[1]], [position * self.height, 0]
+        if is_used is None:
+            return pypto.view(source, shape, offset)
+        valid = [shape[0] * is_used, shape[1]] if self.is_transposed else [shape[0], shape[1] * is_used]
+        return pypto.view(source, shape, offset, valid_shape=valid)
 
-    def expert(self, index: Index, place: Index = 0) -> Linear:
+    def expert(self, index: Index, place: Index = 0, is_used: Index | None = None) -> Linear:
         """`place` is where `widen` has put the weight, if it needs that."""
-        weight = self.weight(index, place)
+        weight = self.weight(index, place, is_used)
         scale, smooth = (None if rows is None else row_of(rows, index) for rows in (self.scales, self.smooth))
-        return Linear(self.format, weight, scale, self.is_transposed, smooth, is_stacked=True)
+        return Linear(self.format, weight, scale, self.is_transposed, smooth, is_stacked=True, is_used=is_used)

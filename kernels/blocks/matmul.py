@@ -70,9 +70,13 @@ def store_gate_strip(
     logits: pypto.Tensor,
 ) -> None:
     """One strip of the experts' logits, into a tensor that holds only these rows."""
-    (experts, hidden), x = gate_weight.shape, rows.load(hidden_states)
+    experts, hidden = gate_weight.shape
     width = experts // tiling.strips
-    if experts % (16 * tiling.strips) or tiling.gate.splits > 1 or x.dtype != gate_weight.dtype:
-        raise ValueError("strips need a multiple of 16 experts each, one split, and a gate of the hidden states' type")
-    weight = pypto.view(gate_weight, [width, hidden], [strip * width, 0])
-    pypto.assemble(partial_products(rows, x, weight, tiling.gate, transposed=True)[0], [0, strip * width], logits)
+    if tiling.strips > 1 and experts % (16 * tiling.strips):
+        raise ValueError("strips need a multiple of 16 experts each")
+    tile_rows(tiling.cast_rows, hidden)
+    x = rows.load(hidden_states)
+    weight = gate_weight if width == experts else pypto.view(gate_weight, [width, hidden], [strip * width, 0])
+    terms = gate_products(rows, x, to_fp32(x), weight, tiling.gate)
+    tile_rows(tiling.logit_rows, width)
+    pypto.assemble(total(terms), [0, strip * width], logits)

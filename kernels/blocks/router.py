@@ -104,17 +104,15 @@ class Router:
             entries = pypto.gather(entries, 1, low_words)
         return _clamped(entries, experts)
 
-    def _route(self, rows: Rows, logits: pypto.Tensor, task_rows: int) -> None:
+    def route(self, rows: Rows, logits: pypto.Tensor, task_rows: int) -> tuple[pypto.Tensor, pypto.Tensor]:
+        """The weights and the ids."""
         routing, is_hashed = self.routing, given(self.tid2eid) is not None
         scores = SCORING_FUNCTIONS[routing.scoring](rows, logits)
         ids = self._looked_up(rows, logits.shape[1], task_rows) if is_hashed else self._best(rows, scores, task_rows)
         weights = pypto.gather(scores, 1, ids)
         if routing.renormalize:
             weights = pypto.div(unshared(weights), pypto.add(row_sums(weights), 1e-20))
-        rows.store(
-            weights if routing.factor == 1 else pypto.mul(weights, routing.factor), self.topk_weights, self.columns[0]
-        )
-        rows.store(ids, self.topk_ids, self.columns[1])
+        return weights if routing.factor == 1 else pypto.mul(weights, routing.factor), ids
 
     def store(self, rows: Rows, terms: list[pypto.Tensor], task_rows: int, logits_out: pypto.Tensor | None) -> None:
         """Route the rows whose logits are the sum of `terms`, or only store those if there is no place for ids."""
@@ -128,7 +126,9 @@ class Router:
                 # PyPTO loses the row offset when a part of a matmul's result is stored as it is. Adding 0 copies it.
                 part.store(logits if part is rows or len(terms) > 1 else pypto.add(logits, 0.0), logits_out)
             if given(self.topk_ids) is not None:
-                self._route(part, logits, task_rows)
+                weights, ids = self.route(part, logits, task_rows)
+                part.store(weights, self.topk_weights, self.columns[0])
+                part.store(ids, self.topk_ids, self.columns[1])
 
     def store_from(self, rows: Rows, scratch: pypto.Tensor, task_rows: int, logits_out: pypto.Tensor | None) -> None:
         """The same for logits that an earlier loop has left in `scratch`."""

@@ -6,7 +6,7 @@ import pypto
 
 from pypto_moe.kernels.blocks.activation import one_over_sigmoid
 from pypto_moe.kernels.blocks.ffn import Ffn
-from pypto_moe.kernels.blocks.linear import Linear
+from pypto_moe.kernels.blocks.linear import Linear, Operand
 from pypto_moe.kernels.blocks.mx_ffn import MxFfn, MxLinear
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows
 from pypto_moe.kernels.jit import given
@@ -27,8 +27,16 @@ class SharedExpert:
     activation: Activation
     transposed: tuple[bool, ...]
 
-    def store(self, rows: Rows, x: pypto.Tensor, wide_x: pypto.Tensor, out: pypto.Tensor, tiling: FfnTiling) -> None:
-        """`wide_x` is `x` in fp32."""
+    def store(
+        self,
+        rows: Rows,
+        x: pypto.Tensor,
+        wide_x: pypto.Tensor,
+        out: pypto.Tensor,
+        tiling: FfnTiling,
+        quantized: Operand | None = None,
+    ) -> None:
+        """`wide_x` is `x` in fp32, and `quantized` is `x` in int8, if the kernel has that already."""
         divisor = None
         if given(self.gate_weight) is not None:
             tile_rows(tiling.quant_rows, x.shape[1])
@@ -42,4 +50,4 @@ class SharedExpert:
         up = Linear(self.format, self.w13, given(self.w13_scale), self.transposed[0])
         down = Linear(self.format, self.w2, given(self.w2_scale), self.transposed[1])
         ffn = Ffn(up, self.activation, down, tiling, out.dtype)
-        rows.store(ffn.apply(rows, x if self.format is UNQUANTIZED else wide_x, out.dtype, divisor), out)
+        rows.store(ffn.apply(rows, quantized or (x if self.format is UNQUANTIZED else wide_x), out.dtype, divisor), out)

@@ -67,6 +67,18 @@ class FusionTiling(FfnTiling):
 
 
 @dataclass(frozen=True)
+class PlacesTiling(FfnTiling):
+    """Of the routed experts on a fixed schedule. `out_columns` are those of a task that adds up a token's slots."""
+
+    trips: int
+    group: int  # places for an expert in each loop trip
+
+    @property
+    def places(self) -> int:
+        return self.trips * self.group
+
+
+@dataclass(frozen=True)
 class GroupedTiling:
     block: int  # rows of one group in one loop trip
     product: MatmulTiling

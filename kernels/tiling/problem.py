@@ -16,6 +16,7 @@ EAGER_BUCKETS = (64, MAX_TOKENS)
 # Routed experts: the decode path, then the sorted path. Longer batches run in pieces of the last size.
 EXPERT_BUCKETS = (4, 16, 64, 256, 1024, 2048)
 EAGER_EXPERT_BUCKETS = (256, 2048)
+FIXED_BUCKETS = (1, 4, 16)  # of the fixed schedule, which takes these ranges where a rank holds every expert
 
 
 class GateOperands(Enum):
@@ -41,7 +42,7 @@ class Problem(NamedTuple):
     op: str
     max_tokens: int
     hidden: int = 0
-    experts: int = 0
+    experts: int = 0  # for `moe_layer`, the most that its tokens can use
     intermediate: int = 0
     operands: Operands = Operands()
 

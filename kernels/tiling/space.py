@@ -31,6 +31,7 @@ from pypto_moe.kernels.tiling.classes import (
     RouterTiling,
     StripTiling,
 )
+from pypto_moe.kernels.tiling.places import places
 from pypto_moe.kernels.tiling.problem import EXPERT_BUCKETS, Problem
 
 DEQUANTISE_ELEMENTS = 20 * 1024  # of a 910's vector buffer: a cast and a product need twice their tile
@@ -246,6 +247,7 @@ BUILDERS: dict[str, Callable[[Space, Problem], Any]] = {
     "ffn_shared_expert_quant": _ffn,
     "moe_fusion": _moe_fusion,
     "fused_experts": _fused_experts,
+    "moe_layer": places,
     "grouped_matmul_finalize_routing": _grouped_matmul,
 }
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pypto_moe.interfaces.ops.moe_fusion import logits_and_shared as logits_and_shared
     from pypto_moe.interfaces.ops.moe_fusion import moe_fusion as moe_fusion
     from pypto_moe.interfaces.ops.moe_fusion_pto import moe_fusion_pto as moe_fusion_pto
+    from pypto_moe.interfaces.ops.moe_layer import moe_layer as moe_layer
     from pypto_moe.interfaces.ops.select_experts import select_experts as select_experts
     from pypto_moe.interfaces.runtime.launch import KernelError as KernelError
     from pypto_moe.interfaces.warmup import warmup as warmup
@@ -42,6 +43,7 @@ _HOMES = {
     "logits_and_shared": "ops.moe_fusion",
     "moe_fusion": "ops.moe_fusion",
     "moe_fusion_pto": "ops.moe_fusion_pto",
+    "moe_layer": "ops.moe_layer",
     "pack_int4": "weights",
     "repack_int4": "weights",
     "quantize_mx": "weights",

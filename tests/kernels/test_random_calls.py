@@ -5,9 +5,11 @@ import torch
 
 import pypto_moe
 from pypto_moe import reference
+from pypto_moe.interfaces.model.comparison import ranking
 from pypto_moe.interfaces.ops.formats import has_mx
 from pypto_moe.interfaces.runtime.npu import schedules
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
+from pypto_moe.kernels.specs import Routing, usual_group_score
 from pypto_moe.tools.workloads import accuracy
 from support import draws
 from support.cases import assert_accurate
@@ -27,6 +29,22 @@ def error_of(actual, expected, tolerance):
     return accuracy.Error(errors.max().item(), tolerance)
 
 
+def clear_of_ties(given):
+    """[T, 1]: whether rounding cannot change a token's experts."""
+    if "tid2eid" in given:
+        return torch.tensor(True)
+    bias, groups = given["e_score_correction_bias"], given["num_expert_group"]
+    score = given["group_score"] or usual_group_score(bias is not None)
+    routing = Routing(
+        top_k=given["top_k"],
+        scoring=given["scoring_func"],
+        groups=groups,
+        kept_groups=given["topk_group"],
+        group_score=score,
+    )
+    return ranking(reference.gate(given["hidden_states"], given["gate_weight"]), bias, routing)[1][:, None]
+
+
 def errors_of(call, actual):
     given = call.arguments
     outputs = () if call.op == "fused_experts" else OUTPUTS
@@ -35,6 +53,9 @@ def errors_of(call, actual):
         return accuracy.routing(given["router_logits"], given["e_score_correction_bias"], given, actual, expected)
     is_fp8 = given.get("w2") is not None and given["w2"].dtype == draws.FP8 and given.get("quantize_activations", True)
     tolerance = accuracy.FP8_TOLERANCE if is_fp8 else accuracy.FFN_TOLERANCE
+    if call.op == "moe_layer":
+        clear = clear_of_ties(given)
+        return {"out": error_of(actual.where(clear, 0), expected.where(clear, 0), tolerance)}
     if call.op != "moe_fusion":
         return {"out": error_of(actual, expected, tolerance if "w2" in given else accuracy.FP32_TOLERANCE)}
     logits = reference.gate(given["hidden_states"], given["gate_weight"])
@@ -68,3 +89,8 @@ def test_a_random_call(chip, seed):
 @pytest.mark.parametrize(("chip", "seed"), list(seeds(40, 2, 0)))
 def test_a_random_router_in_strips(chip, seed):
     assert_right(draws.call_in_strips(seed), chip)
+
+
+@pytest.mark.parametrize(("chip", "seed"), list(seeds(100, 3, 1)))
+def test_a_random_layer(chip, seed):
+    assert_right(draws.call_of_a_layer(seed), chip)

@@ -256,6 +256,42 @@ def fused_experts(dice):
     return arguments
 
 
+def moe_layer(dice, pattern):
+    """A call that is one launch. `pattern` is "any", or has all tokens on the "same" experts, or on "different" ones."""
+    tokens, hidden, experts, intermediate = dice.sizes(
+        t=lambda t, h, e, i: (16,),
+        h=lambda t, h, e, i: (WIDTH / 2, ELEMENTS / e / max(i, 16)),
+        e=lambda t, h, e, i: (EXPERTS, ELEMENTS / max(h, 16) / max(i, 16)),
+        i=lambda t, h, e, i: (WIDTH / 4, ELEMENTS / e / max(h, 16)),
+    )
+    x, experts = dice.activations(tokens, hidden), max(experts, tokens * (pattern == "different"))
+    routing = _routing(dice, tokens, experts, "e_score_correction_bias")
+    arguments = {name: value for name, value in routing.items() if name not in ("topk_weights", "topk_ids")}
+    top_k = arguments["top_k"] = min(routing["top_k"], SLOTS, experts // tokens if pattern == "different" else SLOTS)
+    if pattern == "same":
+        x, arguments["top_k"] = x[:1].repeat(tokens, 1), 1 if dice.chance() else top_k
+    if pattern == "different":
+        order = torch.randperm(experts, generator=dice.tensors.generator)
+        arguments |= {"tid2eid": order[: tokens * top_k].view(tokens, top_k), "input_ids": torch.arange(tokens)}
+    elif "tid2eid" in arguments:
+        arguments["tid2eid"] = arguments["tid2eid"][:, : arguments["top_k"]].contiguous()
+        arguments["input_ids"] *= pattern != "same"
+    is_gated, weight_dtype = dice.chance(0.85), dice.choice([torch.int8, torch.int8, x.dtype])
+    arguments |= _layers(dice, weight_dtype, (experts,), hidden, (1 + is_gated) * intermediate, intermediate)
+    arguments |= _gated_activation(dice) if is_gated else {"activation": "gelu"}
+    for name, width in (("w13", hidden), ("w2", intermediate)) * (weight_dtype == torch.int8):
+        arguments[f"{name}_smooth_scale"] = dice.maybe(dice.tensors.scale(experts, width, around=1), 0.15)
+    if dice.chance(0.7):
+        width = dice.size(WIDTH / 4, ELEMENTS / 4 / hidden)
+        shared = _layers(dice, dice.choice([torch.int8, x.dtype]), (), hidden, (1 + is_gated) * width, width)
+        arguments |= {f"shared_{name}": value for name, value in shared.items()}
+        arguments["shared_gate_weight"] = dice.maybe(_gate_weight(dice, 1, hidden), 0.3)
+    if dice.chance(0.2):
+        arguments["expert_map"] = torch.randperm(experts, generator=dice.tensors.generator).int() - dice.randint(0, 1)
+    gate_weight = _gate_weight(dice, experts, hidden)
+    return arguments | {"hidden_states": x, "gate_weight": gate_weight.to(x.dtype) if dice.chance(0.4) else gate_weight}
+
+
 def _grouped_weights(dice, experts, depth, width, is_int4):
     w, scale = dice.tensors.int8_weight(experts, depth, width, dtype=dice.choice(FLOATS))
     if not is_int4:
@@ -325,6 +361,13 @@ def call_of(seed, has_mx=False):
     if dice.chance():
         arguments = {name: _with_odd_strides(value) for name, value in arguments.items()}
     return Call(op.__name__, arguments, nz, dice.chance(0.3))
+
+
+def call_of_a_layer(seed):
+    dice = Dice(seed, has_mx=False)
+    arguments = moe_layer(dice, ("any", "same", "any", "different")[seed % 4])
+    nz = ("gate_weight", "w13", "w2", "shared_w13", "shared_w2") * dice.chance()
+    return Call("moe_layer", arguments, nz, is_eager=False)
 
 
 def call_in_strips(seed):

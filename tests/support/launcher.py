@@ -15,6 +15,7 @@ STREAM = 0x5712EA
 VARIANT_BYTES = 200_000_000
 # These always read a tensor's value. test_schedules.py holds `reads_values` to the generated code.
 READS = (
+    "decode_layer",
     "experts_decode",
     "experts_list",
     "experts_plan",

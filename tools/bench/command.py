@@ -16,9 +16,7 @@ DEFAULT_TOKENS = {"fused_experts": ROUTED_TOKENS, "moe_layer": ROUTED_TOKENS, "g
 
 
 def bench(
-    op: Annotated[
-        str, typer.Option(help=f"The op: {flags.OPS}. Or moe_layer, for all launches of a MoELayer.")
-    ] = "moe_fusion",
+    op: flags.Op = "moe_fusion",
     model: flags.Model = None,
     tp: flags.Tp = None,
     ep: flags.Ep = None,
@@ -44,15 +42,12 @@ def bench(
     from pypto_moe.tools.bench import upstream
     from pypto_moe.tools.bench.rows import print_table, row_of
     from pypto_moe.tools.common import options
-    from pypto_moe.tools.workloads import WORKLOADS, measure
-    from pypto_moe.tools.workloads.layer import MoeLayer
+    from pypto_moe.tools.workloads import measure
 
     counts = options.token_counts(tokens) if tokens else [16] if trace else DEFAULT_TOKENS.get(op, upstream.TOKENS)
     model = options.model_name(op, model)
-    kinds = WORKLOADS | {MoeLayer.op: MoeLayer}
     subjects = [
-        options.workload(op, model, count, tp, gate_dtype, ep, quant, input_dtype, routing, seed, kinds)
-        for count in counts
+        options.workload(op, model, count, tp, gate_dtype, ep, quant, input_dtype, routing, seed) for count in counts
     ]
     npu, chip = options.target(soc, device, cores)
     require_writable(plot, trace, trace and trace.with_suffix(".perfetto.json"), report)

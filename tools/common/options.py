@@ -1,7 +1,6 @@
 """What the shared flags select, and the output that the commands share."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -50,12 +49,11 @@ def workload(
     dtype: str | None = None,
     routing: str = "even",
     seed: int = 0,
-    kinds: Mapping[str, type[Workload]] = WORKLOADS,
 ) -> Workload:
     """The workload that these options name. Routed experts are whole by default, and the shared one is an eighth."""
-    checks.one_of("--op", op, tuple(kinds))
+    checks.one_of("--op", op, tuple(WORKLOADS))
     checks.one_of("--gate-dtype", gate_dtype, ("fp32", "bf16"))
-    kind, shape = kinds[op], model if isinstance(model, MoEConfig) else find_model(model_name(op, model))
+    kind, shape = WORKLOADS[op], model if isinstance(model, MoEConfig) else find_model(model_name(op, model))
     checks.one_of(f"--quant for {op}", quant, kind.quants)
     # On its own, the gate takes hidden states of its weight's type, as upstream's does.
     dtype = dtype or (gate_dtype if op == "gate" else "bf16")

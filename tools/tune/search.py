@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
-from pypto_moe.interfaces.cpu import host, toolchain
+from pypto_moe.interfaces.cpu import toolchain
 from pypto_moe.interfaces.runtime import npu, tilings
 from pypto_moe.interfaces.runtime.cache import CacheError
 from pypto_moe.interfaces.runtime.npu import compiles, variants
@@ -69,12 +69,13 @@ class CostModelJudge:
     def __init__(self, workload: Workload, problem: Problem, chip: Chip) -> None:
         self.workload, self.problem, self.chip, self.case = workload, problem, chip, workload.parallelism
         self.launches = [
-            next(launch for launch in measure.modelled_launches(draw, chip) if launch.problem == problem)
+            (draw, next(launch for launch in measure.modelled_launches(draw, chip) if launch.problem == problem))
             for draw in workload.draws()
         ]
 
     def cycles(self, tiling: Any) -> int:
-        return round(statistics.mean(host.model(one.with_tiling(tiling), self.chip).cycles for one in self.launches))
+        runs = (measure.profile(draw, launch.with_tiling(tiling), self.chip) for draw, launch in self.launches)
+        return round(statistics.mean(run.cycles for run in runs))
 
     def verify(self, tiling: Any) -> Verdict:
         return verification.on_host(self.workload.for_verifying(), self.chip, tilings={self.problem: tiling})

@@ -139,6 +139,13 @@ class Workload(abc.ABC):
         self.call_through(self.arguments(values=False), launches.append, chip)
         return launches
 
+    def prepare_for_model(self, launch: Launch) -> None:  # noqa: B027
+        """Fill in any output of this launch that later loops depend on, other than a plan's."""
+
+    def used_experts(self) -> int:
+        """How many of the local routed experts get a token."""
+        return 0
+
     def check(self, arguments: Arguments, actual: Any) -> Accuracy:
         """Compare a result with the plain torch reference. `arguments` are on the CPU."""
         return self.compare(arguments, actual, getattr(pypto_moe.reference, self.op)(**arguments))

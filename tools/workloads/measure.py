@@ -13,8 +13,9 @@ from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.interfaces.runtime.npu import compiles, launcher
 from pypto_moe.interfaces.runtime.npu.schedules import as_captured
+from pypto_moe.kernels.catalog import DECODE_LAYER
 from pypto_moe.kernels.chips import ASCEND_910, Chip
-from pypto_moe.tools.workloads import device, stock
+from pypto_moe.tools.workloads import device, stock, unused_places
 from pypto_moe.tools.workloads.base import Arguments, Workload
 
 
@@ -24,6 +25,7 @@ def modelled_launches(workload: Workload, chip: Chip = ASCEND_910, arguments: Ar
 
     def record(launch: Launch) -> None:
         launches.append(launch)
+        workload.prepare_for_model(launch)
         if launch.kernel.plans:  # the cost model sees the values of inputs, but none that a kernel computes
             host.run(launch)
 
@@ -31,8 +33,15 @@ def modelled_launches(workload: Workload, chip: Chip = ASCEND_910, arguments: Ar
     return launches
 
 
+def profile(workload: Workload, launch: Launch, chip: Chip) -> Profile:
+    modelled = host.model(launch, chip)
+    if launch.kernel != DECODE_LAYER:
+        return modelled
+    return unused_places.left_out(modelled, launch.tiling, workload.used_experts(), chip)
+
+
 def profiles(workload: Workload, chip: Chip = ASCEND_910) -> list[Profile]:
-    return [host.model(launch, chip) for launch in modelled_launches(workload, chip)]
+    return [profile(workload, launch, chip) for launch in modelled_launches(workload, chip)]
 
 
 def cycles(workload: Workload, chip: Chip = ASCEND_910) -> int:
@@ -41,7 +50,8 @@ def cycles(workload: Workload, chip: Chip = ASCEND_910) -> int:
 
 def modelled(workload: Workload, chip: Chip = ASCEND_910) -> dict[str, Any]:
     runs = profiles(workload, chip)
-    return {
+    spared = sum(run.spared_cycles for run in runs)
+    row = {
         "source": "cost_model",
         "cycles": sum(run.cycles for run in runs),
         "span_cycles": sum(run.span for run in runs),
@@ -53,6 +63,7 @@ def modelled(workload: Workload, chip: Chip = ASCEND_910) -> dict[str, Any]:
         "workspace_bytes": max(run.workspace_bytes for run in runs),
         "unfused_cycles": sum(cycles(part, chip) for part in workload.unfused()) or None,
     }
+    return row | {"uncorrected_cycles": spared + sum(run.cycles for run in runs)} if spared else row
 
 
 def replay_us(workload: Workload, target: torch.device) -> float:

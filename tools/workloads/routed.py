@@ -10,7 +10,7 @@ from pypto_moe.interfaces.ops import checks
 from pypto_moe.kernels import specs
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.specs import Number
-from pypto_moe.kernels.tiling.problem import EAGER_EXPERT_BUCKETS, EXPERT_BUCKETS, Problem
+from pypto_moe.kernels.tiling.problem import EAGER_EXPERT_BUCKETS, EXPERT_BUCKETS, FIXED_BUCKETS, Problem
 from pypto_moe.tools.common.names import ROUTINGS, SCHEMES
 from pypto_moe.tools.workloads import accuracy, stock
 from pypto_moe.tools.workloads.accuracy import Accuracy
@@ -61,6 +61,9 @@ class Routed(Workload):
         odds = (torch.randperm(experts, generator=generator) + 1) ** (-0.5 if self.routing == "skewed" else 0.0)
         return odds.expand(self.tokens, -1).multinomial(top_k, self.rows_draw_alone, generator=generator).int()
 
+    def used_experts(self) -> int:
+        return int((self.expert_ids(Draw(0, values=False)).unique() < self.local_experts).sum())
+
     def draws(self) -> list[Workload]:
         return [replace(self, seed=self.seed + number) for number in range(TUNED_DRAWS)]
 
@@ -69,7 +72,8 @@ class Routed(Workload):
         if self.local_experts * self.model.hidden * self.model.intermediate // self.tp <= MOST_INTERPRETED_WEIGHTS:
             return self
         ranks = min(self.ep, 2 if self.tokens <= 256 else 8)
-        model = replace(self.model, experts=2 * ranks, routing=specs.Routing(top_k=min(self.model.top_k, 2)))
+        routing = replace(self.model.routing, top_k=min(self.model.top_k, 2), groups=1, kept_groups=1)
+        model = replace(self.model, experts=2 * ranks, routing=routing)
         return replace(self, model=model, ep=ranks)
 
 
@@ -77,7 +81,7 @@ class Routed(Workload):
 class FusedExperts(Routed):
     op = "fused_experts"
     quants = tuple(SCHEMES)
-    token_ranges = EXPERT_BUCKETS
+    token_ranges = tuple(sorted({*FIXED_BUCKETS, *EXPERT_BUCKETS}))
     eager_ranges = EAGER_EXPERT_BUCKETS
 
     @property
@@ -87,7 +91,8 @@ class FusedExperts(Routed):
     @property
     def stages(self) -> tuple[int, ...]:
         last = 5 if self.quant == "none" else 6  # the network, and the combine
-        return (last,) if self.tokens <= EXPERT_BUCKETS[0] else (2, last)
+        is_fixed = self.ep == 1 and SCHEMES[self.quant].format in (specs.W8A8, specs.UNQUANTIZED)
+        return (last,) if self.tokens <= (FIXED_BUCKETS[-1] if is_fixed else EXPERT_BUCKETS[0]) else (2, last)
 
     def _layer(self, name: str, draw: Draw, inputs: int, outputs: int) -> Arguments:
         format, smooth = SCHEMES[self.quant]

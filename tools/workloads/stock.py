@@ -198,11 +198,18 @@ def fused_experts(
     return ops.npu_moe_token_unpermute(rows, places.abs(), topk_weights.to(dtype))
 
 
+def moe_layer(e_score_correction_bias: Tensor | None, **arguments: Any) -> Tensor:
+    shared = {name: arguments[f"shared_{name}"] for name in ("w13", "w13_scale", "w2", "w2_scale")}
+    weights, ids, result = moe_fusion(e_score_correction_bias, **arguments | shared)
+    routed = fused_experts(topk_weights=weights, topk_ids=ids, **arguments)
+    return routed if result is None else routed + result
+
+
 SEQUENCES: dict[str, Callable[..., Any]] = {
     sequence.__name__: sequence
     for sequence in (
         *(gate, select_experts, ffn_shared_expert_quant, moe_fusion, logits_and_shared),
-        *(fused_experts, grouped_matmul_finalize_routing),
+        *(fused_experts, moe_layer, grouped_matmul_finalize_routing),
     )
 }
 
@@ -213,10 +220,7 @@ def golden(op: str, arguments: Arguments) -> Any:
 
 def rival(op: str, arguments: Arguments) -> Callable[[], Any]:
     """The sequence, with the casts done that vLLM-Ascend does once, when it loads a model."""
-    if op == "moe_layer":
-        parts = rival("moe_fusion", arguments["fusion"]), rival("fused_experts", arguments)
-        return lambda: (*parts[0](), parts[1]())
-    kept_in_fp32 = ("w13_scale", "e_score_bias", "e_score_correction_bias")
+    kept_in_fp32 = ("w13_scale", "shared_w13_scale", "e_score_bias", "e_score_correction_bias")
     floats = [name for name in kept_in_fp32 if arguments.get(name) is not None and arguments[name].itemsize > 1]
     prepared = arguments | {name: arguments[name].float() for name in floats}
     return lambda: SEQUENCES[op](**prepared, exact=False)
@@ -224,13 +228,12 @@ def rival(op: str, arguments: Arguments) -> Callable[[], Any]:
 
 def caveats(op: str, arguments: Arguments) -> list[str]:
     """Where vLLM-Ascend has a kernel of its own that torch_npu lacks, and so is faster than this rival."""
-    if op == "moe_layer":
-        return list(dict.fromkeys(caveats("moe_fusion", arguments["fusion"]) + caveats("fused_experts", arguments)))
     steps = {
         "the top-k": "scoring_func" in arguments and not _has_top_k(arguments),
         "the activation": arguments.get("w2_scale") is not None
         and (_activation(arguments) != Activation() or arguments["w2_scale"].itemsize == 1),
-        "the first matmul with its activation": op == "fused_experts" and arguments.get("w2_scale") is not None,
+        "the first matmul with its activation": op in ("fused_experts", "moe_layer")
+        and arguments.get("w2_scale") is not None,
     }
     return [
         f"vLLM-Ascend does {step} in one launch of its own, so it is faster than this torch_npu sequence."

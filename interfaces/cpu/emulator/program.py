@@ -37,8 +37,9 @@ TWINS = "kernel_aicore/*_ai[cv]_main.cpp"
 CONTROL_FLOW = ("kernel_aicpu/controlFlow_host*.cpp", "kernel_aicpu/control_flow_expr_table_*.cpp")
 CONTROL_FLOW_HEADERS = "kernel_aicpu/*.h"
 
-# In the control flow: where PyPTO stops keeping the schedule, and where it reads the value of an argument.
-STOPS_KEEPING, READS_A_VALUE = "CACHESTOP", "RUNTIME_GetInputData"
+# Generated code that reads a tensor's value: on the control CPU, and there or on a core. Either stops PyPTO from keeping
+# the schedule.
+READS_AN_ARGUMENT, READS_A_VALUE = re.compile("GetInputData"), re.compile("Get(Input|Tensor)Data")
 
 HUBS = (4, 6)  # the core types of tasks that only join dependencies
 IS_EXPRESSION = 1 << 63  # marks an attribute that is an index into the expression table

@@ -20,7 +20,7 @@ def prepare(launch: Launch, chip: Chip, rehearses: bool = True) -> tuple[Any, li
     kernel = variants.scheduled(launch.kernel, chip, launch.scheduling, launch.keeps_schedule)
     if padding.occur():
         launch = padding.padded(launch)
-    elif launch.kernel.has_scratch:  # only loops that pass rows to one another need a table
+    elif reservations.has_table(launch.kernel):
         kernel = reservations.with_room(kernel, launch, rehearses)
     return kernel, launch.arguments(), launch.keywords
 

@@ -13,11 +13,11 @@ from torch import Tensor
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels import releases
-from pypto_moe.kernels.catalog import GATE, GROUPED_MATMUL, MOE_FUSION, SCRATCH, SHARED_EXPERT, WEIGHT
+from pypto_moe.kernels.catalog import DECODE_LAYER, GATE, GROUPED_MATMUL, MOE_FUSION, SCRATCH, SHARED_EXPERT, WEIGHT
 from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.sizes import ALIGNMENT, ceil_div, round_up
 
-ROWWISE_MATMULS = (GATE.name, SHARED_EXPERT.name, MOE_FUSION.name)
+ROWWISE_MATMULS = (GATE.name, SHARED_EXPERT.name, MOE_FUSION.name, DECODE_LAYER.name)
 
 
 def occur() -> bool:
@@ -47,7 +47,8 @@ def spare_rows(launch: Launch) -> dict[str, int]:
     spare = {name: _for_weight(weight) for name, weight in launch.cube_weights().items()}
     if kernel in ROWWISE_MATMULS:
         # The cube loads an operand as it is if the other has its type, or is widened to it.
-        gate_weight, w13, dtype = tensors.get("gate_weight"), tensors.get("w13"), x.dtype
+        gate_weight, dtype = tensors.get("gate_weight"), x.dtype
+        w13 = tensors.get("shared_w13" if kernel == DECODE_LAYER.name else "w13")
         is_gate_operand = gate_weight is not None and dtype in (gate_weight.dtype, torch.float32)
         if is_gate_operand or (w13 is not None and w13.dtype == dtype):
             block = launch.tiling.block

@@ -86,6 +86,12 @@ def _growing(kernel: Kernel) -> list[str]:
     return [name for name, role in kernel.tensors.items() if role in (SCRATCH, OUTPUT) and dynamic[name]]
 
 
+@functools.cache
+def has_table(kernel: Kernel) -> bool:
+    """Only loops that pass a changing number of rows to one another need one that grows."""
+    return any(kernel.tensors[name] is SCRATCH for name in _growing(kernel))
+
+
 def with_room(kernel: Any, launch: Launch, rehearses: bool) -> Any:
     """A copy of `kernel` whose table is large enough for the launch."""
     dynamic, tensors = variants.dynamic_axes(launch.kernel), launch.tensors

@@ -7,6 +7,7 @@ import torch
 
 import pypto_moe
 from pypto_moe.interfaces.cpu import host
+from pypto_moe.interfaces.cpu.emulator import program
 from pypto_moe.interfaces.runtime import tilings
 from pypto_moe.interfaces.runtime.npu import schedules
 from pypto_moe.kernels import releases
@@ -91,7 +92,10 @@ def test_the_generated_code_stops_the_cache_where_the_launchers_books_say(kind):
     launches = kind(changed(SMALL, experts=8), 7).launches()
     eager = [launch.with_options(keeps_schedule=False) for launch in launches if "keeps_schedule" in launch.options]
     for launch in launches + eager:
-        stops = "RUNTIME_FUNCKEY_CACHESTOP" in host.generate(launch).control_flow
+        code = host.generate(launch)
+        stops = bool(program.READS_A_VALUE.search(code.control_flow + "".join(x.source for x in code.leaves.values())))
+        if releases.installed() < releases.Release.CANN_9_2:  # later ones do not mark it
+            assert stops == ("RUNTIME_FUNCKEY_CACHESTOP" in code.control_flow)
         assert stops == reads_values(launch.kernel.name, launch.options), launch.kernel
 
 

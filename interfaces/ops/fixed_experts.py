@@ -1,0 +1,36 @@
+"""The launch of the routed experts on a fixed schedule, alone or with the rest of their layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pypto_moe.interfaces.ops.experts import Stacks
+from pypto_moe.interfaces.runtime import dispatch, tilings
+from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.interfaces.runtime.npu import schedules
+from pypto_moe.kernels.catalog import DECODE_LAYER
+from pypto_moe.kernels.specs import UNQUANTIZED, W8A8, Routing
+from pypto_moe.kernels.tiling.problem import FIXED_BUCKETS, Problem, bucket
+
+ROUTED_ALONE = {"shared_format": W8A8, "shared_transposed": (False, False), "gate_tiling": None, "shared_tiling": None}
+
+
+def serves(x: Tensor, stacks: Stacks, known_ids: int) -> bool:
+    """With more tokens, sorting them pays. So it does where other ranks hold experts, whose places would stay unused."""
+    is_decode = x.shape[0] <= FIXED_BUCKETS[-1] and schedules.is_captured(x)
+    return is_decode and stacks.count >= known_ids and stacks.format in (W8A8, UNQUANTIZED)
+
+
+def launch(x: Tensor, stacks: Stacks, routing: Routing, routes: dict[str, Any], out: Tensor) -> Launch:
+    """`routes` has the kernel's tensors that choose the experts."""
+    (num_tokens, hidden), format = x.shape, stacks.format
+    block = bucket(num_tokens, FIXED_BUCKETS)
+    most_used = routing.top_k if block == 1 else min(stacks.count, block * routing.top_k)
+    problem = Problem("moe_layer", block, hidden, most_used, stacks.intermediate, stacks.operands)
+    choice = tilings.choose(dispatch.target_chip(x), problem)
+    # A result can be too large for fp16 until it is weighted.
+    dtype = torch.int32 if format is W8A8 else torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
+    scratch = {"place_results": x.new_empty(choice.tiling.places * block, hidden, dtype=dtype)}
+    tensors = {"hidden_states": x, **stacks.tensors, **routes, **scratch, "out": out.unsqueeze(1)}
+    return Launch(DECODE_LAYER, tensors, stacks.options | ROUTED_ALONE | {"routing": routing}, choice)
