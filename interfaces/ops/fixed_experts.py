@@ -17,7 +17,7 @@ ROUTED_ALONE = {"shared_format": W8A8, "shared_transposed": (False, False), "gat
 
 
 def serves(x: Tensor, stacks: Stacks, known_ids: int) -> bool:
-    """With more tokens, sorting them pays. So it does where other ranks hold experts, whose places would stay unused."""
+    """Sorting pays with more tokens, and where other ranks hold experts, whose places would stay unused."""
     is_decode = x.shape[0] <= FIXED_BUCKETS[-1] and schedules.is_captured(x)
     return is_decode and stacks.count >= known_ids and stacks.format in (W8A8, UNQUANTIZED)
 

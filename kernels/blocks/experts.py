@@ -31,5 +31,5 @@ def add_in_order(terms: list[pypto.Tensor]) -> pypto.Tensor:
 
 
 def result_dtype(out: pypto.DataType) -> pypto.DataType:
-    """What an expert's result is rounded to, for an output of this type. It can be too large for fp16 until it is weighted."""
+    """The type of an expert's result, for an output of this type. It can overflow fp16 until it is weighted."""
     return pypto.DT_BF16 if out == pypto.DT_BF16 else pypto.DT_FP32

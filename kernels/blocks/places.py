@@ -2,8 +2,8 @@
 
 The experts that the tokens use are listed in a fixed number of *places*. Each place runs its expert on all the tokens,
 and each token then gathers its own rows. The cores read the list themselves, so the loops and tasks are the same for
-every routing. A place past the end of the list has no valid rows or columns, and loads no weight. A single token needs no
-list: each of its slots is a place.
+every routing. A place past the end of the list has no valid rows or columns, and loads no weight. A single token needs
+no list: each of its slots is a place.
 """
 
 from dataclasses import dataclass

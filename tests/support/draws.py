@@ -257,7 +257,7 @@ def fused_experts(dice):
 
 
 def moe_layer(dice, pattern):
-    """A call that is one launch. `pattern` is "any", or has all tokens on the "same" experts, or on "different" ones."""
+    """A call that is one launch. By `pattern`, the tokens use "any", the "same" or all "different" experts."""
     tokens, hidden, experts, intermediate = dice.sizes(
         t=lambda t, h, e, i: (16,),
         h=lambda t, h, e, i: (WIDTH / 2, ELEMENTS / e / max(i, 16)),

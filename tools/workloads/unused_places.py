@@ -1,4 +1,4 @@
-"""The cost model ignores valid shapes, and so charges an unused place of a fixed schedule in full. This corrects that."""
+"""A correction: the cost model ignores valid shapes, and so charges a fixed schedule's unused places in full."""
 
 from pypto_moe.interfaces.cpu.results import Profile, Task
 from pypto_moe.kernels.chips import Chip
@@ -8,7 +8,7 @@ SHORTEST_TASK_US = 2  # no task on a real chip has taken much less
 
 
 def _replayed(tasks: list[Task], lengths: list[int]) -> list[Task]:
-    """With these lengths. Each task keeps its core, its turn there, and its delay after the last task that it awaits."""
+    """With these lengths. Each task keeps its core, its turn there, and its delay after the tasks that it awaits."""
     replayed: list[Task] = []
     last_on: dict[tuple[str, int], int] = {}
     for number, (task, length) in enumerate(zip(tasks, lengths, strict=True)):
