@@ -57,7 +57,7 @@ def test_each_format_has_a_scheme_and_so_is_verified():
     )
     assert "mxfp8" in MoeFusion.quants and "w4a8" in GroupedMatmul.quants
     others = {specs.MXFP8, specs.MXFP8_ROUNDED_UP, specs.W4A8}
-    assert {launch.options["format"] for (launch,) in launches} | others == set(specs.Format)
+    assert {each[-1].options["format"] for each in launches} | others == set(specs.Format)
 
 
 @pytest.mark.parametrize("home", [pypto_moe, reference], ids=["op", "reference"])

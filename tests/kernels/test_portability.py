@@ -36,6 +36,7 @@ KEYWORDS |= {
     "cube_nbuffer_setting",
     "sg_set_scope",
 }
+SCRATCH_WITHIN_A_TRIP = {"_as_whole"}  # helpers whose scratch no other loop sees, which needs no name in the kernel
 NOT_IN_KERNELS = (ast.While, ast.Break, ast.Continue, ast.Return, ast.FunctionDef, ast.Lambda, ast.comprehension)
 
 
@@ -68,7 +69,7 @@ def function_problems(function):
         yield from (type(node).__name__ for node in body if isinstance(node, NOT_IN_KERNELS))
         if "combine_axis=" not in text:
             yield "no combine_axis"
-    elif "pypto.loop(" in text or "pypto.tensor(" in text:
+    elif "pypto.loop(" in text or ("pypto.tensor(" in text and function.name not in SCRATCH_WITHIN_A_TRIP):
         yield "loop or scratch in a helper"
 
 

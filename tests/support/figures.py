@@ -17,6 +17,7 @@ PYPTOS = {"0.2.0": Release.WHEEL, "9.2": Release.CANN_9_2}
 # The key of `bench --json`, the unit, and the format.
 FIGURES = {
     "Cycles": ("cycles", 1, ",.0f"),
+    "Uncorrected": ("uncorrected_cycles", 1, ",.0f"),
     "Span": ("span_cycles", 1, ",.0f"),
     "Trips built": ("trips_built", 1, ",.0f"),
     "Unfused": ("unfused_cycles", 1, ",.0f"),
@@ -57,4 +58,5 @@ def tables():
 def as_written(name, results):
     """A figure as the page has it, from what `bench` gave for each seed."""
     key, unit, form = FIGURES[name]
-    return format(statistics.mean(result[key] for result in results) / unit, form)
+    uncorrected = ({"uncorrected_cycles": result["cycles"]} | result for result in results)  # absent if they are equal
+    return format(statistics.mean(result[key] for result in uncorrected) / unit, form)

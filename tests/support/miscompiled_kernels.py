@@ -135,3 +135,13 @@ def gathers_one_column(x: fixed(), index: fixed(), out: fixed()):
         column = pypto.reshape(pypto.index_select(x, 0, index), [16, 1])
         pypto.set_vec_tile_shapes(16, 8)
         pypto.assemble(pypto.add(column, 1.0), [0, 0], out)
+
+
+@pypto.frontend.jit(**jit_options(blocks_in_flight=4))
+def picks_rows_by_value(x: fixed(), ids: fixed(), out: fixed()):
+    """Three tasks differ only in what they add to the value that they read, and so get the code of one of them."""
+    for _ in pypto.loop(1):
+        pypto.set_vec_tile_shapes(1, 64)
+        first = pypto.cast(ids, pypto.DT_INT32)[0, 0]
+        for step in (1, 2, 3):
+            pypto.assemble(pypto.add(pypto.view(x, [1, 64], [first + step, 0]), 1.0), [step - 1, 0], out)

@@ -35,6 +35,9 @@ COPY = re.compile(r"T(?:Load|Store).*?(ubTensor_\d+)")
 GATHER = re.compile(r"Tgather<.*?>\((\w+)")
 MOST_BURSTS = 4095
 ROW_MAJOR_LOAD = re.compile(r"TLoad<CopyInMode::ND2NZ.*?\(\w+, (gmTensor_\d+)")
+LOADED = re.compile(r"TLoad.*?\(\w+, (gmTensor_\d+)")
+CORE_READ = re.compile(r"GetTensorData[^;]*?GET_PARAM_ADDR\w*\([^()]*?(\d+)\)")  # the attribute of the value's tensor
+PLACE_ATTRIBUTES = 5  # an operand's raw tensor, and its offsets on up to four axes
 TILE_CALL = re.compile(r"\s*(T\w+)(<.*?>)?\(((?:ub|gm|l1)Tensor_\d+.*)")
 LAST_USE = re.compile(r"LastUse\dDim<([\d, ]+)>")  # 1 for each operand that is not read again
 # Besides its first operand, an instruction writes this one.
@@ -193,6 +196,28 @@ def _last_uses(program: Program, launch: Launch) -> Iterator[str]:
             yield f"{program.kernel} reads a tile after its last use ({leaf.place(line)})"
 
 
+def _address_attribute(leaf: Leaf, tensor: str) -> tuple[int, int] | None:
+    """The attribute that names this global tensor, and the line that declares it. None for the task's stack."""
+    start = leaf.source.index(f" {tensor}(")
+    address = inspection.ADDRESS.search(leaf.source, start, leaf.source.index("\n", start))
+    return (int(address[2]), leaf.source.count("\n", 0, start) + 1) if address else None
+
+
+@rule
+def _own_reads(program: Program, launch: Launch) -> Iterator[str]:
+    """Tasks that differ only in a constant of a read's expression get one task's code, and so compute the same."""
+    for root in program.roots:
+        for number, leaf in program.leaves.items():
+            tasks = [task for task in root.tasks if task.leaf == number]
+            if len(tasks) < 2 or not (reads := set(map(int, CORE_READ.findall(leaf.source)))):
+                continue
+            loads = (_address_attribute(leaf, name) for name in set(LOADED.findall(leaf.source)))
+            sources = reads | {load[0] for load in loads if load}
+            inputs = {tuple(tuple(task.attributes[at : at + PLACE_ATTRIBUTES]) for at in sources) for task in tasks}
+            if len(inputs) < len(tasks):
+                yield f"tasks of {program.kernel} that read a value share their code and all inputs ({leaf.place(1)})"
+
+
 def _arguments_by_slot(program: Program) -> dict[int, int]:
     """An argument's own slot, and those of its reshapes."""
     arguments = {slot: index for index, slot in enumerate(program.argument_slots)}
@@ -211,12 +236,9 @@ def _row_major_operands(program: Program, root: Root) -> Iterator[tuple[int, str
         if leaf is None or leaf.core != "aic":
             continue
         for name in set(ROW_MAJOR_LOAD.findall(leaf.source)):
-            start = leaf.source.index(f" {name}(")
-            address = inspection.ADDRESS.search(leaf.source, start)
-            assert address is not None
-            tensor = root.tensors[task.attributes[int(address[2])]]
-            if tensor.role == "incast":
-                yield root.incast_slots[tensor.number], leaf.place(leaf.source.count("\n", 0, start) + 1)
+            address = _address_attribute(leaf, name)
+            if address and (tensor := root.tensors[task.attributes[address[0]]]).role == "incast":
+                yield root.incast_slots[tensor.number], leaf.place(address[1])
 
 
 @rule

@@ -37,8 +37,8 @@ TWINS = "kernel_aicore/*_ai[cv]_main.cpp"
 CONTROL_FLOW = ("kernel_aicpu/controlFlow_host*.cpp", "kernel_aicpu/control_flow_expr_table_*.cpp")
 CONTROL_FLOW_HEADERS = "kernel_aicpu/*.h"
 
-# Generated code that reads a tensor's value: on the control CPU, and there or on a core. Either stops PyPTO from keeping
-# the schedule.
+# Generated code that reads a tensor's value: on the control CPU, and there or on a core. Either stops PyPTO from
+# keeping the schedule.
 READS_AN_ARGUMENT, READS_A_VALUE = re.compile("GetInputData"), re.compile("Get(Input|Tensor)Data")
 
 HUBS = (4, 6)  # the core types of tasks that only join dependencies

@@ -191,3 +191,23 @@ def test_the_model_has_the_chips_cores(cores):
 )
 def test_moe_fusion_at_decode(model, tp, quant, gate_dtype, tokens, most):
     assert measure.cycles(options.workload("moe_fusion", model, tokens, tp, gate_dtype, quant=quant)) <= most
+
+
+@pytest.mark.sweep
+@pytest.mark.cycles_of(Release.CANN_9_2)
+@pytest.mark.parametrize(
+    ("op", "model", "tp", "ep", "tokens", "most"),
+    [
+        ("moe_layer", "qwen3-30b-a3b", 4, 1, 1, 73_000),
+        ("moe_layer", "qwen3-30b-a3b", 4, 1, 4, 110_000),
+        ("moe_layer", "qwen3-30b-a3b", 4, 1, 16, 190_000),
+        ("moe_layer", "glm-4.5", 8, 1, 1, 104_000),
+        ("moe_layer", "glm-4.5", 8, 1, 4, 200_000),
+        ("moe_layer", "glm-4.5", 8, 1, 16, 340_000),
+        ("fused_experts", "qwen3.5-35b-a3b", 4, 1, 64, 270_000),
+        ("fused_experts", "glm-4.5", 1, 8, 16, 330_000),
+    ],
+)
+def test_routed_experts_at_decode(op, model, tp, ep, tokens, most):
+    draws = (options.workload(op, model, tokens, tp, "bf16", ep=ep, seed=seed) for seed in range(3))
+    assert statistics.mean(map(measure.cycles, draws)) <= most
