@@ -7,7 +7,16 @@ from pypto_moe.interfaces.runtime import npu
 from pypto_moe.kernels.chips import ASCEND_950
 from pypto_moe.tools.common.names import GROUPED_MATMUL
 from pypto_moe.tools.common.presets import PRESETS, find_model
-from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, Gate, GroupedMatmul, LogitsAndShared, MoeFusion, device
+from pypto_moe.tools.workloads import (
+    WORKLOADS,
+    FusedExperts,
+    Gate,
+    GroupedMatmul,
+    LogitsAndShared,
+    MoeFusion,
+    MoeLayer,
+    device,
+)
 from support.cases import DECODE, SMALL, assert_accurate
 
 ON_CHIP = pytest.mark.soc("910", "950")
@@ -28,6 +37,10 @@ CASES = {
         for quant in ("w8a8", "none")
         for name, check, tokens in (("eager", EAGER, 35), ("replay", REPLAY, 3), ("replay", REPLAY, 35))
     },
+    "fused_experts-all-experts-replay": (REPLAY, FusedExperts(QWEN, 7, 4)),
+    "moe_layer-eager": (EAGER, MoeLayer(QWEN, 3, 4)),
+    "moe_layer-replay": (REPLAY, MoeLayer(GLM, 7, 8, gate_dtype=torch.bfloat16)),
+    "moe_layer-16-bit-one-token-replay": (REPLAY, MoeLayer(QWEN, 1, 4, quant="none")),
     "grouped_matmul-eager": (EAGER, GroupedMatmul(GROUPED, 7)),
     "grouped_matmul-replay": (REPLAY, GroupedMatmul(GROUPED, 72, routing="random")),
     "grouped_matmul-int4-replay": (REPLAY, GroupedMatmul(GROUPED, 7, quant="w4a8")),
@@ -42,7 +55,7 @@ def test_against_the_reference_and_torch_npu(chip_device, case):
 
 
 @ON_CHIP
-@pytest.mark.parametrize("kind", [MoeFusion, FusedExperts])
+@pytest.mark.parametrize("kind", [MoeFusion, FusedExperts, MoeLayer])
 def test_a_capture_with_no_warm_up(chip_device, kind):
     workload, runtime = kind(SMALL, 7), npu.backend().npu
     on_host = workload.arguments()

@@ -21,10 +21,13 @@ from pypto_moe.interfaces.ops.formats import has_scales
 from pypto_moe.interfaces.ops.fused_experts import fused_experts
 from pypto_moe.interfaces.ops.gate import gate
 from pypto_moe.interfaces.ops.moe_fusion import moe_fusion
+from pypto_moe.interfaces.ops.moe_layer import moe_layer
 from pypto_moe.interfaces.ops.select_experts import select_experts
 from pypto_moe.interfaces.runtime import npu
 from pypto_moe.interfaces.runtime.log import warn_once
 from pypto_moe.interfaces.weights import to_nz
+
+FFN_TENSORS = ("w13", "w13_scale", "w2", "w2_scale")
 
 
 def _shard(group: "dist.ProcessGroup | None", parallel: str) -> Shard:
@@ -149,20 +152,24 @@ class MoELayer(torch.nn.Module):
         source.log_conversions(quant)
         return built
 
-    def _in_16_bits(self, x: Tensor, weight: Tensor | None) -> Tensor:
+    def _dtype_for(self, x: Tensor, weight: Tensor | None) -> torch.dtype:
         """int8 weights take either 16-bit type, and 16-bit weights only their own."""
         takes_either = weight is None or has_scales(weight)
-        return x if takes_either and x.dtype in checks.FLOAT16 else x.to(self.dtype)
+        return x.dtype if takes_either and x.dtype in checks.FLOAT16 else self.dtype
+
+    def _routing(self, input_ids: Tensor | None) -> dict[str, Any]:
+        routing = self.config.routing.keywords()
+        if self.tid2eid is None:
+            return routing
+        if input_ids is None:
+            raise ValueError("input_ids must be given, since this layer routes by token id, got None")
+        return routing | {"tid2eid": self.tid2eid, "input_ids": input_ids}
 
     def _route(
         self, x: Tensor, input_ids: Tensor | None, logits: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        routing, narrow = self.config.routing.keywords(), self._in_16_bits(x, self.shared_w2)
-        if self.tid2eid is not None:
-            if input_ids is None:
-                raise ValueError("input_ids must be given, since this layer routes by token id, got None")
-            routing |= {"tid2eid": self.tid2eid, "input_ids": input_ids}
-        ffn: dict[str, Any] = {name: getattr(self, f"shared_{name}") for name in ("w13", "w13_scale", "w2", "w2_scale")}
+        routing, narrow = self._routing(input_ids), x.to(self._dtype_for(x, self.shared_w2))
+        ffn: dict[str, Any] = {name: getattr(self, f"shared_{name}") for name in FFN_TENSORS}
         if self.shared_w2 is not None:
             ffn |= self.config.shared_activation.keywords() | {"shared_gate_weight": self.shared_gate_weight}
         if narrow.dtype == x.dtype:
@@ -178,12 +185,32 @@ class MoELayer(torch.nn.Module):
     def routed(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         """This rank's part of the routed experts' sum."""
         return fused_experts(
-            *(self._in_16_bits(x, self.w2), self.w13, self.w2, weights, ids),
+            *(x.to(self._dtype_for(x, self.w2)), self.w13, self.w2, weights, ids),
             w13_scale=self.w13_scale,
             w2_scale=self.w2_scale,
             expert_map=self.expert_map,
             **self.config.activation.keywords(),
         )
+
+    def _is_one_call(self, x: Tensor) -> bool:
+        """Whether `moe_layer` gives what the separate ops do."""
+        if any(self._dtype_for(x, weight) != x.dtype for weight in (self.w2, self.shared_w2)):
+            return False
+        if self.shared_w2 is None:
+            return True
+        is_repeated = self.shard.parallel == "expert" and self.shard.ranks > 1  # the all-reduce would multiply it
+        return not is_repeated and self.config.shared_activation == self.config.activation
+
+    def _reduced(self, out: Tensor) -> Tensor:
+        if self.shard.ranks > 1:
+            dist.all_reduce(out, group=self.group)
+        return out
+
+    def _in_one_call(self, x: Tensor, input_ids: Tensor | None) -> Tensor:
+        names = *FFN_TENSORS, *(f"shared_{name}" for name in FFN_TENSORS), "shared_gate_weight", "expert_map"
+        keywords = {name: getattr(self, name) for name in names} | self._routing(input_ids)
+        keywords |= self.config.activation.keywords()
+        return self._reduced(moe_layer(x, self.gate_weight, e_score_correction_bias=self.bias, **keywords))
 
     def forward(self, hidden_states: Tensor, input_ids: Tensor | None = None) -> Any:
         """`input_ids` has one id for each token. Only a layer that routes by token id reads it."""
@@ -192,20 +219,19 @@ class MoELayer(torch.nn.Module):
         x = hidden_states.reshape(-1, self.config.hidden)
         router = getattr(self, self._router_name) if self._router_name else None
         is_watched = router is not None and len(router._forward_hooks) > 0
-        logits = None
+        input_ids, logits = input_ids.flatten() if isinstance(input_ids, Tensor) else input_ids, None
         if is_watched or self._result_ranks:
             logits = x.new_empty(x.shape[0], self.config.experts, dtype=torch.float32)
-        weights, ids, shared = self._route(
-            x, input_ids.flatten() if isinstance(input_ids, Tensor) else input_ids, logits
-        )
+        elif self._is_one_call(x):
+            return self._in_one_call(x, input_ids).view(hidden_states.shape)
+        weights, ids, shared = self._route(x, input_ids, logits)
         if router is not None and is_watched:
             router(x, results=(logits, weights, ids.long()))
 
         out = self.routed(x, weights, ids)
         if shared is not None and self.shard.parallel == "tensor":  # a partial sum, like `out`
             out += shared
-        if self.shard.ranks > 1:
-            dist.all_reduce(out, group=self.group)
+        out = self._reduced(out)
         if shared is not None and self.shard.parallel == "expert":  # whole on every rank
             out += shared
         out = out.to(hidden_states.dtype)

@@ -111,20 +111,13 @@ def test_a_model_with_every_block_replaced_generates(device, family):
     assert generated.sequences.shape == (1, 5) and row_error(torch.cat(generated.logits), expected) < 0.05
 
 
-@pytest.mark.parametrize(
-    ("family", "quant", "kernels"),
-    [
-        ("glm4_moe", "w8a8", ["moe_fusion", "experts_decode"]),
-        ("glm4_moe", None, ["moe_fusion", "experts_decode"]),
-        ("qwen3_moe", "w8a8", ["moe_fusion", "experts_decode"]),
-    ],
-)
-def test_all_of_it_runs_on_our_kernels(family, quant, kernels):
+@pytest.mark.parametrize(("family", "quant"), [("glm4_moe", "w8a8"), ("glm4_moe", None), ("qwen3_moe", "w8a8")])
+def test_all_of_it_runs_on_our_kernels(family, quant):
     layer, launches = MoELayer.from_transformers(last_block(family), quant), []
     with dispatch.intercept(launches.append):
         assert layer(torch.zeros(0, 3, 192).bfloat16()).shape == (0, 3, 192)
         layer(torch.zeros(192).bfloat16())
-    assert [launch.kernel.name for launch in launches] == kernels
+    assert [launch.kernel.name for launch in launches] == ["decode_layer"]
 
 
 def test_compiles_as_one_graph(device):

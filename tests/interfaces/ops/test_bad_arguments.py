@@ -9,7 +9,7 @@ import torch
 
 import pypto_moe
 from pypto_moe.interfaces.runtime import dispatch
-from pypto_moe.tools.workloads import MoeFusion, SelectExperts
+from pypto_moe.tools.workloads import MoeFusion, MoeLayer, SelectExperts
 from support.cases import DECODE, SMALL, poisoned_outputs
 
 pytestmark = pytest.mark.any_pypto
@@ -34,7 +34,7 @@ def valid(kind):
         (lambda t: t[None], ValueError, r"must have shape \[.*\], got \[1, "),
     ],
 )
-@pytest.mark.parametrize("kind", DECODE)
+@pytest.mark.parametrize("kind", [*DECODE, MoeLayer])
 def test_every_tensor_is_checked(kind, spoil, error, message):
     workload, arguments = valid(kind)
     for name in (name for name, value in arguments.items() if torch.is_tensor(value)):
@@ -78,20 +78,37 @@ def test_parameters_and_outputs_must_fit(kind, spoil, message):
         ({"routed_scaling_factor": None}, TypeError, "routed_scaling_factor must be a float"),
     ],
 )
-@pytest.mark.parametrize("kind", [SelectExperts, MoeFusion])
+@pytest.mark.parametrize("kind", [SelectExperts, MoeFusion, MoeLayer])
 def test_routing_options(kind, change, error, message):
     workload, arguments = valid(kind)
     with pytest.raises(error, match=message):
         workload.call(arguments | change)
 
 
-@pytest.mark.parametrize("kind", [SelectExperts, MoeFusion])
+@pytest.mark.parametrize("kind", [SelectExperts, MoeFusion, MoeLayer])
 def test_numpy_scalars_mean_the_same(kind):
     workload, launches = kind(SMALL, 5), []
     scalars = {"renormalize": numpy.bool_(True), "top_k": numpy.int64(4), "routed_scaling_factor": numpy.float32(2.5)}
     for change in ({}, scalars):
         workload.call_through(workload.arguments() | change, launches.append)
     assert repr(launches[0].options) == repr(launches[1].options)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "error", "message"),
+    [
+        ("shared_w13", lambda t: None, TypeError, "shared_w13 must be a torch.Tensor"),
+        ("shared_w2_scale", lambda t: None, TypeError, "shared_w2_scale must be a torch.Tensor"),
+        ("shared_w2", lambda t: t[:, 1:], ValueError, "shared_w2 must have shape"),
+        ("shared_w2", lambda t: t.repeat(1, 2)[:, ::2], ValueError, "shared_w2 must be contiguous"),
+        ("gate_weight", lambda t: t.to("meta"), ValueError, "gate_weight must be on cpu"),
+        ("expert_map", lambda t: torch.arange(31).int(), ValueError, "must cover the gate's 32 experts, got 31"),
+    ],
+)
+def test_the_parts_of_a_layer_must_fit(name, spoil, error, message):
+    workload, arguments = valid(MoeLayer)
+    with pytest.raises(error, match=message):
+        workload.call(arguments | {name: spoil(arguments[name])})
 
 
 @pytest.mark.parametrize("compiled", [False, True])

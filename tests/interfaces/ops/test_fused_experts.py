@@ -6,7 +6,7 @@ import torch
 import pypto_moe
 from pypto_moe.interfaces.cpu import host, splitting
 from pypto_moe.interfaces.model.comparison import row_error
-from pypto_moe.interfaces.ops import fused_experts
+from pypto_moe.interfaces.ops import planned_experts
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.tools.common.presets import PRESETS
@@ -205,7 +205,7 @@ def test_bad_arguments(change, error, message):
 def test_weights_may_be_widened_a_few_experts_at_a_time(device, monkeypatch, tokens):
     workload = FusedExperts(changed(MODEL, experts=10), tokens, ep=2, quant="w8a16")
     whole = run(workload, device)
-    monkeypatch.setattr(fused_experts, "WIDE_BYTES", 100_000)
+    monkeypatch.setattr(planned_experts, "WIDE_BYTES", 100_000)
     assert len(workload.launches()[-1].tensors["w2_wide"]) == 2 * MODEL.intermediate
     assert_identical(run(workload, device), whole)
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto_moe
 from pypto_moe.interfaces.runtime import dispatch
-from pypto_moe.tools.workloads import WORKLOADS, MoeFusion
+from pypto_moe.tools.workloads import WORKLOADS, MoeFusion, MoeLayer
 from support.cases import DECODE, SMALL, assert_identical, poisoned_outputs
 
 EVERY_OP = pytest.mark.parametrize("kind", WORKLOADS.values())
@@ -130,6 +130,17 @@ def test_an_op_may_be_compiled_itself(kind):
         with dispatch.intercept(launches.append):
             compiled(**arguments)
     assert backend.frame_count == 1 and len(launches) >= 2
+
+
+def test_an_exported_layer_gives_the_same_result():
+    workload, arguments = prepared(MoeLayer, 5, "cpu")
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return workload.call(arguments | {"hidden_states": x})
+
+    x = arguments["hidden_states"]
+    assert_identical(torch.export.export(Layer(), (x,)).module()(-x), Layer()(-x))
 
 
 @pytest.mark.parametrize("imports", ["torch, pypto_moe", "pypto_moe, torch"])

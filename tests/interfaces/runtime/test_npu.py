@@ -13,7 +13,7 @@ from pypto_moe.kernels import releases
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
-from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, GroupedMatmul, MoeFusion, SharedExpert
+from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, GroupedMatmul, MoeFusion, MoeLayer, SharedExpert
 from support import hf_blocks, stand_in
 from support.cases import SMALL, poisoned_outputs
 from support.hf_models import small_model
@@ -55,8 +55,9 @@ def test_the_host_only_allocates_and_makes_views(launches, kind, tokens):
     arguments = workload.to_device(workload.arguments(), "cpu")
     with Record():
         workload.call(arguments)
-    is_padded = kind is GroupedMatmul and padding.occur()
-    assert launches and seen - {"empty", "new_empty", "empty_like"} == ({"copy_"} if is_padded else set())
+    # Where `moe_layer` is several launches, as in any eager call, it adds the shared expert's result to the routed sum.
+    others = {GroupedMatmul: {"copy_"} if padding.occur() else set(), MoeLayer: {"add_"}}.get(kind, set())
+    assert launches and seen - {"empty", "new_empty", "empty_like"} == others
 
 
 @pytest.mark.parametrize(("tokens", "rows"), [(3, 16), (16, 16), (17, 32)])
