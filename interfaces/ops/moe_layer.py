@@ -75,7 +75,8 @@ def _moe_layer(
         experts.Stacks.of(*layers, activation, quantize),
         strides.row("e_score_correction_bias", e_score_correction_bias),
     )
-    tensors, options = {}, ffn.NO_SHARED_EXPERT
+    tensors: dict[str, Any] = {}
+    options: dict[str, Any] = ffn.NO_SHARED_EXPERT
     if shared_w13 is not None and shared_w2 is not None:
         tensors, options = ffn.shared_launch(
             shared_w13,

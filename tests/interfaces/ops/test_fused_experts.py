@@ -6,7 +6,7 @@ import torch
 import pypto_moe
 from pypto_moe.interfaces.cpu import host, splitting
 from pypto_moe.interfaces.model.comparison import row_error
-from pypto_moe.interfaces.ops import planned_experts
+from pypto_moe.interfaces.ops import fixed_experts, planned_experts
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.tools.common.presets import PRESETS
@@ -15,9 +15,15 @@ from support.cases import assert_accurate, assert_identical, assert_matches_refe
 from support.models import changed, model_of
 
 MODEL = model_of(hidden=160, experts=8, top_k=3, intermediate=48)
-# Slot by slot, from a list of rows, and from a counting sort.
+# Slot by slot or, with all experts, on the fixed schedule; from a list of rows; and from a counting sort.
 EACH_PATH = pytest.mark.parametrize("tokens", [3, 21, 69])
 EACH_PATH_IN_THE_SWEEP = pytest.mark.parametrize("tokens", [3, 21, pytest.param(69, marks=pytest.mark.sweep)])
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """No fixed schedule, as on a rank that holds only some of the experts."""
+    monkeypatch.setattr(fixed_experts, "serves", lambda *_: False)
 
 
 def ints(values):
@@ -140,6 +146,7 @@ def test_a_row_is_the_same_on_each_path_and_beside_bad_rows(device, tokens):
     assert torch.equal(out[2:], clean[2:]) and not out[1].any()
 
 
+@pytest.mark.usefixtures("planned")
 def test_several_experts_in_a_trip(monkeypatch):
     """Padding blocks run expert 0, which no token uses here. The interpreter then takes the experts in pieces."""
     workload = FusedExperts(model_of(64, 14, 2, 32), 7)
@@ -162,10 +169,12 @@ def test_empty_batch():
     assert out.shape == (0, MODEL.hidden)
 
 
-@EACH_PATH
+@pytest.mark.parametrize(("tokens", "is_fixed"), [(3, True), (3, False), (21, False), (69, False)])
 @pytest.mark.parametrize("has_map", [False, True])
-def test_the_kernels_drop_what_is_out_of_range(tokens, has_map):
+def test_the_kernels_drop_what_is_out_of_range(request, tokens, is_fixed, has_map):
     """As on the device, where nothing checks values first."""
+    if not is_fixed:
+        request.getfixturevalue("planned")
     workload = FusedExperts(MODEL, tokens)
     a = workload.arguments() | {"topk_ids": ints([[-5, 1, 8], [2**31 - 1, 0, 2], [-(2**31), 3, 4]] * (tokens // 3))}
     valid = a | {"topk_ids": ints([[-1, 1, -1], [-1, 0, 2], [-1, 3, 4]] * (tokens // 3))}

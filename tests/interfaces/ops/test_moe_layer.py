@@ -122,11 +122,13 @@ def test_a_captured_graph_replays_with_other_routing(npu_device):
 
 
 @pytest.mark.emulator
-def test_an_expert_that_no_token_chose_has_no_effect():
-    arguments, unchosen = LAYER.arguments(), [0, 3, 7]
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_an_expert_that_no_token_chose_has_no_effect(tokens):
+    workload = MoeLayer(MODEL, tokens)
+    arguments, unchosen = workload.arguments(), [0, 3, 7]
     arguments["e_score_correction_bias"][unchosen] = -10
     spoiled = {name: arguments[name].clone() for name in ("w13_scale", "w2_scale")}
     for scale in spoiled.values():
         scale[unchosen] = torch.nan
     with as_generated_code():
-        assert_accurate(LAYER.check(arguments, LAYER.call(arguments | spoiled)))
+        assert_accurate(workload.check(arguments, workload.call(arguments | spoiled)))
