@@ -89,7 +89,7 @@ class Stacks(NamedTuple):
 
     tensors: dict[str, Any]
     options: dict[str, Any]
-    count: int
+    num_experts: int
     intermediate: int
 
     @classmethod

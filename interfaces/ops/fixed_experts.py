@@ -19,14 +19,14 @@ ROUTED_ALONE = {"shared_format": W8A8, "shared_transposed": (False, False), "gat
 def serves(x: Tensor, stacks: Stacks, known_ids: int) -> bool:
     """Sorting pays with more tokens, and where other ranks hold experts, whose places would stay unused."""
     is_decode = x.shape[0] <= FIXED_BUCKETS[-1] and schedules.is_captured(x)
-    return is_decode and stacks.count >= known_ids and stacks.format in (W8A8, UNQUANTIZED)
+    return is_decode and stacks.num_experts >= known_ids and stacks.format in (W8A8, UNQUANTIZED)
 
 
 def launch(x: Tensor, stacks: Stacks, routing: Routing, routes: dict[str, Any], out: Tensor) -> Launch:
     """`routes` has the kernel's tensors that choose the experts."""
     (num_tokens, hidden), format = x.shape, stacks.format
     block = bucket(num_tokens, FIXED_BUCKETS)
-    most_used = routing.top_k if block == 1 else min(stacks.count, block * routing.top_k)
+    most_used = routing.top_k if block == 1 else min(stacks.num_experts, block * routing.top_k)
     problem = Problem("moe_layer", block, hidden, most_used, stacks.intermediate, stacks.operands)
     choice = tilings.choose(dispatch.target_chip(x), problem)
     # A result can be too large for fp16 until it is weighted.

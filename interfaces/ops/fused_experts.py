@@ -36,7 +36,7 @@ def _fused_experts(
     x, known = strides.activation("hidden_states", hidden_states), experts.known_ids(w2, expert_map, expert_mask)
     stacks = experts.Stacks.of(w13, w13_scale, w13_smooth_scale, w2, w2_scale, w2_smooth_scale, activation, quantize)
     if dispatch.sees_values(x):
-        experts.check_table_values(expert_map, expert_mask, stacks.count)
+        experts.check_table_values(expert_map, expert_mask, stacks.num_experts)
         checks.values_within("topk_ids", topk_ids, -1, known - 1)
     routes = {
         "topk_ids": strides.activation("topk_ids", topk_ids).int(),

@@ -89,7 +89,7 @@ def _moe_layer(
             SHARED,
         )
     if dispatch.sees_values(x):
-        experts.check_table_values(expert_map, expert_mask, stacks.count)
+        experts.check_table_values(expert_map, expert_mask, stacks.num_experts)
 
     is_plain = expert_mask is None and options["format"].weight is not Number.MXFP8
     if is_plain and fixed_experts.serves(x, stacks, experts.known_ids(w2, expert_map, None)):

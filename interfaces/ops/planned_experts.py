@@ -97,18 +97,18 @@ def launches(x: Tensor, stacks: Stacks, routes: dict[str, Any], out: Tensor) -> 
     (num_tokens, top_k), chip = ids.shape, dispatch.target_chip(x)
     ranges = EXPERT_BUCKETS if schedules.is_captured(x) else EAGER_EXPERT_BUCKETS
     problem = _problem(
-        stacks.operands, stacks.count, stacks.intermediate, x.shape[1], top_k, bucket(num_tokens, ranges)
+        stacks.operands, stacks.num_experts, stacks.intermediate, x.shape[1], top_k, bucket(num_tokens, ranges)
     )
     choice, capacity = tilings.choose(chip, problem), problem.max_tokens
     tensors, is_by_slot = {"hidden_states": x, **stacks.tensors}, capacity == EXPERT_BUCKETS[0]
     if not stacks.format.allows_nz:
-        most = capacity * top_k if is_by_slot else stacks.count
+        most = capacity * top_k if is_by_slot else stacks.num_experts
         tensors |= _room_to_widen(tensors["w13"], tensors["w2"], x.dtype, most)
     if is_by_slot:
         tensors |= routes | {"slot_results": weights.new_empty(num_tokens * top_k + 1, x.shape[1]), "out": out}
         yield Launch(EXPERTS_DECODE, tensors, stacks.options, choice)
         return
-    layer = Layer(stacks.count, stacks.count if table is None else table.shape[1], top_k)
+    layer = Layer(stacks.num_experts, stacks.num_experts if table is None else table.shape[1], top_k)
     options = stacks.options | {"blocks": blocks_for(chip, problem, layer, choice.tiling)}
     launch = Launch(EXPERTS_SORTED, tensors, options, choice)
     if num_tokens <= capacity:
