@@ -6,7 +6,7 @@ import pypto
 
 from pypto_moe.kernels.blocks.matmul import partial_products, total
 from pypto_moe.kernels.blocks.quant import quantize, quantize_fp8, quantize_like_fp8
-from pypto_moe.kernels.blocks.rows import Index, Rows, cast, row_of, to_fp32
+from pypto_moe.kernels.blocks.rows import Index, Rows, cast, to_fp32
 from pypto_moe.kernels.blocks.unpack import decode_fp8, widen_int8
 from pypto_moe.kernels.jit import across_inputs, given
 from pypto_moe.kernels.sizes import widened_rows
@@ -150,5 +150,7 @@ class Stack:
     def expert(self, index: Index, place: Index = 0, is_used: Index | None = None) -> Linear:
         """`place` is where `widen` has put the weight, if it needs that."""
         weight = self.weight(index, place, is_used)
-        scale, smooth = (None if rows is None else row_of(rows, index) for rows in (self.scales, self.smooth))
+        # PyPTO's own valid shape would depend on an index that a core reads, which the interpreter cannot follow.
+        own = Rows(index, 1, 1)
+        scale, smooth = (None if rows is None else own.load(rows) for rows in (self.scales, self.smooth))
         return Linear(self.format, weight, scale, self.is_transposed, smooth, is_stacked=True, is_used=is_used)
