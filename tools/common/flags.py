@@ -13,7 +13,10 @@ MODELS = f"A preset ({', '.join(PRESET_CONFIGS)}), a config.json, a hub id, or s
 Op = Annotated[str, typer.Option(help=f"The op: {OPS}.")]
 Model = Annotated[str | None, typer.Option(help=f"{MODELS} Default: glm-4.5.")]
 Tp = Annotated[
-    int | None, typer.Option(help="Tensor-parallel ranks that share each expert. Default: 8, but 1 for routed experts.")
+    int | None,
+    typer.Option(
+        help="Tensor-parallel ranks that share each expert. Default: 8, but 1 for routed experts and moe_layer."
+    ),
 ]
 Ep = Annotated[
     int | None,
@@ -25,7 +28,7 @@ Quant = Annotated[
         help=f"The weights' format. For fused_experts: {', '.join(SCHEMES)}. "
         "For the grouped matmul: w8a8, w4a8 (from repack_int4), "
         "w4a8-npu (torch_npu's layout). For a shared expert: w8a8, widened (W8A8 through dequantize), "
-        "none (16-bit), mxfp8 (on a 950)."
+        "none (16-bit), mxfp8 (on a 950). For moe_layer: w8a8, none, widened (its shared expert only)."
     ),
 ]
 Routing = Annotated[str, typer.Option(help=f"How tokens choose their routed experts: {', '.join(ROUTINGS)}.")]

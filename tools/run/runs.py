@@ -10,6 +10,7 @@ from pypto_moe.interfaces.cpu import host
 from pypto_moe.interfaces.layer.checkpoint.source import Checkpoint
 from pypto_moe.interfaces.ops import checks
 from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.kernels.catalog import DECODE_LAYER
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.specs import Format
 from pypto_moe.kernels.tiling.problem import MAX_TOKENS
@@ -50,6 +51,8 @@ def conclude(rows: list[Row], chip: Chip, report: Path | None) -> bool:
 def title(subject: Workload, model: str) -> str:
     shape, sizes = subject.model, subject.arguments(values=False)
     width = "no shared expert" if sizes.get("w2") is None else f"I={sizes['w2'].shape[-2]}"
+    if (shared := sizes.get("shared_w2")) is not None:
+        width += f", shared I={len(shared)}"
     return (
         f"{subject.op}  {model} {subject.parallelism} (H={shape.hidden}, E={shape.experts}, K={shape.top_k}, {width})"
     )
@@ -83,8 +86,11 @@ def run_op(subject: Workload, model: str, seed: int, chip: Chip) -> Row:
     arguments, started = subject.arguments(seed), time.perf_counter()
     with dispatch.modelling(chip):
         result = subject.call(arguments)
-    seconds, format = time.perf_counter() - started, subject.launches(chip)[-1].options.get("format")
-    out.print(f"ran on      {_place(None, chip, format)}, in {seconds:.1f} s")
+    seconds, last = time.perf_counter() - started, subject.launches(chip)[-1]
+    out.print(f"ran on      {_place(None, chip, last.options.get('format'))}, in {seconds:.1f} s")
+    if last.kernel == DECODE_LAYER and not host.takes_whole(last):
+        out.print(f"{'':12}The fixed schedule is too large for the interpreter, so our other kernels ran in its place.")
+        out.print(f"{'':12}The time below is the fixed schedule's. To run it, set PYPTO_MOE_CPU=emulator.")
     errors = subject.check(arguments, result)
     for token in range(min(subject.tokens, SHOWN_TOKENS) if "ids" in errors else 0):
         chosen = zip(result[1][token].tolist(), result[0][token].tolist(), strict=True)

@@ -50,7 +50,8 @@ def tune(
         find_model(options.model_name(op, model)), **{name: size for name, size in sizes.items() if size}
     )
     kind = options.workload(op, shape, 1, tp, gate_dtype, ep, quant, input_dtype, routing, seed)
-    counts = options.token_counts(tokens) if tokens else [min(most, 2048) for most in kind.token_ranges]
+    ends = [min(most, 2048) for most, is_eager in kind.own_ranges() if not is_eager]
+    counts = options.token_counts(tokens) if tokens else ends
     npu, chip = options.target(soc, device, cores)
     jobs = {}
     for count in counts:

@@ -26,7 +26,7 @@ from pypto_moe.tools.tune.journal import Journal, Steps
 from pypto_moe.tools.verify import verification
 from pypto_moe.tools.verify.verification import Verdict
 from pypto_moe.tools.workloads import device, measure
-from pypto_moe.tools.workloads.base import Workload
+from pypto_moe.tools.workloads.base import Workload, retiled
 
 REACH = 4  # options on either side of the default that a choice may move
 NUDGE_SHARE = 0.6  # of the moves, which go to the next option; the others go anywhere within reach
@@ -74,7 +74,7 @@ class CostModelJudge:
         ]
 
     def cycles(self, tiling: Any) -> int:
-        runs = (measure.profile(draw, launch.with_tiling(tiling), self.chip) for draw, launch in self.launches)
+        runs = (measure.profile(draw, retiled(launch, tiling), self.chip) for draw, launch in self.launches)
         return round(statistics.mean(run.cycles for run in runs))
 
     def verify(self, tiling: Any) -> Verdict:

@@ -15,8 +15,12 @@ def verify(
         str | None, typer.Option(help="A preset or a config.json. Default: glm-4.5, or every preset with --all.")
     ] = None,
     tp: Annotated[
-        int | None, typer.Option(help="Tensor-parallel ranks. Default: as for bench, or every size with --all.")
+        int | None,
+        typer.Option(
+            help="Tensor-parallel ranks. Default: as for bench but 8 for moe_layer, or every size with --all."
+        ),
     ] = None,
+    ep: Annotated[int | None, typer.Option(help="Expert-parallel ranks. Default: 8 for fused_experts, else 1.")] = None,
     tokens: flags.Tokens = None,
     everything: Annotated[
         bool, typer.Option("--all", help="Check every preset, --tp, type and weight layout.")
@@ -43,7 +47,7 @@ def verify(
     models: list[str | None] = [*PRESETS] if everything and not model else [model]
     tps: list[int | None] = [*TP_SIZES] if everything and tp is None else [tp]
     counts = options.token_counts(tokens) if tokens else None
-    selection = list(variants([op] if op else list(WORKLOADS), models, tps, counts, everything, chip))
+    selection = list(variants([op] if op else list(WORKLOADS), models, tps, counts, everything, chip, ep))
     if not npu:
         toolchain.interpreter_library()
     out.print(f"Verifying {len(selection)} variants " + (f"on {npu}" if npu else f"for an Ascend {chip}, on the CPU"))

@@ -14,9 +14,12 @@ from pypto_moe.kernels.chips import Chip
 from pypto_moe.tools.common import options
 from pypto_moe.tools.verify import verification
 from pypto_moe.tools.verify.verification import Verdict
-from pypto_moe.tools.workloads import WORKLOADS, MoeFusion
+from pypto_moe.tools.workloads import WORKLOADS, MoeFusion, MoeLayer
 from pypto_moe.tools.workloads import device as device_tools
 from pypto_moe.tools.workloads.base import Workload
+from pypto_moe.tools.workloads.routed import Routed
+
+LAYER_TP = 8  # with no --tp, its experts would be spread over ranks, and it would not be one launch
 
 
 class Variant(NamedTuple):
@@ -46,6 +49,7 @@ def variants(
     counts: list[int] | None,
     every_type: bool,
     chip: Chip,
+    ep: int | None = None,
 ) -> Iterator[Variant]:
     """One workload for each distinct compiled kernel."""
     seen = set()
@@ -53,12 +57,13 @@ def variants(
         checks.one_of("--op", op, tuple(WORKLOADS))
         kind = WORKLOADS[op]
         types = itertools.product(kind.quants_for(chip), ("fp32", "bf16"), ("bf16", "fp16"), (True, False))
-        sizes = [(count, False) for count in counts or kind.token_ranges]
-        sizes += [(count, True) for count in kind.eager_ranges if not counts]
+        sizes = [(count, False) for count in counts] if counts else kind.own_ranges()
+        tp = LAYER_TP if kind is MoeLayer and tp is None and ep is None else tp
+        ranks = ep if issubclass(kind, Routed) or len(ops) == 1 else None
         for (quant, gate_dtype, dtype, nz), (count, is_eager) in itertools.product(
             types if every_type else [next(types)], sizes
         ):
-            subject = options.workload(op, model, count, tp, gate_dtype, quant=quant, dtype=dtype)
+            subject = options.workload(op, model, count, tp, gate_dtype, ranks, quant, dtype)
             subject = subject if counts else dataclasses.replace(subject, is_eager=is_eager).for_verifying()
             for form in subject.forms() if every_type else [subject]:
                 key = tuple(_identity(launch, nz) for launch in form.launches(chip))

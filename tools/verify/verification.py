@@ -14,13 +14,15 @@ from pypto_moe.interfaces.cpu import host
 from pypto_moe.interfaces.cpu.emulator import requirements
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels import releases
+from pypto_moe.kernels.catalog import DECODE_LAYER
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.releases import Release
+from pypto_moe.kernels.sizes import ceil_div
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.tools.verify import chip_rules, code_rules
 from pypto_moe.tools.workloads import accuracy, device
 from pypto_moe.tools.workloads.accuracy import Accuracy
-from pypto_moe.tools.workloads.base import Arguments, Workload
+from pypto_moe.tools.workloads.base import Arguments, Workload, retiled
 
 Tilings = dict[Problem | None, Any]  # they replace those that the public call would choose
 Result = TypeVar("Result")
@@ -51,7 +53,15 @@ class Verdict:
 
 
 def _tiled(launch: Launch, tilings: Tilings | None) -> Launch:
-    return launch.with_tiling(tilings[launch.problem]) if tilings and launch.problem in tilings else launch
+    """A fixed schedule that was cut down for the interpreter keeps the tiles, with places for its fewer experts."""
+    own = launch.problem
+    for problem, tiling in (tilings or {}).items():
+        if problem == own:
+            return retiled(launch, tiling)
+        if launch.kernel == DECODE_LAYER and problem and own and problem._replace(experts=own.experts) == own:
+            group = min(tiling.group, own.experts)
+            return retiled(launch, replace(tiling, group=group, trips=ceil_div(own.experts, group)))
+    return launch
 
 
 def check_code(launch: Launch, chip: Chip, nz: bool = True) -> tuple[list[str], int]:
@@ -91,9 +101,10 @@ def with_exact_sums(arguments: Arguments) -> Arguments:
     The passes reorder these sums. An activation that then rounded the other way would move its whole row of the result,
     by more than PyPTO's verifier allows.
     """
-    if (w13 := arguments.get("w13")) is None or w13.itemsize != 2:
+    weights = [name for name in ("w13", "shared_w13") if (w := arguments.get(name)) is not None and w.itemsize == 2]
+    if not weights:
         return arguments
-    grids = {"hidden_states": 2.0**-6, "w13": 2.0**-12}
+    grids = {"hidden_states": 2.0**-6} | dict.fromkeys(weights, 2.0**-12)
     return arguments | {name: (arguments[name] / step).round() * step for name, step in grids.items()}
 
 

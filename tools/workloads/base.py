@@ -116,6 +116,11 @@ class Workload(abc.ABC):
         """Those of `quants` that this chip and the installed PyPTO can run."""
         return tuple(quant for quant in cls.quants if quant != "mxfp8" or has_mx(chip))
 
+    @classmethod
+    def own_ranges(cls) -> list[tuple[int, bool]]:
+        """A token count for each variant that no other op covers, and whether that variant is for eager calls."""
+        return [(count, False) for count in cls.token_ranges] + [(count, True) for count in cls.eager_ranges]
+
     def arguments(self, seed: int = 0, values: bool = True) -> Arguments:
         return self.draw(Draw(seed, values))
 
@@ -204,6 +209,13 @@ class Workload(abc.ABC):
     def unfused(self) -> list["Workload"]:
         """The separate ops that do the same work."""
         return []
+
+
+def retiled(launch: Launch, tiling: Any) -> Launch:
+    """The launch that the op would make with this tiling. A fixed schedule's scratch has a block for each place."""
+    if (scratch := launch.tensors.get("place_results")) is not None:
+        launch = launch.with_tensors(place_results=scratch.new_empty(tiling.places * tiling.block, scratch.shape[1]))
+    return launch.with_tiling(tiling)
 
 
 def tensor_bytes(arguments: Arguments) -> int:

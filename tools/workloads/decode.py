@@ -51,7 +51,7 @@ def _router_inputs(workload: Workload, draw: Draw, bias_name: str) -> Arguments:
     return arguments
 
 
-def _hashed(workload: Workload) -> list[Workload]:
+def hashed_forms(workload: Workload) -> list[Workload]:
     hashed = replace(workload, model=replace(workload.model, hash_vocabulary=VOCABULARY))
     return [replace(hashed, index_dtype=dtype) for dtype in checks.INDEX]
 
@@ -76,7 +76,7 @@ class SelectExperts(Workload):
         return 0
 
     def forms(self) -> list[Workload]:
-        return [self, *_hashed(self)]
+        return [self, *hashed_forms(self)]
 
 
 class SharedExpert(Workload):
@@ -175,7 +175,7 @@ class MoeFusion(SharedExpert):
         return super().arithmetic_us(arguments, chip) + self._as(Gate).arithmetic_us(arguments, chip)
 
     def forms(self) -> list[Workload]:
-        return [*super().forms(), replace(self, gives_logits=True), *_hashed(self)]
+        return [*super().forms(), replace(self, gives_logits=True), *hashed_forms(self)]
 
     def unfused(self) -> list[Workload]:
         return [self._as(kind) for kind in (Gate, SelectExperts, SharedExpert)[: 3 if self.intermediate else 2]]

@@ -10,10 +10,10 @@ from pypto_moe.interfaces.model.comparison import ranking
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.catalog import MOE_FUSION
 from pypto_moe.kernels.chips import Chip
-from pypto_moe.kernels.tiling.problem import FIXED_BUCKETS
+from pypto_moe.kernels.tiling.problem import FIXED_BUCKETS, Problem
 from pypto_moe.tools.workloads.accuracy import Accuracy
 from pypto_moe.tools.workloads.base import Arguments, Draw, Workload
-from pypto_moe.tools.workloads.decode import MoeFusion
+from pypto_moe.tools.workloads.decode import MoeFusion, hashed_forms
 from pypto_moe.tools.workloads.routed import FusedExperts
 
 RENAMED = {"e_score_bias": "e_score_correction_bias"}
@@ -29,6 +29,11 @@ class MoeLayer(FusedExperts):
 
     op = "moe_layer"
     quants = ("w8a8", "none", "widened")
+
+    @classmethod
+    def own_ranges(cls) -> list[tuple[int, bool]]:
+        """Any other call launches the kernels of `moe_fusion` and `fused_experts`."""
+        return [(count, False) for count in FIXED_BUCKETS]
 
     @property
     def fusion(self) -> MoeFusion:
@@ -81,6 +86,15 @@ class MoeLayer(FusedExperts):
 
     def arithmetic_us(self, arguments: Arguments, chip: Chip) -> float:
         return sum(part.arithmetic_us(part.arguments(values=False), chip) for part in (self.fusion, self.routed))
+
+    def for_tuning(self, problem: Problem) -> Workload:
+        """Each of several launches is tuned as its own op, which has its own ranges of tokens."""
+        if problem.op == self.op:
+            return super().for_tuning(problem)
+        return (self.fusion if problem.op == MoeFusion.op else self.routed).for_tuning(problem)
+
+    def forms(self) -> list[Workload]:
+        return [*super().forms(), *hashed_forms(self)]
 
     def for_stock(self) -> Workload | None:
         return replace(self, quant="w8a8") if self.quant == "widened" else self

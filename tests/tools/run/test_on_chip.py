@@ -101,3 +101,12 @@ def test_nothing_compiles_where_no_graph_can_be_captured(run, launches, monkeypa
     monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
     done, report = run()
     assert done.status == 1 and "TASK_QUEUE_ENABLE=2" in report["verdict"] and not launches.compiled
+
+
+def test_a_whole_layer_is_compared_with_the_stock_sequence(run, launches):
+    done, report = run("--op", "moe_layer", "--tp", 2, "--tokens", 1)
+    assert done.status == 0 and "I=128, shared I=128" in done.out
+    assert [(row["mode"], row["stock_us"], sorted(row["errors"])) for row in report["results"]] == [
+        (mode, 100, ["experts", "experts (torch_npu)"]) for mode in ("replay", "eager")
+    ]
+    assert any("place_results" in launch.named for launch in launches)

@@ -4,6 +4,7 @@ from importlib import metadata
 import pytest
 
 from pypto_moe import reference
+from pypto_moe.interfaces.cpu import host
 from pypto_moe.tools.common.presets import PRESETS
 from support import checkpoints, families, granite, quantized
 
@@ -102,3 +103,10 @@ def test_a_layer_of_a_trained_model(command, quant):
 def test_bad_options_get_one_line(command, arguments, message):
     done = command(*arguments.split())
     assert done.status == 2 and message in done.err and done.err.count("\n") == 1
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_whole_layer_says_if_other_kernels_ran(command, small, monkeypatch, fits):
+    monkeypatch.setattr(host, "takes_whole", lambda launch: fits)
+    done = command("run", *small, "--op", "moe_layer", "--tp", 2, "--tokens", 1)
+    assert done.status == 0 and "OK" in done.out and ("our other kernels ran" in done.out) != fits

@@ -41,3 +41,17 @@ def test_a_tiling_that_was_measured_on_a_chip_stays(command, small, user_table, 
     assert done.status == 0 and "measured on a chip" in done.out
     session._store(user_table, ASCEND_910, launch.problem, replace(entry, source="cost_model"))
     assert user_table.read_text() == before
+
+
+def test_a_whole_layer_has_three_ranges_and_shares_them_with_the_routed_experts(command, small):
+    layer = command("tune", *small, "--op", "moe_layer", "--tp", 2, "--show").out
+    assert [line.split()[-2] for line in layer.splitlines()[::2]] == ["T<=1", "T<=4", "T<=16"]
+    assert command("tune", *small, "--op", "fused_experts", "--tp", 2, "--ep", 1, "--show").out.startswith(layer)
+
+
+def test_a_whole_layer_is_tuned(command, small, user_table):
+    problem = *small, "--op", "moe_layer", "--tp", 2, "--tokens", 1
+    assert command("tune", *problem, "--trials", 2).status == 0
+    (entry,) = json.loads(user_table.read_text())["entries"]
+    assert entry["problem"]["op"] == "moe_layer" and entry["tiling"]["trips"] * entry["tiling"]["group"] >= 2
+    assert f"({user_table})" in command("tune", *problem, "--show").out

@@ -7,6 +7,7 @@ import torch
 
 from pypto_moe.interfaces.cpu.emulator import requirements
 from pypto_moe.interfaces.runtime.npu import padding
+from pypto_moe.kernels.catalog import DECODE_LAYER
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.kernels.tiling.classes import MatmulTiling
 from pypto_moe.tools.common import options
@@ -14,7 +15,8 @@ from pypto_moe.tools.common.names import TP_SIZES
 from pypto_moe.tools.common.presets import PRESETS
 from pypto_moe.tools.verify import chip_rules, verification
 from pypto_moe.tools.verify.variants import variants
-from pypto_moe.tools.workloads import MoeFusion
+from pypto_moe.tools.workloads import MoeFusion, MoeLayer
+from support.cases import SMALL
 
 
 def test_report(command, small, tmp_path):
@@ -113,3 +115,31 @@ def test_each_variant_is_selected_once():
     forms = 4 + 5  # plain, with logits and hashed by two types; a 16-bit weight is also transposed
     assert len(list(variants(["moe_fusion"], ["glm-4.5"], [8], None, True, ASCEND_910))) == 11 * types * forms
     assert len(list(variants(["select_experts"], ["glm-4.5"], TP_SIZES, [16], True, ASCEND_910))) == 3  # two hashed
+
+
+@pytest.mark.parametrize(("op", "ep"), [("moe_layer", None), ("fused_experts", 1)])
+def test_the_fixed_schedule_is_what_gets_verified(op, ep):
+    chosen = list(variants([op], ["glm-4.5"], [8 if ep else None], [1, 3, 7] if ep else None, False, ASCEND_910, ep))
+    assert [(variant.workload.tp, variant.workload.tokens) for variant in chosen] == [(8, 1), (8, 4 - bool(ep)), (8, 7)]
+    for variant in chosen:
+        for subject in (variant.workload, variant.workload.for_interpreting()):
+            assert [launch.kernel for launch in subject.launches()] == [DECODE_LAYER]
+
+
+def test_a_layer_that_is_cut_down_for_the_interpreter_keeps_the_tuned_tiles():
+    workload = MoeLayer(PRESETS["glm-4.5"], 7, 8)
+    (whole,), (small,) = workload.launches(), workload.for_interpreting().launches()
+    tuned = replace(whole.tiling, act_rows=2)
+    tiling = verification._tiled(small, {whole.problem: tuned}).tiling
+    assert (tiling.act_rows, tiling.up, tiling.places) == (2, tuned.up, 2)
+
+
+def test_a_widened_shared_expert_gets_exact_sums_too():
+    arguments = verification.with_exact_sums(MoeLayer(SMALL, 3, quant="widened").arguments())
+    x, w13 = arguments["hidden_states"], arguments["shared_w13"]
+    assert torch.equal((x.float() @ w13.float()).double(), x.double() @ w13.double())
+
+
+def test_a_whole_layer_passes(command, small):
+    done = command("verify", *small, "--op", "moe_layer", "--tp", 2, "--tokens", 3)
+    assert done.status == 0 and "1 variants passed, 0 failed" in done.out

@@ -1,13 +1,16 @@
-"""`bench --op moe_layer` must time what a `MoELayer` launches."""
+"""The workload of `moe_layer` must launch what a `MoELayer` does, and serve every command."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
 from pypto_moe import MoELayer
-from pypto_moe.interfaces.runtime import dispatch
-from pypto_moe.tools.workloads import FusedExperts, stock
+from pypto_moe.interfaces.runtime import dispatch, tilings
+from pypto_moe.kernels.chips import ASCEND_910
+from pypto_moe.tools.workloads import stock
+from pypto_moe.tools.workloads.base import retiled
 from pypto_moe.tools.workloads.layer import MoeLayer
 from support.cases import SMALL
 from support.hf_models import small_model
@@ -25,24 +28,45 @@ def test_it_has_the_launches_of_a_real_layer(family, quant, tokens, dtype):
     ]
 
 
-def test_its_figures_add_up(command, small):
-    def row(op, *flags):
-        return json.loads(command("bench", *small, "--op", op, "--tp", 2, "--tokens", 5, "--json", *flags).out)[0]
-
-    layer, parts = row("moe_layer"), (row("moe_fusion"), row("fused_experts", "--ep", 1))
-    for key in ("cycles", "launches", "bytes_moved", "compulsory_bytes"):
-        assert layer[key] == sum(part[key] for part in parts)
+@pytest.fixture
+def bench(command, small):
+    return lambda op, *flags: json.loads(command("bench", *small, "--op", op, "--tp", 2, "--json", *flags).out)[0]
 
 
-def test_its_rival_computes_both_parts(torch_npu):
+def test_a_decode_layer_is_one_launch_that_waits_for_no_value(bench):
+    row = bench("moe_layer", "--tokens", 5)  # ten slots leave some of the sixteen places unused
+    assert row["launches"] == 1 and row["reads_on_control_cpu"] is False
+    assert row["trips_built"] > 16 and row["uncorrected_cycles"] > row["cycles"]
+
+
+def test_the_figures_of_several_launches_add_up(bench):
+    layer, fusion = (bench(op, "--tokens", 20) for op in ("moe_layer", "moe_fusion"))
+    routed = bench("fused_experts", "--tokens", 20, "--ep", 1)
+    assert layer["reads_on_control_cpu"] is True and "uncorrected_cycles" not in layer
+    for key in ("launches", "bytes_moved", "trips_built"):
+        assert layer[key] == fusion[key] + routed[key]
+
+
+def test_its_rival_computes_the_layer(torch_npu):
     workload = MoeLayer(SMALL, 5)
     arguments = workload.arguments()
-    *fused, routed = stock.rival(workload.op, arguments)()
-    fusion = arguments.pop("fusion")
-    assert torch.equal(fused[2], stock.rival("moe_fusion", fusion)()[2])
-    assert torch.equal(routed, stock.rival(FusedExperts.op, arguments)())
+    (error,) = workload.check(arguments, stock.rival(workload.op, arguments)()).values()
+    assert 0 < error.value < 0.035
 
 
-def test_only_bench_takes_it(command):
-    done = command("run", "--op", "moe_layer")
-    assert done.status != 0 and "--op must be" in done.err
+def test_another_tiling_gets_the_scratch_that_the_op_would_give_it():
+    (usual,) = (workload := MoeLayer(SMALL, 5)).launches()
+    tiling = replace(usual.tiling, trips=usual.tiling.trips + 3)
+    with tilings.on_trial(ASCEND_910, usual.problem, tiling, usual.choice.scheduling):
+        (served,) = workload.launches()
+    shapes = [launch.tensors["place_results"].shape for launch in (retiled(usual, tiling), served, usual)]
+    assert shapes[0] == shapes[1] != shapes[2]
+
+
+@pytest.mark.parametrize(("tokens", "ep"), [(3, 1), (3, 2), (64, 1), (100, 1)])
+def test_tuning_times_and_verifies_the_launch_that_it_tunes(tokens, ep):
+    workload = MoeLayer(SMALL, tokens, ep=ep)
+    for problem in filter(None, (launch.problem for launch in workload.launches())):
+        tuned = workload.for_tuning(problem)
+        for subject in (tuned, tuned.for_verifying()):
+            assert problem in [launch.problem for launch in subject.launches()]
