@@ -33,8 +33,10 @@ def bench(command, small):
     return lambda op, *flags: json.loads(command("bench", *small, "--op", op, "--tp", 2, "--json", *flags).out)[0]
 
 
-def test_a_decode_layer_is_one_launch_that_waits_for_no_value(bench):
-    row = bench("moe_layer", "--tokens", 5)  # ten slots leave some of the sixteen places unused
+def test_a_decode_layer_is_one_launch_that_waits_for_no_value(command):
+    """Five tokens leave most of the 128 places unused."""
+    flags = "--op", "moe_layer", "--model", "qwen3-30b-a3b", "--tp", 4, "--tokens", 5, "--json"
+    (row,) = json.loads(command("bench", *flags).out)
     assert row["launches"] == 1 and row["reads_on_control_cpu"] is False
     assert row["trips_built"] > 16 and row["uncorrected_cycles"] > row["cycles"]
 
