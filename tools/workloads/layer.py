@@ -44,7 +44,7 @@ class MoeLayer(FusedExperts):
     @property
     def routed(self) -> FusedExperts:
         quant, tp = "w8a8" if self.quant == "widened" else self.quant, self.tp if self.ep == 1 else 1
-        return FusedExperts(**vars(self) | {"quant": quant, "tp": tp})
+        return FusedExperts(**vars(replace(self, quant=quant, tp=tp)))
 
     @property
     def nz_weights(self) -> tuple[str, ...]:  # type: ignore[override]
