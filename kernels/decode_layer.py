@@ -65,7 +65,8 @@ def _store_sums(
     pypto.set_pass_options(sg_set_scope=1)
     height = (tiling.places - 1) * tiling.block + 1  # from the token's row in the first place to that in the last
     for row in range(tiling.block):
-        token = row and pypto.min(row, num_tokens - 1)
+        # If the first store's offset is a constant, PyPTO 0.2.0 takes the others' for 0 and logs an overlap.
+        token = pypto.min(row, num_tokens - 1) if tiling.block > 1 else 0
         for first in range(0, out.shape[2], tiling.out_columns):
             strip = results.part(token, height, first, min(tiling.out_columns, out.shape[2] - first))
             for column, total in strip.sums(Rows(token, 1, 1), out.dtype):

@@ -145,7 +145,7 @@ def _accesses(rows: list[dict[str, str]], names: dict[str, str]) -> Iterator[Acc
             yield Access(
                 True, row["outputSymbol"], _sizes(row["outputValidShape"])[0], _sizes(row["offset"])[0], extents[0]
             )
-        else:
+        elif row["opCode"] != "RESHAPE":  # which names the same memory anew, and reads none of it
             for source, extent in zip(sources, extents, strict=False):
                 if source in whole:
                     yield Access(False, whole[source], extent, (0,) * len(extent), extent)
