@@ -16,7 +16,17 @@ from pypto_moe.kernels.blocks.results import Results, Slots
 from pypto_moe.kernels.blocks.router import Router
 from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, Rows, clamp, row_of, tile_rows, to_fp32
 from pypto_moe.kernels.blocks.shared_expert import SharedExpert
-from pypto_moe.kernels.jit import across_inputs, can_combine, fixed, given, jit_options, per_token, table, weight
+from pypto_moe.kernels.jit import (
+    across_inputs,
+    can_combine,
+    fixed,
+    given,
+    jit_options,
+    keep_out_of_l2,
+    per_token,
+    table,
+    weight,
+)
 from pypto_moe.kernels.specs import W8A8, Activation, Format, Routing
 from pypto_moe.kernels.tiling.classes import FfnTiling, PlacesTiling, StripTiling
 
@@ -113,8 +123,10 @@ def decode_layer(
     gate_tiling: StripTiling | None,
     shared_tiling: FfnTiling | None,
     tiling: PlacesTiling,
+    none_cacheable: bool,
 ):
     pypto.experimental.set_operation_options(combine_axis=routing.top_k > 1 and can_combine(gate_weight, w2, shared_w2))
+    keep_out_of_l2(none_cacheable, gate_weight, w13, w2, shared_w13, shared_w2)
     num_tokens = hidden_states.shape[0]
     hidden = hidden_states.shape[1]
     block, top_k = tiling.block, routing.top_k

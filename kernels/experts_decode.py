@@ -6,7 +6,16 @@ from pypto_moe.kernels.blocks.experts import add_in_order, await_input, result_d
 from pypto_moe.kernels.blocks.ffn import Experts
 from pypto_moe.kernels.blocks.linear import Stack
 from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, Rows, clamp, row_of, tile_rows, to_fp32
-from pypto_moe.kernels.jit import across_inputs, can_combine, fixed, given, jit_options, per_token, weight
+from pypto_moe.kernels.jit import (
+    across_inputs,
+    can_combine,
+    fixed,
+    given,
+    jit_options,
+    keep_out_of_l2,
+    per_token,
+    weight,
+)
 from pypto_moe.kernels.sizes import ceil_div, tile_columns
 from pypto_moe.kernels.specs import Activation, Format
 from pypto_moe.kernels.tiling.classes import FfnTiling
@@ -59,8 +68,10 @@ def experts_decode(
     activation: Activation,
     transposed: tuple[bool, bool],
     tiling: FfnTiling,
+    none_cacheable: bool,
 ):
     pypto.experimental.set_operation_options(combine_axis=can_combine(w2))
+    keep_out_of_l2(none_cacheable, w13, w2)
     num_tokens = hidden_states.shape[0]
     hidden = hidden_states.shape[1]
     top_k = topk_ids.shape[1]

@@ -14,7 +14,7 @@ from pypto_moe.kernels.blocks.ffn import Experts, Ffn
 from pypto_moe.kernels.blocks.linear import Operand, Stack
 from pypto_moe.kernels.blocks.results import Results, Slots
 from pypto_moe.kernels.blocks.rows import Index, Rows, at_most, row_of, tile_rows
-from pypto_moe.kernels.jit import can_combine, fixed, given, jit_options, per_token, scales, weight
+from pypto_moe.kernels.jit import can_combine, fixed, given, jit_options, keep_out_of_l2, per_token, scales, weight
 from pypto_moe.kernels.sizes import COMBINE_BLOCK, GATHER_ROWS
 from pypto_moe.kernels.specs import Activation, Format
 from pypto_moe.kernels.tiling.blocks import Blocks
@@ -105,8 +105,10 @@ def experts_sorted(
     transposed: tuple[bool, bool],
     blocks: Blocks,
     tiling: FfnTiling,
+    none_cacheable: bool,
 ):
     pypto.experimental.set_operation_options(combine_axis=can_combine(w2))
+    keep_out_of_l2(none_cacheable, w13, w2)
     num_tokens = hidden_states.shape[0]
     capacity, size = blocks.capacity, blocks.size
     up = Stack.of(format, w13, w13_scale, w13_smooth, transposed[0], w13_wide)

@@ -4,7 +4,7 @@ import pypto
 
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
 from pypto_moe.kernels.blocks.shared_expert import SharedExpert
-from pypto_moe.kernels.jit import can_combine, fixed, jit_options, loop_end, per_token, scales, weight
+from pypto_moe.kernels.jit import can_combine, fixed, jit_options, keep_out_of_l2, loop_end, per_token, scales, weight
 from pypto_moe.kernels.specs import Activation, Format
 from pypto_moe.kernels.tiling.classes import FfnTiling
 
@@ -24,8 +24,10 @@ def ffn_shared_expert_quant(
     activation: Activation,
     transposed: tuple[bool, ...],  # w13, w2 and, in MXFP8, their scales
     tiling: FfnTiling,
+    none_cacheable: bool,
 ):
     pypto.experimental.set_operation_options(combine_axis=can_combine(w2))
+    keep_out_of_l2(none_cacheable, w13, w2)
     num_tokens = hidden_states.shape[0]
     shared = SharedExpert(w13, w13_scale, w2, w2_scale, shared_gate_weight, format, activation, transposed)
     for start in pypto.loop(0, loop_end(num_tokens, any_int32, keeps_schedule), tiling.block):

@@ -4,7 +4,7 @@ import pypto
 
 from pypto_moe.kernels.blocks.matmul import gate_products, total
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
-from pypto_moe.kernels.jit import can_combine, fixed, jit_options, loop_end, per_token, weight
+from pypto_moe.kernels.jit import can_combine, fixed, jit_options, keep_out_of_l2, loop_end, per_token, weight
 from pypto_moe.kernels.tiling.classes import GateTiling
 
 
@@ -16,8 +16,10 @@ def gate(
     any_int32: fixed(),
     keeps_schedule: bool,
     tiling: GateTiling,
+    none_cacheable: bool,
 ):
     pypto.experimental.set_operation_options(combine_axis=can_combine(gate_weight))
+    keep_out_of_l2(none_cacheable, gate_weight)
     num_tokens = hidden_states.shape[0]
     for start in pypto.loop(0, loop_end(num_tokens, any_int32, keeps_schedule), tiling.block):
         rows = Rows.at(start, tiling.block, num_tokens)

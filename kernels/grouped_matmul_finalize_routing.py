@@ -11,7 +11,7 @@ from pypto_moe.kernels.blocks.experts import await_input, renamed
 from pypto_moe.kernels.blocks.grouped import Int4, Weighted, int4_product, int8_product, store_repacked_product
 from pypto_moe.kernels.blocks.linear import Stack
 from pypto_moe.kernels.blocks.rows import Index, Rows, clamp, to_fp32
-from pypto_moe.kernels.jit import can_combine, fixed, given, jit_options, per_token, table, weight
+from pypto_moe.kernels.jit import can_combine, fixed, given, jit_options, keep_out_of_l2, per_token, table, weight
 from pypto_moe.kernels.sizes import ALIGNMENT, SEARCHED_TOKENS
 from pypto_moe.kernels.specs import W8A8
 from pypto_moe.kernels.tiling.classes import GroupedTiling
@@ -59,8 +59,10 @@ def grouped_matmul_finalize_routing(
     repacked: bool,  # by `repack_int4`
     shared_weight: float,
     tiling: GroupedTiling,
+    none_cacheable: bool,
 ):
     pypto.experimental.set_operation_options(combine_axis=can_combine(w))
+    keep_out_of_l2(none_cacheable, w)
     num_experts = w.shape[0]
     width = out.shape[1]
     stack = Stack.of(W8A8, w, scale)

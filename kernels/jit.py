@@ -56,6 +56,13 @@ def given(tensor: pypto.Tensor) -> pypto.Tensor | None:
     return None if tensor.dtype == pypto.DT_INT16 else tensor
 
 
+def keep_out_of_l2(is_wanted: bool, *weights: pypto.Tensor) -> None:
+    """A model reads each weight once in a step, so a weight in the L2 cache only pushes out what is used again."""
+    for matrix in weights:
+        if is_wanted and given(matrix) is not None:
+            matrix.set_cache_policy(pypto.CachePolicy.NONE_CACHEABLE, True)
+
+
 def can_combine(*matrices: pypto.Tensor) -> bool:
     """Whether a kernel with these weights may set `combine_axis`, which lays a column of row sums out as a row.
 

@@ -9,7 +9,18 @@ from pypto_moe.kernels.blocks.matmul import gate_products, store_gate_strip
 from pypto_moe.kernels.blocks.router import Router
 from pypto_moe.kernels.blocks.rows import Rows, tile_rows, to_fp32
 from pypto_moe.kernels.blocks.shared_expert import SharedExpert
-from pypto_moe.kernels.jit import can_combine, fixed, given, jit_options, loop_end, per_token, scales, table, weight
+from pypto_moe.kernels.jit import (
+    can_combine,
+    fixed,
+    given,
+    jit_options,
+    keep_out_of_l2,
+    loop_end,
+    per_token,
+    scales,
+    table,
+    weight,
+)
 from pypto_moe.kernels.specs import Activation, Format, Routing
 from pypto_moe.kernels.tiling.classes import FusionTiling, StripTiling
 
@@ -38,8 +49,10 @@ def moe_fusion(
     activation: Activation,
     transposed: tuple[bool, ...],  # w13, w2 and, in MXFP8, their scales
     tiling: FusionTiling | StripTiling,
+    none_cacheable: bool,
 ):
     pypto.experimental.set_operation_options(combine_axis=can_combine(gate_weight, w2))
+    keep_out_of_l2(none_cacheable, gate_weight, w13, w2)
     num_tokens = hidden_states.shape[0]
     shared = SharedExpert(w13, w13_scale, w2, w2_scale, shared_gate_weight, format, activation, transposed)
     router = Router(bias, tid2eid, input_ids, topk_weights, topk_ids, routing, columns)

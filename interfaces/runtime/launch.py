@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pypto_moe.interfaces.runtime.tilings import Choice
+from pypto_moe.kernels import releases
 from pypto_moe.kernels.catalog import ROUTES, Kernel, Role
 from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.specs import W8A8
@@ -62,7 +63,14 @@ class Launch(NamedTuple):
 
     @property
     def keywords(self) -> dict[str, Any]:
-        return self.options if self.choice is None else {**self.options, "tiling": self.choice.tiling}
+        """The kernel's arguments that are not tensors."""
+        if self.choice is None:
+            return self.options
+        keywords = {**self.options, "tiling": self.choice.tiling}
+        if self.kernel.weights:  # PyPTO 0.2.0 logs an error at each launch under that policy
+            is_wanted = bool(self.choice.scheduling.none_cacheable)
+            keywords["none_cacheable"] = is_wanted and releases.installed() is not Release.WHEEL
+        return keywords
 
     def arguments(self) -> list[torch.Tensor]:
         """The tensors as PyPTO takes them: in order, with a placeholder for each absent one."""

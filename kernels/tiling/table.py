@@ -34,6 +34,7 @@ class Scheduling(NamedTuple):
     launch_early_mode: int | None = None  # these two came with CANN 9.1
     launch_sched_aicpu_num: int | None = None
     auto_mix_partition: int | None = None  # from 9.1, for a 950. It is an option of PyPTO's passes
+    none_cacheable: int | None = None  # from 9.1. It is a policy of the weights, which keeps them out of the L2 cache
 
     def options(self) -> dict[str, int]:
         return {name: value for name, value in self._asdict().items() if value is not None}
@@ -45,6 +46,7 @@ SCHEDULING_RANGES = {
     "launch_early_mode": range(3),
     "launch_sched_aicpu_num": range(1, 8),
     "auto_mix_partition": range(2),
+    "none_cacheable": range(2),
 }
 NEVER_EARLY = 2
 

@@ -24,7 +24,7 @@ NAMES = """
     reshape scatter sqrt sub sum topk view where
     DT_FP8E4M3 CastMode.CAST_FLOOR CastMode.CAST_CEIL arange cumsum index_select is_loop_begin is_loop_end max
     amin concat eq get_vec_tile_shapes set_matrix_size tensor transpose unsqueeze
-    ROUND_DOWN ROUND_UP quant_mx scaled_mm
+    CachePolicy.NONE_CACHEABLE ROUND_DOWN ROUND_UP quant_mx scaled_mm
 """
 KEYWORDS = {"valid_shape", "b_trans", "combine_axis", "format", "vec_nbuffer_setting", None}
 KEYWORDS |= {

@@ -40,12 +40,14 @@ def allowed(kernel: Kernel, chip: Chip) -> list[str]:
         "launch_sched_aicpu_num",
         *["launch_early_mode"] * (not is_late),
         *["auto_mix_partition"] * chip.is_950,
+        *["none_cacheable"] * bool(kernel.weights),
     ]
 
 
 def options_of(kernel: Kernel, chip: Chip, scheduling: Scheduling, keeps_schedule: bool) -> dict[str, int]:
     """What replaces the kernel's own options on this chip. The CPU tools compile with the same."""
     options = {name: value for name, value in scheduling.options().items() if name in allowed(kernel, chip)}
+    options.pop("none_cacheable", None)  # the kernel takes it as an argument
     if releases.installed() is Release.WHEEL:
         if keeps_schedule:  # it keeps none unless it is given room
             options["stitch_cfgcache_size"] = SCHEDULE_ROOM
