@@ -51,7 +51,9 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_against_the_reference_and_torch_npu(chip_device, case):
     check, workload = CASES[case]
-    assert_accurate(check(workload, chip_device))
+    errors = check(workload, chip_device)
+    assert_accurate(errors)
+    assert any("torch_npu" in name for name in errors) == (workload.why_no_golden is None)
 
 
 @ON_CHIP

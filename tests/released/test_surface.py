@@ -62,6 +62,10 @@ def test_flags(released):
     today = surface.flags()
     if released["flags"]["run --tokens"][1] is not None:
         today["run --tokens"][1] = today["run --tokens"][1] or 16  # without an NPU, as test_run.py shows
+    # A deliberate break, whose upgrade step is in CHANGELOG.md: the default was fp32, and is now the model's own type.
+    for flag in ("run --gate-dtype", "bench --gate-dtype", "tune --gate-dtype"):
+        assert (released["flags"][flag][1], today[flag][1]) == ("fp32", None)
+        today[flag][1] = "fp32"
     assert {flag: today.get(flag) for flag in released["flags"]} == released["flags"]
     assert [flag for flag, (_, _, is_required) in today.items() if is_required] == []
 

@@ -8,12 +8,12 @@ import torch
 from pypto_moe.kernels.tiling.table import SHIPPED, read_table
 from pypto_moe.tools.common.names import TP_SIZES
 from pypto_moe.tools.common.presets import PRESETS
+from pypto_moe.tools.common.presets import gate_dtype as served_gate_dtype
 from pypto_moe.tools.workloads import WORKLOADS, MoeFusion
 from support.models import changed
 
 TABLE = {key: entry for path in sorted(SHIPPED.glob("*.json")) for key, entry in read_table(path).items()}
 TYPES = (torch.float32, torch.bfloat16)
-FP32_GATES = ("glm-4.5", "glm-4.5-air", "minimax-m2")  # vLLM never holds these in 16 bits
 
 
 def without_shared_expert(model):
@@ -40,7 +40,7 @@ def workloads_for(chip, problem):
 def plugin_forms():
     """Each `moe_fusion` that the plugin calls for a preset, at one token."""
     for name, model in PRESETS.items():
-        for gate_dtype in TYPES[:1] if name in FP32_GATES else TYPES:
+        for gate_dtype in TYPES[:1] if served_gate_dtype(name) == "fp32" else TYPES:
             label = f"{name} {gate_dtype} gate"
             yield pytest.param(MoeFusion(without_shared_expert(model), 1, gate_dtype=gate_dtype), id=f"{label} alone")
             for tp, quant in itertools.product((1, 8), ("w8a8", "none") if model.shared_experts else ()):

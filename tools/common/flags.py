@@ -20,7 +20,10 @@ Tp = Annotated[
 ]
 Ep = Annotated[
     int | None,
-    typer.Option(help="Expert-parallel ranks. Default: 8 for fused_experts, and for moe_layer without --tp."),
+    typer.Option(
+        help="Expert-parallel ranks. Default: 8 for fused_experts and moe_layer, but 1 if --tp is given. "
+        "With more than 1, --tp cuts only the shared expert of moe_layer, as in vLLM."
+    ),
 ]
 Quant = Annotated[
     str,
@@ -34,11 +37,17 @@ Quant = Annotated[
 Routing = Annotated[str, typer.Option(help=f"How tokens choose their routed experts: {', '.join(ROUTINGS)}.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32, help="Seed for the random routing.")]
 Tokens = Annotated[str | None, typer.Option(help="Token counts, separated by commas.")]
-GateDtype = Annotated[str, typer.Option(help="Type of the gate weight: fp32 or bf16.")]
+GateDtype = Annotated[
+    str | None,
+    typer.Option(help="Type of the gate weight: fp32 or bf16. Default: as vLLM-Ascend holds it for the model."),
+]
 InputDtype = Annotated[
     str | None, typer.Option(help="Type of the hidden states. Default: bf16, and the weight's type for gate.")
 ]
-Soc = Annotated[str | None, typer.Option(help="Model this chip, 910 or 950, on the CPU even if there is an NPU.")]
+Soc = Annotated[
+    str | None,
+    typer.Option(help="Model this chip on the CPU, even if there is an NPU: 910, 950, or a name such as 910B3."),
+]
 Cores = Annotated[
     int | None, typer.Option(min=1, max=64, help="Model a chip with this many cube cores, such as 20 for a 910B3.")
 ]

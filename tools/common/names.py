@@ -41,6 +41,11 @@ PRESET_CONFIGS: dict[str, dict[str, object]] = {
         "situ_linear_beta": 25.0,
     },
 }
+# The families whose gate vLLM-Ascend 0.35 holds in fp32. Any other gate is one bf16 matmul, which is much faster.
+FP32_GATES = (
+    *("glm4_moe", "glm4_moe_lite", "glm4v_moe", "hy_v3", "hy_v4", "minimax_m2", "minimax_m3_vl"),
+    *("ernie4_5_moe", "nemotron_h", "step3p5", "step5", "step5_vl"),
+)
 TP_SIZES = (1, 2, 4, 8, 16)
 ROUTINGS = ("even", "random", "skewed")
 

@@ -12,12 +12,11 @@ from pypto_moe.interfaces.model.config import MoEConfig
 from pypto_moe.interfaces.ops import checks
 from pypto_moe.interfaces.runtime import dispatch, environment, npu
 from pypto_moe.interfaces.runtime.files import write_atomically
-from pypto_moe.kernels.chips import CHIPS, Chip
+from pypto_moe.kernels.chips import CHIPS, MODELS, Chip
+from pypto_moe.tools.common import presets
 from pypto_moe.tools.common.names import GROUPED_MATMUL
-from pypto_moe.tools.common.presets import find_model
-from pypto_moe.tools.workloads import WORKLOADS, Gate, SharedExpert, device
+from pypto_moe.tools.workloads import WORKLOADS, Gate, SharedExpert, device, vllm_kernels
 from pypto_moe.tools.workloads.base import Workload
-from pypto_moe.tools.workloads.layer import MoeLayer
 from pypto_moe.tools.workloads.routed import FusedExperts, GroupedMatmul, Routed
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -43,7 +42,7 @@ def workload(
     model: str | MoEConfig | None,
     tokens: int,
     tp: int | None,
-    gate_dtype: str = "fp32",
+    gate_dtype: str | None = None,
     ep: int | None = None,
     quant: str = "w8a8",
     dtype: str | None = None,
@@ -52,8 +51,10 @@ def workload(
 ) -> Workload:
     """The workload that these options name. Routed experts are whole by default, and the shared one is an eighth."""
     checks.one_of("--op", op, tuple(WORKLOADS))
+    kind, shape = WORKLOADS[op], model if isinstance(model, MoEConfig) else presets.find_model(model_name(op, model))
+    if gate_dtype is None:  # sizes alone name no family
+        gate_dtype = "bf16" if isinstance(model, MoEConfig) else presets.gate_dtype(model_name(op, model))
     checks.one_of("--gate-dtype", gate_dtype, ("fp32", "bf16"))
-    kind, shape = WORKLOADS[op], model if isinstance(model, MoEConfig) else find_model(model_name(op, model))
     checks.one_of(f"--quant for {op}", quant, kind.quants)
     # On its own, the gate takes hidden states of its weight's type, as upstream's does.
     dtype = dtype or (gate_dtype if op == "gate" else "bf16")
@@ -64,7 +65,7 @@ def workload(
             f"{shape.top_k} or more, or a --model whose config.json has a smaller num_experts_per_tok."
         )
     if issubclass(kind, Routed):
-        is_spread = kind is FusedExperts or (kind is MoeLayer and tp is None)  # a layer is divided in only one way
+        is_spread = issubclass(kind, FusedExperts) and tp is None  # a server divides its experts in only one way
         ranks = ep if ep is not None else 8 if is_spread and shape.experts % 8 == 0 else 1
         types = DTYPES[dtype], DTYPES[gate_dtype]
         return kind(shape, tokens, 1 if tp is None else tp, *types, quant, ep=ranks, routing=routing, seed=seed)
@@ -79,16 +80,33 @@ def model_name(op: str, model: str | None) -> str:
     return model or (GROUPED_MATMUL if op == GroupedMatmul.op else "glm-4.5")
 
 
-def target(soc: str | None, index: int | None, cores: int | None = None) -> tuple[torch.device | None, Chip]:
+def dtype_name(dtype: torch.dtype) -> str:
+    return next(name for name, known in DTYPES.items() if known == dtype)
+
+
+def _modelled_chip(soc: str, cores: int | None) -> Chip:
+    if soc in CHIPS:
+        return CHIPS[soc].with_cores(cores or CHIPS[soc].cube_cores)
+    if (chip := MODELS.get(soc.upper().removeprefix("ASCEND"))) is None:
+        raise ValueError(f"--soc must be {', '.join(CHIPS)} or one of {', '.join(MODELS)}, got {soc!r}")
+    if cores not in (None, chip.cube_cores):
+        raise ValueError(f"a {soc} has {chip.cube_cores} cube cores, and --cores is {cores}: give only one of them")
+    return chip
+
+
+def target(
+    soc: str | None, index: int | None, cores: int | None = None, times_stock: bool = True
+) -> tuple[torch.device | None, Chip]:
     """The NPU to run on, or None for the CPU tools, and the chip either way."""
     if soc is not None or cores is not None:
-        soc = soc or dispatch.default_chip().name
-        checks.one_of("--soc", soc, CHIPS)
+        chip = _modelled_chip(soc or dispatch.default_chip().name, cores)
         if index is not None:
             raise ValueError(
                 "--soc and --cores model a chip on the CPU, and --device runs on one: give only one of them"
             )
-        return None, CHIPS[soc].with_cores(cores or CHIPS[soc].cube_cores)
+        return None, chip
+    if times_stock and npu.is_expected() and not npu.why_unreachable():
+        vllm_kernels.announce()
     found = device.find(index)
     return found, npu.chip() if found else dispatch.default_chip()
 
@@ -99,6 +117,7 @@ def write_report(path: Path | None, command: str, chip: Chip, results: list[dict
             "format": 1,
             "command": command,
             "soc": chip.name,
+            "cube_cores": chip.cube_cores,
             "versions": environment.versions(),
             **more,
             "results": results,

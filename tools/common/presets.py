@@ -11,7 +11,7 @@ from pypto_moe.interfaces.layer.transformers.from_config import block_config
 from pypto_moe.interfaces.model.config import MoEConfig
 from pypto_moe.interfaces.runtime.log import warn_once
 from pypto_moe.kernels.specs import Routing
-from pypto_moe.tools.common.names import GROUPED_MATMUL, PRESET_CONFIGS
+from pypto_moe.tools.common.names import FP32_GATES, GROUPED_MATMUL, PRESET_CONFIGS
 
 PRESETS = {name: moe_config(config) for name, config in PRESET_CONFIGS.items()}
 MOST_ROWS_PER_TOKEN = 8
@@ -48,13 +48,27 @@ def _from_file(file: Path) -> MoEConfig:
     return config
 
 
+def _config_file(name: str) -> Path | None:
+    if (path := Path(name).expanduser()).exists():
+        return path / "config.json" if path.is_dir() else path
+    return download(name) / "config.json" if is_hub_id(name) else None
+
+
+def gate_dtype(name: str) -> str:
+    """The type in which vLLM-Ascend holds this model's gate."""
+    if name in PRESET_CONFIGS:
+        document = PRESET_CONFIGS[name]
+    else:
+        document = read_json(file) if (file := _config_file(name)) else {}
+    families = (str(part.get("model_type")).removesuffix("_text") for part in (document, text_fields(document)))
+    return "fp32" if any(family in FP32_GATES for family in families) else "bf16"
+
+
 def find_model(name: str) -> MoEConfig:
     if name in PRESETS:
         return PRESETS[name]
-    if (path := Path(name).expanduser()).exists():
-        return _from_file(path / "config.json" if path.is_dir() else path)
-    if is_hub_id(name):
-        return _from_file(download(name) / "config.json")
+    if file := _config_file(name):
+        return _from_file(file)
     if re.fullmatch(r"[^/]*=[^/]*", name):
         return _from_sizes(name)
     raise ValueError(

@@ -20,7 +20,9 @@ def verify(
             help="Tensor-parallel ranks. Default: as for bench but 8 for moe_layer, or every size with --all."
         ),
     ] = None,
-    ep: Annotated[int | None, typer.Option(help="Expert-parallel ranks. Default: 8 for fused_experts, else 1.")] = None,
+    ep: Annotated[
+        int | None, typer.Option(help="Expert-parallel ranks. Default: 8 for fused_experts without --tp, else 1.")
+    ] = None,
     tokens: flags.Tokens = None,
     everything: Annotated[
         bool, typer.Option("--all", help="Check every preset, --tp, type and weight layout.")
@@ -40,7 +42,7 @@ def verify(
     from pypto_moe.tools.workloads import WORKLOADS
     from pypto_moe.tools.workloads.device import require_graphs
 
-    npu, chip = options.target(soc, device)
+    npu, chip = options.target(soc, device, times_stock=False)
     require_writable(report)
     if npu:
         require_graphs()
@@ -66,6 +68,8 @@ def verify(
             notes.append(f"checked by {' + '.join(row['checks']) or 'nothing'}")
             state = "FAIL" if row["failures"] else "ok  "
             out.print(f"[{len(rows):3}/{len(selection)}] {state} {row['variant']}: {', '.join(notes)}", soft_wrap=True)
+            if "no_golden" in row:
+                out.print(f"          Compared with the reference alone: {row['no_golden']}", soft_wrap=True)
             for failure in row["failures"][:10]:
                 out.print(f"          {failure}", style="red", soft_wrap=True)
     finally:

@@ -14,7 +14,7 @@ from pypto_moe.kernels.chips import Chip
 from pypto_moe.tools.common import options
 from pypto_moe.tools.verify import verification
 from pypto_moe.tools.verify.verification import Verdict
-from pypto_moe.tools.workloads import WORKLOADS, MoeFusion, MoeLayer
+from pypto_moe.tools.workloads import WORKLOADS, FusedExperts, MoeFusion, MoeLayer
 from pypto_moe.tools.workloads import device as device_tools
 from pypto_moe.tools.workloads.base import Workload
 from pypto_moe.tools.workloads.routed import Routed
@@ -56,9 +56,12 @@ def variants(
     for op, model, tp in itertools.product(ops, models, tps):
         checks.one_of("--op", op, tuple(WORKLOADS))
         kind = WORKLOADS[op]
-        types = itertools.product(kind.quants_for(chip), ("fp32", "bf16"), ("bf16", "fp16"), (True, False))
+        gates = ("fp32", "bf16") if every_type else (None,)
+        types = itertools.product(kind.quants_for(chip), gates, ("bf16", "fp16"), (True, False))
         sizes = [(count, False) for count in counts] if counts else kind.own_ranges()
         tp = LAYER_TP if kind is MoeLayer and tp is None and ep is None else tp
+        if kind is FusedExperts and tp == 1 and len(tps) > 1:
+            tp = None  # so that whole experts are spread over ranks, as in a server
         ranks = ep if issubclass(kind, Routed) or len(ops) == 1 else None
         for (quant, gate_dtype, dtype, nz), (count, is_eager) in itertools.product(
             types if every_type else [next(types)], sizes
@@ -90,4 +93,5 @@ def check(variant: Variant, npu: torch.device | None, chip: Chip) -> dict[str, A
             verdict = verification.in_own_process(_on_npu, variant, npu.index, verdict)
         except RuntimeError as error:
             verdict.failures.append(f"the process that ran it on {npu} ended: {error}")
-    return {"variant": label, "ran_on": "device" if npu else "host", **dataclasses.asdict(verdict)}
+    row = {"variant": label, "ran_on": "device" if npu else "host", **dataclasses.asdict(verdict)}
+    return row | {"no_golden": subject.why_no_golden} if npu and subject.why_no_golden else row

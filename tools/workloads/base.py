@@ -19,6 +19,7 @@ from pypto_moe.kernels.tiling.problem import BUCKETS, EAGER_BUCKETS, MAX_TOKENS,
 from pypto_moe.tools.workloads.accuracy import Accuracy
 
 Arguments = dict[str, Any]
+OTHER_WEIGHTS = ("gate_weight", "shared_gate_weight", "w", "scale", "bias", "offset")
 
 # Modelled cycles of a kernel that does next to nothing in each of so many dependent stages.
 TRIVIAL_CYCLES = {1: 6503, 2: 15146, 3: 21497, 4: 29551, 5: 35313, 6: 44545}
@@ -131,6 +132,19 @@ class Workload(abc.ABC):
         weights = self.nz_weights if nz and not self.transposed else ()
         return moved | {name: pypto_moe.to_nz(moved[name]) for name in weights if moved[name] is not None}
 
+    def with_own_weights(self, arguments: Arguments) -> Arguments:
+        """Arguments on a device, as another layer of the model has them: the same tokens, and weights elsewhere."""
+        copies = {name: weight.clone() for name, weight in weights_of(arguments).items()}
+        return self.to_device(arguments | copies, next(iter(copies.values())).device) if copies else arguments
+
+    def held_bytes(self, arguments: Arguments) -> int:
+        """Of all weights and their scales."""
+        return tensor_bytes(weights_of(arguments))
+
+    def weight_bytes(self, arguments: Arguments) -> int:
+        """Of those that one call reads."""
+        return self.held_bytes(arguments)
+
     def call(self, arguments: Arguments) -> Any:
         return getattr(pypto_moe, self.op)(**arguments)
 
@@ -182,18 +196,25 @@ class Workload(abc.ABC):
         return f"--tp {self.tp}" + ("" if self.quant == "w8a8" else f" --quant {self.quant}")
 
     @property
-    def has_golden(self) -> bool:
-        """Whether `torch_npu` computes the same."""
-        return self.for_stock() is not None
+    def why_no_rival(self) -> str | None:
+        """Why the stock ops cannot do this work. It depends on sizes and formats alone."""
+        if self.for_stock().quant in ("w8a8", "none", "mxfp8"):
+            return None
+        return f"vLLM-Ascend has no torch_npu sequence for --quant {self.quant}"
+
+    @property
+    def why_no_golden(self) -> str | None:
+        """Why a result is compared with the reference alone. If there is no reason, torch_npu must take the call."""
+        return self.why_no_rival
 
     @property
     def note(self) -> str | None:
         """What a reader of its figures must know."""
         return None
 
-    def for_stock(self) -> "Workload | None":
-        """The same work in a form that `torch_npu` takes, if there is one."""
-        return self if self.quant in ("w8a8", "none", "mxfp8") else None
+    def for_stock(self) -> "Workload":
+        """The same work, with the weights in the format that a stock server holds."""
+        return replace(self, quant="w8a8") if self.quant == "widened" else self
 
     def for_tuning(self, problem: Problem) -> "Workload":
         return replace(self, tokens=problem.typical_tokens)
@@ -216,6 +237,15 @@ def retiled(launch: Launch, tiling: Any) -> Launch:
     if (scratch := launch.tensors.get("place_results")) is not None:
         launch = launch.with_tensors(place_results=scratch.new_empty(tiling.places * tiling.block, scratch.shape[1]))
     return launch.with_tiling(tiling)
+
+
+def weights_of(arguments: Arguments) -> Arguments:
+    """The weights of every matmul, with their scales."""
+    return {
+        name: value
+        for name, value in arguments.items()
+        if value is not None and (name.removeprefix("shared_").startswith(("w13", "w2")) or name in OTHER_WEIGHTS)
+    }
 
 
 def tensor_bytes(arguments: Arguments) -> int:

@@ -8,7 +8,7 @@ import torch
 from pypto_moe import dequantize, reference
 from pypto_moe.interfaces.ops import checks
 from pypto_moe.kernels.chips import Chip
-from pypto_moe.tools.workloads import accuracy
+from pypto_moe.tools.workloads import accuracy, stock
 from pypto_moe.tools.workloads.accuracy import Accuracy
 from pypto_moe.tools.workloads.base import Arguments, Draw, Workload, tensor_bytes
 
@@ -75,6 +75,11 @@ class SelectExperts(Workload):
     def arithmetic_us(self, arguments: Arguments, chip: Chip) -> float:
         return 0
 
+    @property
+    def why_no_golden(self) -> str | None:
+        table = {"tid2eid": self.model.hash_vocabulary or None}
+        return stock.why_no_top_k(self.model.experts, self.model.routing.keywords() | table)
+
     def forms(self) -> list[Workload]:
         return [self, *hashed_forms(self)]
 
@@ -128,9 +133,6 @@ class SharedExpert(Workload):
     def arithmetic_us(self, arguments: Arguments, chip: Chip) -> float:
         rate = chip.ops_per_us_16bit if self.quant in ("none", "widened") else chip.ops_per_us_8bit
         return 6 * self.tokens * self.model.hidden * self.intermediate / rate
-
-    def for_stock(self) -> Workload | None:
-        return replace(self, quant="w8a8") if self.quant == "widened" else self
 
 
 @dataclass(frozen=True)

@@ -95,6 +95,3 @@ class MoeLayer(FusedExperts):
 
     def forms(self) -> list[Workload]:
         return [*super().forms(), *hashed_forms(self)]
-
-    def for_stock(self) -> Workload | None:
-        return replace(self, quant="w8a8") if self.quant == "widened" else self

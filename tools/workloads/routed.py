@@ -12,9 +12,9 @@ from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.specs import Number
 from pypto_moe.kernels.tiling.problem import EAGER_EXPERT_BUCKETS, EXPERT_BUCKETS, FIXED_BUCKETS, Problem
 from pypto_moe.tools.common.names import ROUTINGS, SCHEMES
-from pypto_moe.tools.workloads import accuracy, stock
+from pypto_moe.tools.workloads import accuracy, stock_limits
 from pypto_moe.tools.workloads.accuracy import Accuracy
-from pypto_moe.tools.workloads.base import Arguments, Draw, Workload, tensor_bytes
+from pypto_moe.tools.workloads.base import Arguments, Draw, Workload, tensor_bytes, weights_of
 
 FP8 = torch.float8_e4m3fn
 TUNED_DRAWS = 3
@@ -63,6 +63,11 @@ class Routed(Workload):
 
     def used_experts(self) -> int:
         return int((self.expert_ids(Draw(0, values=False)).unique() < self.local_experts).sum())
+
+    def weight_bytes(self, arguments: Arguments) -> int:
+        stacked = {name: w for name, w in weights_of(arguments).items() if not name.startswith(("shared_", "gate_"))}
+        idle = self.local_experts - self.used_experts()
+        return self.held_bytes(arguments) - tensor_bytes(stacked) // self.local_experts * idle
 
     def draws(self) -> list[Workload]:
         return [replace(self, seed=self.seed + number) for number in range(TUNED_DRAWS)]
@@ -159,17 +164,20 @@ class GroupedMatmul(Routed):
         return ("w",) if self.quant == "w8a8" else ()
 
     @property
-    def has_golden(self) -> bool:
-        """The stock op has A8W4 for one shape only."""
+    def why_no_rival(self) -> str | None:
         sizes = self.local_experts, self.model.intermediate // self.tp, self.model.hidden, self.tokens
-        return self.quant == "w8a8" and stock.takes_grouped_matmul(*sizes)
+        return stock_limits.why_no_grouped_matmul(*sizes, is_int4=self.quant != "w8a8")
+
+    @property
+    def why_no_golden(self) -> str | None:
+        return self.why_no_rival or (None if self.quant == "w8a8" else "we know no tolerance for torch_npu's A8W4")
 
     @property
     def note(self) -> str | None:
         text = "The weights come from repack_int4, which runs once and is not counted. See also --quant w4a8-npu."
         return text if self.quant == "w4a8" else None
 
-    def for_stock(self) -> Workload | None:
+    def for_stock(self) -> Workload:
         return replace(self, quant="w4a8-npu") if self.quant == "w4a8" else self
 
     def draw(self, draw: Draw) -> Arguments:

@@ -44,7 +44,7 @@ def test_the_report_is_written_after_each_variant(command, small, tmp_path, monk
         seen.append(len(json.loads(report.read_text())["results"]))
         return verification.Verdict()
 
-    monkeypatch.setattr(options, "target", lambda *_: (torch.device("cpu", 0), ASCEND_910))
+    monkeypatch.setattr(options, "target", lambda *_, **__: (torch.device("cpu", 0), ASCEND_910))
     monkeypatch.setattr(verification, "before_device", check)
     monkeypatch.setattr(verification, "in_own_process", lambda *_: verification.Verdict())
     assert command("verify", *small, "--op", "gate", "--tokens", "1,3,20", "--report", report).status == 0
@@ -53,7 +53,7 @@ def test_the_report_is_written_after_each_variant(command, small, tmp_path, monk
 
 def test_a_compile_that_ends_its_process_spoils_no_other_variant(command, small, monkeypatch):
     isolated, calls = verification.in_own_process, [(os._exit, 1), (verification.Verdict,)]
-    monkeypatch.setattr(options, "target", lambda *_: (torch.device("cpu", 0), ASCEND_910))
+    monkeypatch.setattr(options, "target", lambda *_, **__: (torch.device("cpu", 0), ASCEND_910))
     monkeypatch.setattr(verification, "before_device", lambda *_: verification.Verdict())
     monkeypatch.setattr(verification, "in_own_process", lambda *_: isolated(*calls.pop(0)))
     done = command("verify", *small, "--op", "gate", "--tokens", "1,3")

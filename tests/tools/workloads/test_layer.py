@@ -9,9 +9,9 @@ import torch
 from pypto_moe import MoELayer
 from pypto_moe.interfaces.runtime import dispatch, tilings
 from pypto_moe.kernels.chips import ASCEND_910
-from pypto_moe.tools.workloads import stock
 from pypto_moe.tools.workloads.base import retiled
 from pypto_moe.tools.workloads.layer import MoeLayer
+from pypto_moe.tools.workloads.rivals import rival_of
 from support.cases import SMALL
 from support.hf_models import small_model
 
@@ -51,8 +51,8 @@ def test_the_figures_of_several_launches_add_up(bench):
 
 def test_its_rival_computes_the_layer(torch_npu):
     workload = MoeLayer(SMALL, 5)
-    arguments = workload.arguments()
-    (error,) = workload.check(arguments, stock.rival(workload.op, arguments)()).values()
+    rival = rival_of(workload)
+    (error,) = workload.check(workload.arguments(), rival.call(rival.arguments("cpu"))).values()
     assert 0 < error.value < 0.035
 
 
