@@ -117,4 +117,4 @@ GROUPED_MATMUL = Kernel(
     | {"first_rows": SCRATCH, "products": SCRATCH, "out": OUTPUT},
 )
 MASK_TO_MAP = Kernel("mask_to_map", {"mask": INPUT, "expert_map": OUTPUT}, plans=True)
-EMPTY = Kernel("empty", {"x": INPUT, "out": OUTPUT})
+EMPTY = Kernel("empty", {"x": INPUT, "out": OUTPUT, "any_int32": INPUT})

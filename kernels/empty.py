@@ -1,13 +1,17 @@
-"""The least that a launch can do. Its time on a chip is what PyPTO's launch itself costs."""
+"""Next to no work in each loop trip. Its times on a chip are what PyPTO's launch and a trip themselves cost."""
 
 import pypto
 
-from pypto_moe.kernels.jit import fixed, jit_options
+from pypto_moe.kernels.blocks.rows import Rows
+from pypto_moe.kernels.jit import fixed, jit_options, loop_end, per_token
+from pypto_moe.kernels.tiling.classes import RouterTiling
 
 
-@pypto.frontend.jit(**jit_options(blocks_in_flight=16))
-def empty(x: fixed(), out: fixed()):
+@pypto.frontend.jit(**jit_options(blocks_in_flight=128))
+def empty(x: per_token(), out: per_token(), any_int32: fixed(), keeps_schedule: bool, tiling: RouterTiling):
     pypto.experimental.set_operation_options(combine_axis=False)
-    for _ in pypto.loop(1):
-        pypto.set_vec_tile_shapes(*x.shape)
-        pypto.assemble(pypto.add(x, 1.0), [0, 0], out)
+    num_rows = x.shape[0]
+    for start in pypto.loop(0, loop_end(num_rows, any_int32, keeps_schedule), tiling.block):
+        rows = Rows.at(start, tiling.block, num_rows)
+        pypto.set_vec_tile_shapes(tiling.block, x.shape[1])
+        rows.store(pypto.add(rows.load(x), 1.0), out)

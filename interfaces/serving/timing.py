@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from pypto_moe.interfaces.runtime import npu
-from pypto_moe.interfaces.runtime.npu import schedules
+from pypto_moe.interfaces.runtime.npu import schedules, turns
 from pypto_moe.interfaces.serving.choices import Times
 from pypto_moe.interfaces.serving.peers import Peers
 from pypto_moe.interfaces.serving.trial import STOCK, TrialLayer
@@ -20,9 +20,7 @@ Runs = dict[str, Callable[[], object]]  # by way
 
 
 def _medians(runs: Runs, layers: int) -> Times:
-    """The ways take turns, so that a drifting clock or a busy neighbour favours none."""
-    rounds = [{way: npu.elapsed_us(run) for way, run in runs.items()} for _ in range(WARM_UPS + SAMPLES)]
-    return {way: statistics.median(times[way] for times in rounds[WARM_UPS:]) / layers for way in runs}
+    return {way: statistics.median(us) / layers for way, us in turns.samples_us(runs, WARM_UPS, SAMPLES).items()}
 
 
 @torch.inference_mode()

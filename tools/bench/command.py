@@ -24,7 +24,7 @@ def bench(
     routing: flags.Routing = "even",
     seed: flags.Seed = 0,
     tokens: flags.Tokens = None,
-    gate_dtype: flags.GateDtype = "fp32",
+    gate_dtype: flags.GateDtype = None,
     input_dtype: flags.InputDtype = None,
     soc: flags.Soc = None,
     cores: flags.Cores = None,
@@ -64,7 +64,12 @@ def bench(
         # The current NPU belongs to this thread.
         results = (map if npu else threads.map)(lambda subject: row_of(subject, npu, chip), subjects)
         rows = [
-            row | {"model": model, "options": subjects[0].parallelism, "gate_dtype": gate_dtype}
+            row
+            | {
+                "model": model,
+                "options": subjects[0].parallelism,
+                "gate_dtype": options.dtype_name(subjects[0].gate_dtype),
+            }
             for row in progress.track(results, len(subjects), description=op)
         ]
     if host:

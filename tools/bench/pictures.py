@@ -19,7 +19,7 @@ FORMATS = (".png", ".svg", ".pdf")
 CORE_NAMES = {"AIC": "cube", "AIV": "vector"}
 SERIES = {
     "upstream_cycles": ("PyPTO's example kernel", "#c0504d", "s-"),
-    "stock_cycles": ("torch_npu ops", "#c0504d", "s-"),
+    "stock_cycles": ("stock ops", "#c0504d", "s-"),
     "unfused_cycles": ("our three launches", "#e0a030", "^-"),
     "cycles": ("pypto-moe", "#1f6fb4", "o-"),
     "attainable_cycles": ("attainable floor (with the scheduler)", "#777777", ":"),

@@ -10,7 +10,7 @@ from rich.table import Table
 from pypto_moe.kernels.chips import ASCEND_910, Chip
 from pypto_moe.tools.bench import upstream
 from pypto_moe.tools.common.options import out
-from pypto_moe.tools.workloads import measure
+from pypto_moe.tools.workloads import contest, measure
 from pypto_moe.tools.workloads.base import Workload
 
 
@@ -21,9 +21,12 @@ class Column(NamedTuple):
 
 TIMES = {  # in cycles
     "cycles": Column("ours", "this op"),
+    "spread_cycles": Column("spread", "from the 10th to the 90th percentile of that time"),
     "span_cycles": Column("span", "the same from its first task to its last, which is the closer guess for a chip"),
     "upstream_cycles": Column("upstream", "PyPTO's own example kernel"),
-    "stock_cycles": Column("torch_npu", "the stock ops that do the same work"),
+    "stock_cycles": Column("stock", "the stock ops that do the same work"),
+    "stock_spread_cycles": Column("its spread", "the spread of that time. A difference within either spread is a tie"),
+    "stock_without_shared_cycles": Column("no shared", "the stock ops if a second stream hides their shared expert"),
     "unfused_cycles": Column("unfused", "our gate, top-k and shared expert as separate launches"),
     "floor_cycles": Column("floor", "the least time that memory bandwidth and arithmetic allow"),
     "attainable_cycles": Column("attainable", "the floor, or the time that PyPTO's scheduler takes if that is more"),
@@ -37,7 +40,8 @@ OTHERS = {
     "trips_built": Column(
         "rebuilt", "loop trips whose schedule a chip builds again at each replay. No time counts that"
     ),
-    "speedup": Column("gain", "the time of upstream or torch_npu, divided by ours"),
+    "speedup": Column("gain", "the time of upstream or of the stock ops, divided by ours"),
+    "outcome": Column("outcome", "ours against the stock ops"),
 }
 COLUMNS = TIMES | HOST | OTHERS | BYTES
 NUMBER_FORMATS = {"speedup": ".2f", "trips_built": ",.0f"}
@@ -54,11 +58,14 @@ def row_of(subject: Workload, npu: torch.device | None, chip: Chip) -> dict[str,
     row["compulsory_bytes"] = subject.compulsory_bytes(arguments)
     row["upstream_cycles"] = upstream.cycles(subject) if chip == ASCEND_910 and not npu else None
     rival = row["upstream_cycles"] or row.get("stock_cycles")
-    row["speedup"] = round(rival / row["cycles"], 3) if rival else None
+    is_comparable = rival and row.get("outcome") != contest.Outcome.NOT_COMPARABLE.value
+    row["speedup"] = round(rival / row["cycles"], 3) if is_comparable else None
     return row | {"note": subject.note} if subject.note else row
 
 
 def _cell(row: dict[str, Any], key: str, chip: Chip) -> str:
+    if isinstance(row.get(key), str):
+        return row[key]
     unit = chip.cycles_per_us if key in TIMES else 1e6 if key in BYTES else 1
     return format(row[key] / unit, NUMBER_FORMATS.get(key, ",.1f")) if row.get(key) else "-"
 
@@ -75,8 +82,7 @@ def print_table(rows: list[dict[str, Any]], title: str, chip: Chip) -> None:
     out.print("\nAll times are in microseconds.")
     for column in shown.values():
         out.print(f"  {column.heading:<11}{column.meaning}", soft_wrap=True)
-    failures = [f"No torch_npu time: {row['stock_error']}" for row in rows if "stock_error" in row]
-    for note in dict.fromkeys(filter(None, [rows[0].get("note"), *rows[0].get("stock_caveats", ()), *failures])):
+    for note in filter(None, [rows[0].get("note"), *contest.notes(rows)]):
         out.print(note, soft_wrap=True)
     if gains := [row["speedup"] for row in rows if row["speedup"]]:
         out.print(f"Gain: {statistics.geometric_mean(gains):.2f}x in geometric mean, {min(gains):.2f}x at worst.")

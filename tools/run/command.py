@@ -11,10 +11,11 @@ from pypto_moe.tools.common import flags
 def run(
     model: flags.Model = None,
     tp: flags.Tp = None,
+    ep: flags.Ep = None,
     tokens: Annotated[
         str | None, typer.Option(help="Token counts, separated by commas. Default: 1,16,64 on an NPU, and else 16.")
     ] = None,
-    gate_dtype: flags.GateDtype = "fp32",
+    gate_dtype: flags.GateDtype = None,
     checkpoint: Annotated[
         str | None, typer.Option(help="Run a whole layer of this Hugging Face folder or hub id.")
     ] = None,
@@ -26,7 +27,7 @@ def run(
     device: flags.Device = None,
     report: flags.Report = None,
 ) -> None:
-    """Check an op, or a checkpoint's layer. On an NPU, also check the installation and time the op beside torch_npu."""
+    """Check an op, or a checkpoint's layer. On an NPU, also check the installation and time the op beside stock ops."""
     from pypto_moe.tools.common import options
     from pypto_moe.tools.run import on_chip, runs
 
@@ -34,9 +35,9 @@ def run(
         raise ValueError("--layer needs --checkpoint")
     if checkpoint is not None and layer is None:
         raise ValueError("--checkpoint needs --layer")
-    if checkpoint is not None and (model, tp, gate_dtype, op) != (None, None, "fp32", "moe_fusion"):
+    if checkpoint is not None and (model, tp, ep, gate_dtype, op) != (None, None, None, None, "moe_fusion"):
         raise ValueError(
-            "--model, --op, --tp and --gate-dtype describe random weights, so they cannot go with --checkpoint"
+            "--model, --op, --tp, --ep and --gate-dtype describe random weights, so they cannot go with --checkpoint"
         )
     require_writable(report)
     counts = options.token_counts(tokens) if tokens else None
@@ -47,7 +48,7 @@ def run(
     else:
         name = options.model_name(op, model)
         subjects = [
-            options.workload(op, name, count, tp, gate_dtype, quant=quant)
+            options.workload(op, name, count, tp, gate_dtype, ep, quant)
             for count in counts or (on_chip.TOKENS if npu else [16])
         ]
         if npu:

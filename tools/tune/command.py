@@ -21,7 +21,7 @@ def tune(
     routing: flags.Routing = "even",
     seed: flags.Seed = 0,
     tokens: flags.Tokens = None,
-    gate_dtype: flags.GateDtype = "fp32",
+    gate_dtype: flags.GateDtype = None,
     input_dtype: flags.InputDtype = None,
     hidden: Size = None,
     experts: Size = None,
@@ -40,15 +40,14 @@ def tune(
 ) -> None:
     """Search for faster tilings, by replay time on an NPU and by the cost model without one. Run it again to resume."""
     from pypto_moe.interfaces.runtime import tilings
-    from pypto_moe.tools.common import options
+    from pypto_moe.tools.common import options, presets
     from pypto_moe.tools.common.options import out
-    from pypto_moe.tools.common.presets import find_model
     from pypto_moe.tools.tune.session import tune_all
 
     sizes: dict[str, Any] = {"hidden": hidden, "experts": experts, "intermediate": intermediate}
-    shape = dataclasses.replace(
-        find_model(options.model_name(op, model)), **{name: size for name, size in sizes.items() if size}
-    )
+    model = options.model_name(op, model)
+    shape = dataclasses.replace(presets.find_model(model), **{name: size for name, size in sizes.items() if size})
+    gate_dtype = gate_dtype or presets.gate_dtype(model)
     kind = options.workload(op, shape, 1, tp, gate_dtype, ep, quant, input_dtype, routing, seed)
     ends = [min(most, 2048) for most, is_eager in kind.own_ranges() if not is_eager]
     counts = options.token_counts(tokens) if tokens else ends

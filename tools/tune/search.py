@@ -32,6 +32,7 @@ REACH = 4  # options on either side of the default that a choice may move
 NUDGE_SHARE = 0.6  # of the moves, which go to the next option; the others go anywhere within reach
 MAX_REPEATS = 500  # this many known tilings in a row end the search
 SCHEDULING_OPTIONS = {
+    "none_cacheable": (1,),
     "launch_early_mode": (1, 2),
     "launch_sched_aicpu_num": (1, 2, 3, 4),
     "auto_mix_partition": (1,),

@@ -1,26 +1,17 @@
-"""Running, capturing and timing workloads on an NPU."""
+"""Running, capturing and checking workloads on an NPU."""
 
 import os
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from pypto_moe.interfaces.ops import launches
 from pypto_moe.interfaces.runtime import environment, npu
-from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.interfaces.runtime.log import warn_once
 from pypto_moe.interfaces.runtime.npu import schedules
-from pypto_moe.kernels.catalog import EMPTY
 from pypto_moe.tools.workloads import stock
 from pypto_moe.tools.workloads.accuracy import FFN_TOLERANCE, STOCK_FFN_TOLERANCE, Accuracy, Error
 from pypto_moe.tools.workloads.base import Arguments, Workload
-
-WARMUP_REPLAYS = 10
-SAMPLES = 21
-CALLS_PER_GRAPH = 10  # spreads the cost of starting a replay
 
 
 def find(index: int | None = None) -> torch.device | None:
@@ -65,43 +56,16 @@ def capture(call: Callable[[], Any]) -> tuple[Any, Any]:
     return graph, result
 
 
-def replay_us(call: Callable[[], Any]) -> float:
-    """Median device time of one call under graph replay."""
-    graph, _ = capture(lambda: [call() for _ in range(CALLS_PER_GRAPH)])
-    for _ in range(WARMUP_REPLAYS):
-        graph.replay()
-    return statistics.median(npu.elapsed_us(graph.replay) for _ in range(SAMPLES)) / CALLS_PER_GRAPH
-
-
-def eager_us(call: Callable[[], Any]) -> float:
-    """Median time of one call in a row of eager calls. The host or the device sets it, whichever is slower."""
-
-    def sample() -> float:
-        started = time.perf_counter()
-        for _ in range(CALLS_PER_GRAPH):
-            call()
-        npu.backend().npu.synchronize()
-        return (time.perf_counter() - started) * 1e6 / CALLS_PER_GRAPH
-
-    sample()  # compiles
-    return statistics.median(sample() for _ in range(SAMPLES))
-
-
-def empty_launch(device: torch.device) -> Callable[[], None]:
-    tensors = {name: torch.zeros(1, 8, device=device) for name in EMPTY.tensors}
-    return lambda: launches.run(Launch(EMPTY, tensors, {}))
-
-
 def against_golden(workload: Workload, on_host: Arguments, on_device: Arguments, actual: Any) -> Accuracy:
-    """Compare with the plain torch reference, and with `torch_npu` where that takes the call."""
+    """Compare with the plain torch reference, and with `torch_npu` if the sizes say that it takes the call.
+
+    If it then fails, so does this.
+    """
     errors = workload.check(on_host, actual)
-    if not workload.has_golden:
+    if cause := workload.why_no_golden:
+        warn_once(f"{workload.op} is compared with the reference alone: {cause}")
         return errors
-    try:
-        golden = stock.golden(workload.op, on_device)
-    except RuntimeError as error:  # the stock ops take fewer shapes than ours
-        warn_once(f"{workload.op} is compared with the reference alone, since torch_npu failed: {error}")
-        return errors
+    golden = stock.golden(workload.op, on_device)
     return errors | {
         f"{name} (torch_npu)": Error(value, STOCK_FFN_TOLERANCE if tolerance == FFN_TOLERANCE else tolerance)
         for name, (value, tolerance) in workload.compare(on_host, actual, golden).items()

@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from pypto_moe.interfaces.runtime.npu import compiles, launcher
 from pypto_moe.interfaces.runtime.npu.schedules import as_captured
 from pypto_moe.kernels.catalog import DECODE_LAYER
 from pypto_moe.kernels.chips import ASCEND_910, Chip
-from pypto_moe.tools.workloads import device, stock, unused_places
+from pypto_moe.tools.workloads import contest, timing, unused_places
 from pypto_moe.tools.workloads.base import Arguments, Workload
 
 
@@ -67,33 +66,17 @@ def modelled(workload: Workload, chip: Chip = ASCEND_910) -> dict[str, Any]:
 
 
 def replay_us(workload: Workload, target: torch.device) -> float:
-    arguments = workload.to_device(workload.arguments(), target)
-    return device.replay_us(lambda: workload.call(arguments))
+    return timing.under_replay({contest.OURS: contest.our_side(workload, target)}, target)[contest.OURS].us
 
 
 def measured(workload: Workload, target: torch.device, chip: Chip) -> dict[str, Any]:
-    row: dict[str, Any] = {
-        "source": "device",
-        "cycles": round(replay_us(workload, target) * chip.cycles_per_us),
-        "unfused_cycles": round(sum(replay_us(part, target) for part in workload.unfused()) * chip.cycles_per_us)
-        or None,
-    }
-    figures = rival(workload, target, device.replay_us)
-    if "stock_us" in figures:
-        figures["stock_cycles"] = round(figures.pop("stock_us") * chip.cycles_per_us)
-    return row | figures
-
-
-def rival(workload: Workload, target: torch.device, timer: Callable[[Callable[[], Any]], float]) -> dict[str, Any]:
-    """`stock_us` with any `stock_caveats`, or else the `stock_error` that says why there is no such time."""
-    if (subject := workload.for_stock()) is None:
-        return {"stock_error": f"vLLM-Ascend has no torch_npu sequence for --quant {workload.quant}"}
-    try:
-        arguments = subject.to_device(subject.arguments(), target)
-        figures = {"stock_us": timer(stock.rival(subject.op, arguments))}
-    except RuntimeError as error:  # the stock ops take fewer shapes than ours
-        return {"stock_error": str(error)}
-    return figures | ({"stock_caveats": caveats} if (caveats := stock.caveats(subject.op, arguments)) else {})
+    parts = [contest.our_side(part, target) for part in workload.unfused()]
+    others = {"unfused": lambda: [part() for part in parts]} if parts else {}
+    row: dict[str, Any] = {"source": "device", "unfused_cycles": None}
+    for key, value in contest.hold(workload, target, replayed=True, others=others).items():
+        is_time = key.rpartition("_")[2] == "us"
+        row |= {key.removesuffix("us") + "cycles": round(value * chip.cycles_per_us)} if is_time else {key: value}
+    return row
 
 
 def host_us(workload: Workload, target: torch.device | None, chip: Chip) -> float:

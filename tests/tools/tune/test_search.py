@@ -7,6 +7,7 @@ import pytest
 
 from pypto_moe import KernelError
 from pypto_moe.interfaces.runtime.cache import CacheError
+from pypto_moe.kernels import releases
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.kernels.tiling.problem import Problem
 from pypto_moe.kernels.tiling.space import default_tiling
@@ -148,6 +149,17 @@ def test_which_launch_options_are_allowed(torch_npu, soc, may_start_early):
     options = search.DeviceJudge(workload, launch.problem, 0).options()
     assert "launch_sched_aicpu_num" in options and ("launch_early_mode" in options) == may_start_early
     assert ("auto_mix_partition" in options) == (soc == 260)
+
+
+@pytest.mark.usefixtures("each_version")
+@pytest.mark.parametrize("gain", [1, 10])
+def test_a_chip_keeps_weights_out_of_l2_if_pypto_can_and_that_gains_enough(monkeypatch, gain):
+    (launch,) = (workload := SharedExpert(SMALL, 1)).launches()
+    monkeypatch.setattr(ChipJudge, "options", lambda judge: search.DeviceJudge(workload, launch.problem, 0).options())
+    monkeypatch.setattr(ChipJudge, "cycles", lambda judge, tiling: 100 - gain * (judge.scheduling.none_cacheable or 0))
+    entry = search.search(launch.problem, ASCEND_910, ChipJudge(), 1, 1e6, threading.Event(), lambda: None)
+    is_kept = gain == 10 and releases.installed() >= releases.Release.CANN_9_1
+    assert entry.scheduling == Scheduling(none_cacheable=1 if is_kept else None)
 
 
 def test_the_scheduling_in_use_stays_if_it_is_faster(user_table):
