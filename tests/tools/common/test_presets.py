@@ -52,7 +52,8 @@ def test_every_op_takes_every_preset(command, preset, op):
     """`tune --show` builds the workload as `bench` and `verify` do."""
     ranks = ["--ep", 32] if op == "grouped_matmul_finalize_routing" else []
     done = command("tune", "--show", "--op", op, "--model", preset, "--tokens", 16, *ranks)
-    assert done.status == 0 and done.out.startswith("moe_fusion" if op == "logits_and_shared" else op)
+    kernels = {"logits_and_shared": ["moe_fusion"], "moe_layer": ["moe_fusion", "fused_experts"]}  # over 8 ranks
+    assert done.status == 0 and re.findall(r"^\w+", done.out, re.MULTILINE) == kernels.get(op, [op])
 
 
 def config_file(folder, **document):
