@@ -13,6 +13,8 @@ from pypto_moe.kernels.catalog import DECODE_LAYER
 from pypto_moe.kernels.specs import UNQUANTIZED, W8A8, Routing
 from pypto_moe.kernels.tiling.problem import FIXED_BUCKETS, Problem, bucket
 
+SMALL_EXPERT_BYTES = 2 << 20
+FEW_EXPERTS = 48  # two for each core, so that a loop trip has a single place
 ROUTED_ALONE = {"shared_format": W8A8, "shared_transposed": (False, False), "gate_tiling": None, "shared_tiling": None}
 
 
@@ -20,6 +22,12 @@ def serves(x: Tensor, stacks: Stacks, known_ids: int) -> bool:
     """Sorting pays with more tokens, and where other ranks hold experts, whose places would stay unused."""
     is_decode = x.shape[0] <= FIXED_BUCKETS[-1] and schedules.is_captured(x)
     return is_decode and stacks.num_experts >= known_ids and stacks.format in (W8A8, UNQUANTIZED)
+
+
+def beats_sorting(x: Tensor, stacks: Stacks) -> bool:
+    """For the routed experts alone. With many small ones, reading each place's expert costs more than a plan does."""
+    expert_bytes = 3 * x.shape[1] * stacks.intermediate * stacks.format.cube_bytes
+    return x.shape[0] <= FIXED_BUCKETS[-2] or expert_bytes >= SMALL_EXPERT_BYTES or stacks.num_experts <= FEW_EXPERTS
 
 
 def launch(x: Tensor, stacks: Stacks, routing: Routing, routes: dict[str, Any], out: Tensor) -> Launch:
