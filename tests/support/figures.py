@@ -17,6 +17,8 @@ PYPTOS = {"0.2.0": Release.WHEEL, "9.2": Release.CANN_9_2}
 # The key of `bench --json`, the unit, and the format.
 FIGURES = {
     "Cycles": ("cycles", 1, ",.0f"),
+    "Total in us": ("cycles", 1800, ".1f"),  # on a 910
+    "Span in us": ("span_cycles", 1800, ".1f"),
     "Uncorrected": ("uncorrected_cycles", 1, ",.0f"),
     "Span": ("span_cycles", 1, ",.0f"),
     "Trips built": ("trips_built", 1, ",.0f"),

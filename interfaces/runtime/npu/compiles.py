@@ -83,7 +83,7 @@ def note_success(launch: Launch) -> None:
         " for graphs" if launch.keeps_schedule else "",
         seconds[-1],
         len(seconds),
-        len(seconds) * npu.chip().variant_bytes / 1e9,
+        npu.chip().held_bytes(len(seconds)) / 1e9,
     )
 
 

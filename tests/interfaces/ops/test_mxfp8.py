@@ -46,6 +46,7 @@ def test_quantize_mx_refuses(weight, message):
 
 @pytest.mark.parametrize("rounds_up", [False, True])
 def test_the_reference_is_the_stock_sequence_and_near_plain_maths(torch_npu, rounds_up):
+    torch_npu.npu.get_soc_version = lambda: 260  # only a 950 has these ops
     given = SharedExpert(MODEL, 9, quant="mxfp8").arguments() | {"mx_round_up": rounds_up}
     result = reference.ffn_shared_expert_quant(**given)
     assert row_error(result, stock.golden("ffn_shared_expert_quant", given)) < 1e-3

@@ -30,7 +30,7 @@ def test_each_compile_logs_one_line(launches, torch_npu, caplog):
         gate(4)
     eager, captured = caplog.messages
     assert re.search(r"compiled gate H=64 E=8 fp32 T<=64 in \d+\.\d s", eager)
-    assert "T<=4 for graphs" in captured and "2 variants so far hold about 0.4 GB" in captured
+    assert "T<=4 for graphs" in captured and "2 variants so far hold about 1.1 GB" in captured
 
 
 @pytest.mark.parametrize("kind", WORKLOADS.values())
