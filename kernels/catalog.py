@@ -47,23 +47,23 @@ _ROUTES = dict.fromkeys(ROUTES, OUTPUT)
 
 GATE = Kernel(
     "gate",
-    {"hidden_states": INPUT, "gate_weight": WEIGHT, "router_logits": OUTPUT, "any_int32": INPUT},
+    {"hidden_states": INPUT, "gate_weight": WEIGHT, "router_logits": OUTPUT, "dummy_value": INPUT},
     per_token=("hidden_states", "router_logits"),
 )
 SELECT_EXPERTS = Kernel(
     "select_experts",
-    {"router_logits": INPUT, **_ROUTER, **_ROUTES, "any_int32": INPUT},
+    {"router_logits": INPUT, **_ROUTER, **_ROUTES, "dummy_value": INPUT},
     per_token=("router_logits", "input_ids", *_ROUTES),
 )
 SHARED_EXPERT = Kernel(
     "ffn_shared_expert_quant",
-    {"hidden_states": INPUT, **_SHARED, "ffn_res": OUTPUT, "any_int32": INPUT},
+    {"hidden_states": INPUT, **_SHARED, "ffn_res": OUTPUT, "dummy_value": INPUT},
     per_token=("hidden_states", "ffn_res"),
 )
 MOE_FUSION = Kernel(
     "moe_fusion",
     {"hidden_states": INPUT, "gate_weight": WEIGHT, **_ROUTER, **_SHARED}
-    | {**_ROUTES, "ffn_res": OUTPUT, "router_logits": OUTPUT, "any_int32": INPUT},
+    | {**_ROUTES, "ffn_res": OUTPUT, "router_logits": OUTPUT, "dummy_value": INPUT},
     per_token=("hidden_states", "input_ids", *_ROUTES, "ffn_res", "router_logits"),
 )
 _WIDE = {"w13_wide": SCRATCH, "w2_wide": SCRATCH}
@@ -117,4 +117,4 @@ GROUPED_MATMUL = Kernel(
     | {"first_rows": SCRATCH, "products": SCRATCH, "out": OUTPUT},
 )
 MASK_TO_MAP = Kernel("mask_to_map", {"mask": INPUT, "expert_map": OUTPUT}, plans=True)
-EMPTY = Kernel("empty", {"x": INPUT, "out": OUTPUT, "any_int32": INPUT})
+EMPTY = Kernel("empty", {"x": INPUT, "out": OUTPUT, "dummy_value": INPUT})

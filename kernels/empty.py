@@ -8,10 +8,10 @@ from pypto_moe.kernels.tiling.classes import RouterTiling
 
 
 @pypto.frontend.jit(**jit_options(blocks_in_flight=128))
-def empty(x: per_token(), out: per_token(), any_int32: fixed(), keeps_schedule: bool, tiling: RouterTiling):
+def empty(x: per_token(), out: per_token(), dummy_value: fixed(), keeps_schedule: bool, tiling: RouterTiling):
     pypto.experimental.set_operation_options(combine_axis=False)
     num_rows = x.shape[0]
-    for start in pypto.loop(0, loop_end(num_rows, any_int32, keeps_schedule), tiling.block):
+    for start in pypto.loop(0, loop_end(num_rows, dummy_value, keeps_schedule), tiling.block):
         rows = Rows.at(start, tiling.block, num_rows)
         pypto.set_vec_tile_shapes(tiling.block, x.shape[1])
         rows.store(pypto.add(rows.load(x), 1.0), out)

@@ -82,7 +82,7 @@ def experts_decode(
         await_input(topk_ids[0, 0], slot_results, num_tokens * top_k)
 
     # A batch widens its weights over those of the batch before it, so each of the two steps waits for the other.
-    batch, widens = up.batch(MAX_TOKENS), not format.allows_nz
+    batch, widens = up.batch(MAX_TOKENS), format.needs_widening
     for begin in pypto.loop(0, num_tokens * top_k, batch):
         end = pypto.min(begin + batch, num_tokens * top_k)
         if widens:

@@ -120,7 +120,7 @@ def experts_sorted(
             await_input(ends[0, 0], result_scales, 0)
 
     # A batch widens its weights over those of the batch before it, so each of the two steps waits for the other.
-    batch, widens = up.batch(w13.shape[0]), not format.allows_nz
+    batch, widens = up.batch(w13.shape[0]), format.needs_widening
     for low in pypto.loop(0, w13.shape[0], batch):
         high = pypto.min(low + batch, w13.shape[0])
         if widens:

@@ -18,7 +18,7 @@ def ffn_shared_expert_quant(
     w2_scale: scales(),
     shared_gate_weight: fixed(),
     ffn_res: per_token(),
-    any_int32: fixed(),
+    dummy_value: fixed(),
     keeps_schedule: bool,
     format: Format,
     activation: Activation,
@@ -30,7 +30,7 @@ def ffn_shared_expert_quant(
     keep_out_of_l2(none_cacheable, w13, w2)
     num_tokens = hidden_states.shape[0]
     shared = SharedExpert(w13, w13_scale, w2, w2_scale, shared_gate_weight, format, activation, transposed)
-    for start in pypto.loop(0, loop_end(num_tokens, any_int32, keeps_schedule), tiling.block):
+    for start in pypto.loop(0, loop_end(num_tokens, dummy_value, keeps_schedule), tiling.block):
         rows = Rows.at(start, tiling.block, num_tokens)
         tile_rows(tiling.quant_rows, hidden_states.shape[1])
         x = rows.load(hidden_states)

@@ -13,7 +13,7 @@ def gate(
     hidden_states: per_token(),
     gate_weight: weight(),
     router_logits: per_token(),
-    any_int32: fixed(),
+    dummy_value: fixed(),
     keeps_schedule: bool,
     tiling: GateTiling,
     none_cacheable: bool,
@@ -21,7 +21,7 @@ def gate(
     pypto.experimental.set_operation_options(combine_axis=can_combine(gate_weight))
     keep_out_of_l2(none_cacheable, gate_weight)
     num_tokens = hidden_states.shape[0]
-    for start in pypto.loop(0, loop_end(num_tokens, any_int32, keeps_schedule), tiling.block):
+    for start in pypto.loop(0, loop_end(num_tokens, dummy_value, keeps_schedule), tiling.block):
         rows = Rows.at(start, tiling.block, num_tokens)
         tile_rows(tiling.cast_rows, hidden_states.shape[1])
         x = rows.load(hidden_states)

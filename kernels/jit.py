@@ -38,17 +38,17 @@ def front_end_options() -> dict[str, Any]:
     return {"new_ir": False} if "new_ir" in inspect.signature(pypto.frontend.jit).parameters else {}
 
 
-def known_at_launch(count: pypto.SymbolicScalar, any_int32: pypto.Tensor) -> pypto.SymbolicScalar:
+def known_at_launch(count: pypto.SymbolicScalar, dummy_value: pypto.Tensor) -> pypto.SymbolicScalar:
     """Always `count`, as a loop bound for which PyPTO keeps no schedule.
 
     From CANN 9.1, PyPTO builds a schedule for each new shape and never frees it, unless the kernel's loops depend on a
     tensor's value. So the bound reads a value, in a way that no value can change it.
     """
-    return pypto.min(count, pypto.max(any_int32[0, 0], MAX_TOKENS))
+    return pypto.min(count, pypto.max(dummy_value[0, 0], MAX_TOKENS))
 
 
-def loop_end(num_tokens: pypto.SymbolicScalar, any_int32: pypto.Tensor, keeps_schedule: bool) -> pypto.SymbolicScalar:
-    return num_tokens if keeps_schedule else known_at_launch(num_tokens, any_int32)
+def loop_end(num_tokens: pypto.SymbolicScalar, dummy_value: pypto.Tensor, keeps_schedule: bool) -> pypto.SymbolicScalar:
+    return num_tokens if keeps_schedule else known_at_launch(num_tokens, dummy_value)
 
 
 def given(tensor: pypto.Tensor) -> pypto.Tensor | None:

@@ -41,7 +41,7 @@ def moe_fusion(
     topk_ids: per_token(),
     ffn_res: per_token(),
     router_logits: per_token(),
-    any_int32: fixed(),
+    dummy_value: fixed(),
     keeps_schedule: bool,
     routing: Routing,
     columns: tuple[int, int],
@@ -56,7 +56,7 @@ def moe_fusion(
     num_tokens = hidden_states.shape[0]
     shared = SharedExpert(w13, w13_scale, w2, w2_scale, shared_gate_weight, format, activation, transposed)
     router = Router(bias, tid2eid, input_ids, topk_weights, topk_ids, routing, columns)
-    for start in pypto.loop(0, loop_end(num_tokens, any_int32, keeps_schedule), tiling.block):
+    for start in pypto.loop(0, loop_end(num_tokens, dummy_value, keeps_schedule), tiling.block):
         rows = Rows.at(start, tiling.block, num_tokens)
         tile_rows(tiling.cast_rows, hidden_states.shape[1])
         if isinstance(tiling, StripTiling) and tiling.strips > 1:

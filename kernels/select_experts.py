@@ -17,7 +17,7 @@ def select_experts(
     input_ids: table(),  # one or two words each, so that int32 and int64 share a compiled kernel
     topk_weights: per_token(),
     topk_ids: per_token(),
-    any_int32: fixed(),
+    dummy_value: fixed(),
     keeps_schedule: bool,
     routing: Routing,
     columns: tuple[int, int],
@@ -26,6 +26,6 @@ def select_experts(
     pypto.experimental.set_operation_options(combine_axis=router_logits.shape[1] > 1)  # see `can_combine`
     num_tokens = router_logits.shape[0]
     router = Router(bias, tid2eid, input_ids, topk_weights, topk_ids, routing, columns)
-    for start in pypto.loop(0, loop_end(num_tokens, any_int32, keeps_schedule), tiling.block):
+    for start in pypto.loop(0, loop_end(num_tokens, dummy_value, keeps_schedule), tiling.block):
         rows = Rows.at(start, tiling.block, num_tokens)
         router.store(rows, [rows.load(router_logits)], tiling.block, None)

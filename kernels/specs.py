@@ -152,9 +152,9 @@ class Format(Enum):
         return 1 if self.activation in (Number.INT8, Number.FP8, Number.MXFP8) else 2
 
     @cached_property
-    def allows_nz(self) -> bool:
-        """Only the cube reads NZ. A weight that is narrower than the cube's operands goes through vector code first."""
-        return self.cube_bytes == 1 or self.weight is Number.FLOAT16
+    def needs_widening(self) -> bool:
+        """Whether vector code must first widen the weights to the cube's operands. Such weights cannot be NZ."""
+        return self.cube_bytes > 1 and self.weight is not Number.FLOAT16
 
     def scale_shape(self, *weight_shape: int) -> tuple[int, ...] | None:
         """For a weight [..., in, out]. None if it has no scales."""

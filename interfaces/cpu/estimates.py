@@ -39,7 +39,7 @@ def trip_bytes(launch: Launch, given: int, room: int = 1) -> float:
     each = tensors["w13"][0].nbytes + tensors["w2"][0].nbytes
     rows = len(launch.first) + len(tensors.get("results", ()))
     weights = 4.5 * given * each
-    if not format.allows_nz:
+    if format.needs_widening:
         weights = (100 if format.weight is Number.SOFT_FP8 else 10) * each
         weights += _widening(tensors["w13"], given, room) + _widening(tensors["w2"], given, room)
     return weights + (8 * rows + 80 * launch.tiling.block) * launch.first.shape[1]

@@ -56,7 +56,7 @@ def remembered(check: Callable[..., Checked]) -> Callable[..., Checked]:
     return lookup
 
 
-def holds(condition: bool | torch.SymBool) -> bool:
+def is_true(condition: bool | torch.SymBool) -> bool:
     """While tracing, a condition on a size that is not known yet counts as true, and the graph asserts it."""
     if not isinstance(condition, torch.SymBool):  # under torch.jit.trace it is a tensor
         return bool(condition)
@@ -72,8 +72,8 @@ def _shape_text(shape: Sequence[object]) -> str:
 def _matches(actual: torch.Size, shape: Shape) -> bool:
     if len(actual) != len(shape):
         return False
-    for axis, wanted in enumerate(shape):  # noqa: SIM110  twice as fast as all()
-        if type(wanted) is not str and not holds(actual[axis] == wanted):
+    for axis, wanted in enumerate(shape):  # twice as fast as all()
+        if type(wanted) is not str and not is_true(actual[axis] == wanted):
             return False
     return True
 
@@ -108,7 +108,7 @@ def output(
 
 
 def size(name: str, axis: str, value: int, most: int, least: int = 1) -> None:
-    if not (holds(value >= least) and holds(value <= most)):
+    if not (is_true(value >= least) and is_true(value <= most)):
         raise ValueError(f"{name} must have {least} to {most} {axis}, got {value}")
 
 
@@ -124,14 +124,14 @@ def integer(name: str, value: Any, least: int, most: int) -> int:
     if isinstance(value, bool | numpy.bool_ | torch.Tensor) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     number = operator.index(value)
-    if not (holds(number >= least) and holds(number <= most)):
+    if not (is_true(number >= least) and is_true(number <= most)):
         raise ValueError(f"{name} must be from {least} to {most}, got {number}")
     return number
 
 
 def count(name: str, value: Any, most: int) -> int:
     """Like `integer` from 0, but a size that is symbolic while tracing stays so."""
-    if isinstance(value, torch.SymInt) and holds(value >= 0) and holds(value <= most):
+    if isinstance(value, torch.SymInt) and is_true(value >= 0) and is_true(value <= most):
         return cast(int, value)
     return integer(name, value, 0, most)
 

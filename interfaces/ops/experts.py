@@ -8,7 +8,7 @@ from torch import Tensor
 from pypto_moe.interfaces.ops import checks, strides
 from pypto_moe.interfaces.ops.formats import check_scale, format_of, has_scales
 from pypto_moe.interfaces.ops.library import unflatten
-from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime import targets
 from pypto_moe.kernels import specs
 from pypto_moe.kernels.specs import Activation, Format
 from pypto_moe.kernels.tiling.problem import Operands
@@ -79,7 +79,7 @@ def known_ids(w2: Tensor, expert_map: Tensor | None, expert_mask: Tensor | None)
 
 def _weight(name: str, weight: Tensor, format: Format) -> tuple[Tensor, bool]:
     """The weight as the kernel takes it, and whether it is transposed."""
-    if format.allows_nz:
+    if not format.needs_widening:
         return strides.stored_weight(name, weight, may_be_transposed=format is specs.UNQUANTIZED)
     return strides.dense(name, weight).view(torch.int8), False
 
@@ -105,7 +105,7 @@ class Stacks(NamedTuple):
         quantize: bool,
     ) -> "Stacks":
         format = format_of(w2.dtype, quantize)
-        if format is specs.FP8 and not dispatch.target_chip(w2).has_fp8:
+        if format is specs.FP8 and not targets.target_chip(w2).has_fp8:
             format = specs.SOFT_FP8
         (up, is_up_transposed), (down, is_down_transposed) = _weight("w13", w13, format), _weight("w2", w2, format)
         tensors = {

@@ -8,7 +8,7 @@ from torch import Tensor
 from pypto_moe.interfaces.ops import checks, strides
 from pypto_moe.interfaces.ops.formats import check_scale, require_support, shared_format_of
 from pypto_moe.interfaces.ops.library import flatten, unflatten
-from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime import targets
 from pypto_moe.kernels.specs import ACTIVATION_NUMBERS, MX_STEP, MXFP8, W8A8, Activation, Number
 from pypto_moe.kernels.tiling.problem import GateOperands, Operands
 
@@ -76,7 +76,7 @@ def shared_launch(
     transposed: tuple[bool, ...] = is_up_transposed, is_down_transposed
     tensors = {"w13": up, "w2": down, "shared_gate_weight": None}
     if format.weight is Number.MXFP8:
-        require_support(format, dispatch.target_chip(w2))
+        require_support(format, targets.target_chip(w2))
         for name, scale in (("w13_scale", w13_scale), ("w2_scale", w2_scale)):
             tensors[name], is_transposed = strides.mx_scale(prefix + name, scale)
             transposed += (is_transposed,)

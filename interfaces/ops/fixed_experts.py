@@ -6,15 +6,14 @@ import torch
 from torch import Tensor
 
 from pypto_moe.interfaces.ops.experts import Stacks
-from pypto_moe.interfaces.runtime import dispatch, tilings
+from pypto_moe.interfaces.runtime import targets, tilings
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.interfaces.runtime.npu import schedules
 from pypto_moe.kernels.catalog import DECODE_LAYER
 from pypto_moe.kernels.specs import UNQUANTIZED, W8A8, Routing
 from pypto_moe.kernels.tiling.problem import FIXED_BUCKETS, Problem, bucket
 
-SMALL_EXPERT_BYTES = 2 << 20
-FEW_EXPERTS = 48  # two for each core, so that a loop trip has a single place
+MOST_TOKENS_ALONE = 4  # without the rest of their layer, the routed experts of more tokens are faster sorted
 ROUTED_ALONE = {"shared_format": W8A8, "shared_transposed": (False, False), "gate_tiling": None, "shared_tiling": None}
 
 
@@ -24,19 +23,13 @@ def serves(x: Tensor, stacks: Stacks, known_ids: int) -> bool:
     return is_decode and stacks.num_experts >= known_ids and stacks.format in (W8A8, UNQUANTIZED)
 
 
-def beats_sorting(x: Tensor, stacks: Stacks) -> bool:
-    """For the routed experts alone. With many small ones, reading each place's expert costs more than a plan does."""
-    expert_bytes = 3 * x.shape[1] * stacks.intermediate * stacks.format.cube_bytes
-    return x.shape[0] <= FIXED_BUCKETS[-2] or expert_bytes >= SMALL_EXPERT_BYTES or stacks.num_experts <= FEW_EXPERTS
-
-
 def launch(x: Tensor, stacks: Stacks, routing: Routing, routes: dict[str, Any], out: Tensor) -> Launch:
     """`routes` has the kernel's tensors that choose the experts."""
     (num_tokens, hidden), format = x.shape, stacks.format
     block = bucket(num_tokens, FIXED_BUCKETS)
     most_used = routing.top_k if block == 1 else min(stacks.num_experts, block * routing.top_k)
     problem = Problem("moe_layer", block, hidden, most_used, stacks.intermediate, stacks.operands)
-    choice = tilings.choose(dispatch.target_chip(x), problem)
+    choice = tilings.choose(targets.target_chip(x), problem)
     # A result can be too large for fp16 until it is weighted.
     dtype = torch.int32 if format is W8A8 else torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
     scratch = {"place_results": x.new_empty(choice.tiling.places * block, hidden, dtype=dtype)}

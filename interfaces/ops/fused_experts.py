@@ -46,7 +46,7 @@ def _fused_experts(
     if (mask := strides.row("expert_mask", expert_mask)) is not None:
         routes["expert_map"] = table = torch.empty_like(mask)
         yield Launch(MASK_TO_MAP, {"mask": mask.view(-1, 1), "expert_map": table.view(-1, 1)}, {})
-    if fixed_experts.serves(x, stacks, known) and fixed_experts.beats_sorting(x, stacks):
+    if len(x) <= fixed_experts.MOST_TOKENS_ALONE and fixed_experts.serves(x, stacks, known):
         launch = fixed_experts.launch(x, stacks, Routing(top_k=topk_ids.shape[1]), routes, out)
         if launches.can_run(launch):
             yield launch

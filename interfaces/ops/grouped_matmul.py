@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pypto_moe.interfaces.ops import checks, strides
 from pypto_moe.interfaces.ops.library import allow_in_graph, operator
-from pypto_moe.interfaces.runtime import dispatch, tilings
+from pypto_moe.interfaces.runtime import dispatch, targets, tilings
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.catalog import GROUPED_MATMUL, GROUPED_PLAN
 from pypto_moe.kernels.sizes import SEARCHED_TOKENS, SORTED_ROWS, SUMMED_SLOTS, ceil_div, round_up
@@ -77,7 +77,7 @@ def _grouped_matmul_finalize_routing(
     if row_index is None:
         row_index = torch.arange(num_rows, dtype=torch.int32, device=x.device)
     problem = Problem(GROUPED_MATMUL.name, MAX_TOKENS, depth, 0, width, Operands(format=W4A8 if int4 else W8A8))
-    choice = tilings.choose(dispatch.target_chip(x), problem)
+    choice = tilings.choose(targets.target_chip(x), problem)
     tiling = choice.tiling
     if dispatch.sees_values(x):
         _check_values(group_list, are_counts, row_index, out_rows)
@@ -175,7 +175,7 @@ def _check_inputs(
             checks.tensor(name, vector, dtypes, (num_rows,), device)
 
     out_rows = checks.count("output_bs", output_bs, MAX_TOKENS)
-    out_rows = out_rows if checks.holds((out_rows > 0) | (num_rows == 0)) else num_rows
+    out_rows = out_rows if checks.is_true((out_rows > 0) | (num_rows == 0)) else num_rows
     shared_offset = checks.count("shared_input_offset", shared_input_offset, out_rows)
     shared_weight = checks.real("shared_input_weight", shared_input_weight)
     if shared_input is not None:

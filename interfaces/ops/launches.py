@@ -2,21 +2,17 @@
 
 from typing import Any
 
-from pypto_moe.interfaces.runtime import dispatch, tilings
-from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.interfaces.runtime import dispatch, targets, tilings
+from pypto_moe.interfaces.runtime.launch import Launch, dummy_value
 from pypto_moe.interfaces.runtime.npu import schedules
 from pypto_moe.kernels.catalog import Kernel
 from pypto_moe.kernels.tiling.problem import BUCKETS, EAGER_BUCKETS, Operands, Problem, bucket
 
 
-def _run_on_cpu(launch: Launch) -> None:
+def run_on_cpu(launch: Launch) -> None:
     from pypto_moe.interfaces.cpu import host  # an NPU needs none of it
 
-    host.run(launch, dispatch.target_chip(launch.first))
-
-
-def run(launch: Launch) -> None:
-    dispatch.run(launch, _run_on_cpu)
+    host.run(launch, targets.target_chip(launch.first))
 
 
 def can_run(launch: Launch) -> bool:
@@ -32,6 +28,6 @@ def rowwise(kernel: Kernel, sizes: tuple[int, int, int, Operands], tensors: dict
     """The launch of a kernel that treats each token on its own. `sizes` are the last four fields of its `Problem`."""
     first = tensors[kernel.first]
     options["keeps_schedule"] = is_captured = schedules.is_captured(first)
-    tensors["any_int32"] = dispatch.any_int32(first.device)
+    tensors["dummy_value"] = dummy_value(first.device)
     problem = Problem(kernel.name, bucket(first.shape[0], BUCKETS if is_captured else EAGER_BUCKETS), *sizes)
-    return Launch(kernel, tensors, options, tilings.choose(dispatch.target_chip(first), problem))
+    return Launch(kernel, tensors, options, tilings.choose(targets.target_chip(first), problem))

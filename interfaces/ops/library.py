@@ -11,7 +11,8 @@ import torch
 import wrapt
 
 from pypto_moe.interfaces.ops import gradients, overlap
-from pypto_moe.interfaces.ops.launches import run
+from pypto_moe.interfaces.ops.launches import run_on_cpu
+from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.specs import Function
 
@@ -63,7 +64,7 @@ class Operator:
         if arguments[-1]:
             overlap.require_disjoint(dict(zip(self.parameters, arguments, strict=False)), self.outputs, is_real=True)
         for launch in self.launches(*arguments[:-1]):
-            run(launch)
+            dispatch.run(launch, run_on_cpu)
 
     def _trace(self, *arguments: Any) -> None:
         """torch.compile may hand `_run` a copy of an output, which overlaps nothing. So this looks too."""

@@ -10,7 +10,7 @@ from pypto_moe.interfaces.ops import checks, experts, ffn, fixed_experts, launch
 from pypto_moe.interfaces.ops.fused_experts import _fused_experts
 from pypto_moe.interfaces.ops.library import allow_in_graph, operator, unflatten
 from pypto_moe.interfaces.ops.moe_fusion import _moe_fusion
-from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime import dispatch, targets
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.catalog import MOE_FUSION, SHARED_EXPERT
 from pypto_moe.kernels.specs import Number, Routing, takes_activation
@@ -26,7 +26,7 @@ _default_tiling = functools.lru_cache(maxsize=256)(space.default_tiling)
 def _whole_layer(routed: Launch, tensors: dict[str, Any], options: dict[str, Any]) -> Launch:
     """The routed experts' launch, with the gate and with the shared expert of these tensors and options, if any."""
     x, gate_weight, block = routed.first, routed.tensors["gate_weight"], routed.tiling.block
-    chip, hidden = dispatch.target_chip(x), x.shape[1]
+    chip, hidden = targets.target_chip(x), x.shape[1]
     gate = Problem(MOE_FUSION.name, block, hidden, len(gate_weight), 0, Operands(router.gate_operands(x, gate_weight)))
     launch = routed.with_options(gate_tiling=_default_tiling(chip, gate))
     if not tensors:
@@ -167,7 +167,7 @@ def moe_layer(
     )
     if any(tensor is not None for tensor in shared):
         _check_shared(x, *shared, spec, mx_round_up, SHARED)
-    if not checks.holds((known := experts.known_ids(w2, *tables)) >= num_experts):
+    if not checks.is_true((known := experts.known_ids(w2, *tables)) >= num_experts):
         raise ValueError(f"w2, expert_map or expert_mask must cover the gate's {num_experts} experts, got {known}")
     slots, routing = router.check_routing(
         num_experts,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pypto_moe.interfaces.ops.experts import Stacks
-from pypto_moe.interfaces.runtime import dispatch, tilings
+from pypto_moe.interfaces.runtime import targets, tilings
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.interfaces.runtime.npu import schedules
 from pypto_moe.kernels import specs
@@ -94,14 +94,14 @@ def _sorted(launch: Launch, capacity: int, routes: dict[str, Any], out: Tensor) 
 def launches(x: Tensor, stacks: Stacks, routes: dict[str, Any], out: Tensor) -> Iterator[Launch]:
     """`routes` has the kernels' `topk_ids`, `topk_weights` and `expert_map`."""
     ids, weights, table = routes["topk_ids"], routes["topk_weights"], routes["expert_map"]
-    (num_tokens, top_k), chip = ids.shape, dispatch.target_chip(x)
+    (num_tokens, top_k), chip = ids.shape, targets.target_chip(x)
     ranges = EXPERT_BUCKETS if schedules.is_captured(x) else EAGER_EXPERT_BUCKETS
     problem = _problem(
         stacks.operands, stacks.num_experts, stacks.intermediate, x.shape[1], top_k, bucket(num_tokens, ranges)
     )
     choice, capacity = tilings.choose(chip, problem), problem.max_tokens
     tensors, is_by_slot = {"hidden_states": x, **stacks.tensors}, capacity == EXPERT_BUCKETS[0]
-    if not stacks.format.allows_nz:
+    if stacks.format.needs_widening:
         most = capacity * top_k if is_by_slot else stacks.num_experts
         tensors |= _room_to_widen(tensors["w13"], tensors["w2"], x.dtype, most)
     if is_by_slot:

@@ -27,6 +27,12 @@ def _absent(device: torch.device) -> torch.Tensor:
     return torch.empty(1, 8, dtype=torch.int16, device=device)
 
 
+@functools.cache
+def dummy_value(device: torch.device) -> torch.Tensor:
+    """What `kernels.jit.known_at_launch` reads, so that PyPTO keeps no schedule. Its values do not matter."""
+    return torch.empty(1, 8, dtype=torch.int32, device=device)
+
+
 class Launch(NamedTuple):
     kernel: Kernel
     tensors: dict[str, Any]  # by the kernel's names. An optional tensor is None or left out
@@ -84,7 +90,7 @@ class Launch(NamedTuple):
 
     def cube_weights(self) -> dict[str, torch.Tensor]:
         """The weights that the cube loads as they are stored, and which may therefore be NZ."""
-        is_unpacked = self.options.get("int4") or not self.options.get("format", W8A8).allows_nz
+        is_unpacked = self.options.get("int4") or self.options.get("format", W8A8).needs_widening
         names = () if is_unpacked else self.kernel.weights
         weights = {name: weight for name in names if (weight := self.tensors.get(name)) is not None}
         if (gate := weights.get("gate_weight")) is not None and (gate.dtype != self.first.dtype or gate.itemsize > 2):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime import failures
 from pypto_moe.interfaces.serving.trial import Unfit
 
 IN_STEP = timedelta(minutes=2)  # to wait for ranks that have just exchanged something with us
@@ -49,7 +49,7 @@ class Peers:
         A rank whose launch fails goes on through the step, so that no other waits for it in an exchange.
         """
         result: Any = None
-        with dispatch.surviving() as errors:
+        with failures.surviving() as errors:
             try:
                 result = step()
             except Exception as error:  # the stock layer's, or the runtime's

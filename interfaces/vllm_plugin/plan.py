@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from vllm import envs
 
-from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime import dispatch, targets
 from pypto_moe.interfaces.runtime.launch import KernelError
 from pypto_moe.interfaces.serving.trial import WIDENED, Unfit
 from pypto_moe.interfaces.serving.widened_copy import WidenedCopy
@@ -44,7 +44,7 @@ def _refusal(op: str, bound: BoundOps, exchange: Exchange) -> str | None:
         return f"a batch may bring it {most} tokens, and it takes {MAX_TOKENS}"
     x = random_tokens(bound.layer, 1, bound.layer.hidden)
     try:
-        with dispatch.intercept(lambda launch: None, dispatch.target_chip(x)):
+        with dispatch.intercept(lambda launch: None, targets.target_chip(x)):
             getattr(bound, op)(*bound.inputs(op, x))
     except (ValueError, TypeError, KernelError) as error:
         return str(error)

@@ -11,7 +11,7 @@ import torch
 from vllm import envs
 from vllm.distributed import get_tp_group
 
-from pypto_moe.interfaces.runtime import dispatch, npu
+from pypto_moe.interfaces.runtime import npu, targets
 from pypto_moe.interfaces.runtime.log import logger
 from pypto_moe.interfaces.runtime.npu import schedules
 from pypto_moe.interfaces.serving import choices, self_check, stored_timings, timing
@@ -196,7 +196,7 @@ class Startup:
     def _stock_modes(self) -> dict[str, str]:
         if not self.kinds:
             return {}
-        chip = dispatch.target_chip(self.kinds[0][0].example(1))
+        chip = targets.target_chip(self.kinds[0][0].example(1))
         return device_limits.stock_modes(self.config, sum(map(len, self.kinds)), chip)
 
     def choose(self) -> None:

@@ -50,7 +50,7 @@ def blocks_for(chip: Chip, problem: Problem, layer: Layer, tiling: FfnTiling) ->
     used = layer.local_experts * (1 - (1 - share) ** tokens)
     # A cube core idles for some 5,000 cycles between tasks, so they should be few. But each core needs two for each
     # matmul, so that the first one's activation runs beside the second.
-    per_core = used / (2 * chip.cube_cores) if problem.format.allows_nz else 0
+    per_core = 0 if problem.format.needs_widening else used / (2 * chip.cube_cores)
     if problem.intermediate <= NARROW_EXPERT:
         per_trip, tiles = min(max(round(per_core), 1), MOST_PER_TRIP), 1
     else:

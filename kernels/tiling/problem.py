@@ -34,7 +34,7 @@ class Operands(NamedTuple):
 
     def __str__(self) -> str:
         """As tuning tables spell it."""
-        weights = self.format and self.format.weight.value + ("" if self.format.allows_nz else "+half")
+        weights = self.format and self.format.weight.value + ("+half" if self.format.needs_widening else "")
         return " ".join(filter(None, (self.gate and self.gate.value, weights, self.activation)))
 
 

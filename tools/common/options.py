@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from pypto_moe.interfaces.model.config import MoEConfig
 from pypto_moe.interfaces.ops import checks
-from pypto_moe.interfaces.runtime import dispatch, environment, npu
+from pypto_moe.interfaces.runtime import environment, npu, targets
 from pypto_moe.interfaces.runtime.files import write_atomically
 from pypto_moe.kernels.chips import CHIPS, MODELS, Chip
 from pypto_moe.tools.common import presets
@@ -99,7 +99,7 @@ def target(
 ) -> tuple[torch.device | None, Chip]:
     """The NPU to run on, or None for the CPU tools, and the chip either way."""
     if soc is not None or cores is not None:
-        chip = _modelled_chip(soc or dispatch.default_chip().name, cores)
+        chip = _modelled_chip(soc or targets.default_chip().name, cores)
         if index is not None:
             raise ValueError(
                 "--soc and --cores model a chip on the CPU, and --device runs on one: give only one of them"
@@ -108,7 +108,7 @@ def target(
     if times_stock and npu.is_expected() and not npu.why_unreachable():
         vllm_kernels.announce()
     found = device.find(index)
-    return found, npu.chip() if found else dispatch.default_chip()
+    return found, npu.chip() if found else targets.default_chip()
 
 
 def write_report(path: Path | None, command: str, chip: Chip, results: list[dict[str, Any]], **more: Any) -> None:

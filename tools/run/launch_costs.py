@@ -24,7 +24,7 @@ def empty_launch(target: torch.device, chip: Chip, trips: int, is_kept: bool, ea
     tensors = {name: torch.zeros(trips, 8, device=target) for name in ("x", "out")}
     scheduling = Scheduling(launch_early_mode=early_mode)
     choice = Choice(chip, Problem(EMPTY.name, TRIPS), RouterTiling(block=1), "default", scheduling)
-    return Launch(EMPTY, tensors | {"any_int32": dispatch.any_int32(target)}, {"keeps_schedule": is_kept}, choice)
+    return Launch(EMPTY, tensors | {"dummy_value": dispatch.dummy_value(target)}, {"keeps_schedule": is_kept}, choice)
 
 
 class LaunchCosts:
@@ -40,7 +40,8 @@ class LaunchCosts:
         } | ({"early": (1, True, None)} if late else {})
         self.target = target
         self.calls: dict[str, Call] = {
-            name: functools.partial(launches.run, empty_launch(target, chip, *case)) for name, case in cases.items()
+            name: functools.partial(dispatch.run, empty_launch(target, chip, *case), launches.run_on_cpu)
+            for name, case in cases.items()
         }
 
     def compile(self) -> None:

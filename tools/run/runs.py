@@ -9,7 +9,7 @@ import torch
 from pypto_moe.interfaces.cpu import host
 from pypto_moe.interfaces.layer.checkpoint.source import Checkpoint
 from pypto_moe.interfaces.ops import checks
-from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime import targets
 from pypto_moe.kernels.catalog import DECODE_LAYER
 from pypto_moe.kernels.chips import Chip
 from pypto_moe.kernels.specs import Format
@@ -68,7 +68,7 @@ def run_layer(
     sizes = f"H={shape.hidden}, E={shape.experts}, K={shape.top_k}, I={shape.intermediate}"
     out.print(f"MoELayer    {source.where} ({sizes}), --quant {quant}, {tokens} random tokens", soft_wrap=True)
     source.log_conversions(wanted := None if quant == "none" else quant)
-    with options.progress() as progress, dispatch.modelling(chip):
+    with options.progress() as progress, targets.modelling(chip):
         check = check_layer(source, wanted, tokens, seed, npu, progress.track)
     load = check.load
     out.print(f"ran on      {_place(npu, chip)}")
@@ -84,7 +84,7 @@ def run_op(subject: Workload, model: str, seed: int, chip: Chip) -> Row:
     """On the CPU."""
     out.print(f"{title(subject, model)}, {subject.tokens} tokens")
     arguments, started = subject.arguments(seed), time.perf_counter()
-    with dispatch.modelling(chip):
+    with targets.modelling(chip):
         result = subject.call(arguments)
     seconds, last = time.perf_counter() - started, subject.launches(chip)[-1]
     out.print(f"ran on      {_place(None, chip, last.options.get('format'))}, in {seconds:.1f} s")

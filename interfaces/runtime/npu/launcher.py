@@ -1,5 +1,6 @@
 """Launches kernels on an Ascend NPU through PyPTO's public entry point."""
 
+import contextlib
 import threading
 from typing import Any
 
@@ -13,23 +14,17 @@ from pypto_moe.kernels.chips import Chip
 # PyPTO keeps a launch's arguments in shared objects and calls back into Python while it uses them.
 _lock = threading.Lock()
 _device_in_use: torch.device | None = None
+_NO_SWITCH = contextlib.nullcontext()
 
 
 def prepare(launch: Launch, chip: Chip, rehearses: bool = True) -> tuple[Any, list[torch.Tensor], dict[str, Any]]:
     """The jit function and its arguments. Only the rehearsal of a new routed variant needs a chip."""
     kernel = variants.scheduled(launch.kernel, chip, launch.scheduling, launch.keeps_schedule)
-    if padding.occur():
+    if padding.is_needed():
         launch = padding.padded(launch)
     elif reservations.has_table(launch.kernel):
-        kernel = reservations.with_room(kernel, launch, rehearses)
+        kernel = reservations.reserved_copy(kernel, launch, rehearses)
     return kernel, launch.arguments(), launch.keywords
-
-
-def _queue(launch: Launch) -> None:
-    kernel, arguments, keywords = prepare(launch, npu.chip())
-    kernel(*arguments, **keywords)
-    if compiles.started:
-        compiles.rehearse(kernel, arguments, keywords)  # raises if PyPTO has kept no binary to launch
 
 
 def _claim(device: torch.device) -> None:
@@ -51,11 +46,12 @@ def run(launch: Launch) -> None:
         if device != _device_in_use:
             _claim(device)
         try:
-            if runtime.current_device() == device.index:
-                _queue(launch)
-            else:  # PyPTO takes its stream and its workspace from the current device
-                with runtime.device(device.index):
-                    _queue(launch)
+            # PyPTO takes its stream and its workspace from the current device.
+            with _NO_SWITCH if runtime.current_device() == device.index else runtime.device(device.index):
+                kernel, arguments, keywords = prepare(launch, npu.chip())
+                kernel(*arguments, **keywords)
+                if compiles.started:
+                    compiles.rehearse(kernel, arguments, keywords)  # raises if PyPTO has kept no binary to launch
         except Exception as error:
             advice = compiles.note_failure() if compiles.started else ""
             raise KernelError(

@@ -20,7 +20,7 @@ from pypto_moe.kernels.sizes import ALIGNMENT, ceil_div, round_up
 ROWWISE_MATMULS = (GATE.name, SHARED_EXPERT.name, MOE_FUSION.name, DECODE_LAYER.name)
 
 
-def occur() -> bool:
+def is_needed() -> bool:
     return releases.installed() is Release.WHEEL
 
 
@@ -64,7 +64,7 @@ def spare_rows(launch: Launch) -> dict[str, int]:
     return spare
 
 
-def with_room(tensor: Tensor, rows: int, keep_values: bool = True) -> Tensor:
+def with_spare_rows(tensor: Tensor, rows: int, keep_values: bool = True) -> Tensor:
     """The contiguous tensor itself if its storage goes on for that many rows, and otherwise a copy that does."""
     size = tensor.numel() + rows * tensor.shape[-1]
     if (tensor.storage_offset() + size) * tensor.element_size() <= tensor.untyped_storage().nbytes():
@@ -75,16 +75,16 @@ def with_room(tensor: Tensor, rows: int, keep_values: bool = True) -> Tensor:
 
 def roomy_weight(weight: Tensor, k_groups: int = 1) -> Tensor:
     """A row-major weight that no launch has to copy."""
-    return with_room(weight, _for_weight(weight, k_groups)) if occur() else weight
+    return with_spare_rows(weight, _for_weight(weight, k_groups)) if is_needed() else weight
 
 
 def padded(launch: Launch, nz: Collection[str] = ()) -> Launch:
     """`nz` names the NZ weights, where their tensors do not tell."""
-    if not occur():
+    if not is_needed():
         return launch
     tensors, roles = launch.tensors, launch.kernel.tensors
     roomy = {
-        name: with_room(tensors[name], rows, keep_values=roles[name] is not SCRATCH)
+        name: with_spare_rows(tensors[name], rows, keep_values=roles[name] is not SCRATCH)
         for name, rows in spare_rows(launch).items()
         if rows and not (roles[name] is WEIGHT and (name in nz or npu.is_nz(tensors[name])))
     }

@@ -92,7 +92,7 @@ def has_table(kernel: Kernel) -> bool:
     return any(kernel.tensors[name] is SCRATCH for name in _growing(kernel))
 
 
-def with_room(kernel: Any, launch: Launch, rehearses: bool) -> Any:
+def reserved_copy(kernel: Any, launch: Launch, rehearses: bool) -> Any:
     """A copy of `kernel` whose table is large enough for the launch."""
     dynamic, tensors = variants.dynamic_axes(launch.kernel), launch.tensors
     signature = [(name, t.dtype, t.shape[dynamic[name] :]) for name, t in tensors.items() if t is not None]

@@ -13,21 +13,21 @@ import torch
 
 from pypto_moe.interfaces.runtime import npu
 
-_pretence: ContextVar[bool | None] = ContextVar("pretence", default=None)
+_captured_override: ContextVar[bool | None] = ContextVar("captured_override", default=None)
 
 
 @contextlib.contextmanager
 def as_captured(wanted: bool = True) -> Iterator[None]:
     """This thread's calls get the variants of a capture, without one. With False, they get those of eager calls."""
-    token = _pretence.set(wanted)
+    token = _captured_override.set(wanted)
     try:
         yield
     finally:
-        _pretence.reset(token)
+        _captured_override.reset(token)
 
 
 def is_captured(tensor: torch.Tensor) -> bool:
     """The CPU tools get the variants of a capture, since those are the ones whose speed counts."""
-    if (pretended := _pretence.get()) is not None:
-        return pretended
+    if (override := _captured_override.get()) is not None:
+        return override
     return not npu.holds(tensor) or npu.is_capturing()

@@ -7,7 +7,7 @@ import pypto_moe
 from pypto_moe.interfaces.cpu import host, splitting
 from pypto_moe.interfaces.model.comparison import row_error
 from pypto_moe.interfaces.ops import fixed_experts, planned_experts
-from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime import dispatch, targets
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.tools.common.presets import PRESETS
 from pypto_moe.tools.workloads import FusedExperts
@@ -154,7 +154,7 @@ def test_several_experts_in_a_trip(monkeypatch):
     a["topk_ids"][a["topk_ids"] == 0] = -1
     expected = pypto_moe.reference.fused_experts(**a)
     a["w13_scale"][0] = a["w2_scale"][0] = torch.nan
-    with dispatch.modelling(chip := ASCEND_910.with_cores(2)):
+    with targets.modelling(chip := ASCEND_910.with_cores(2)):
         assert workload.launches(chip)[-1].options["blocks"].per_trip == 3
         whole = workload.call(a)
         monkeypatch.setattr(splitting, "COMFORTABLE_BYTES", 1e6)

@@ -9,7 +9,7 @@ import torch
 import pypto_moe
 from pypto_moe.interfaces.cpu import host, pool
 from pypto_moe.interfaces.cpu.emulator import requirements
-from pypto_moe.interfaces.runtime import dispatch
+from pypto_moe.interfaces.runtime import targets
 from pypto_moe.kernels.chips import ASCEND_950
 from pypto_moe.tools.workloads import WORKLOADS, FusedExperts
 from support.cases import assert_accurate
@@ -33,7 +33,7 @@ def test_no_launch_reads_values_that_an_earlier_call_has_left(kind, tokens):
     kept = live_storages()
     workload.call_through(workload.arguments(), launches.append)
     read = {name for launch in launches for name, x in launch.having().items() if x.data_ptr() in kept}
-    assert launches and read <= {"any_int32"}  # whose values do not matter
+    assert launches and read <= {"dummy_value"}  # whose values do not matter
 
 
 def test_two_threads_write_their_own_columns_of_one_buffer(monkeypatch):
@@ -73,7 +73,7 @@ def full_range_fp8():
 @pytest.mark.emulator
 def test_a_950s_fp8_weights_reach_448():
     workload, arguments = full_range_fp8()
-    with dispatch.modelling(ASCEND_950):
+    with targets.modelling(ASCEND_950):
         assert host.runner() == "interpreter"
         assert_accurate(workload.check(arguments, workload.call(arguments)))
 
@@ -81,7 +81,7 @@ def test_a_950s_fp8_weights_reach_448():
 def test_without_the_emulator_a_950s_fp8_is_refused(monkeypatch):
     monkeypatch.setattr(requirements, "missing", lambda: "Install clang.")
     workload, arguments = full_range_fp8()
-    with dispatch.modelling(ASCEND_950), pytest.raises(pypto_moe.KernelError, match=r"emulator\. Install clang"):
+    with targets.modelling(ASCEND_950), pytest.raises(pypto_moe.KernelError, match=r"emulator\. Install clang"):
         workload.call(arguments)
 
 

@@ -28,7 +28,7 @@ def test_the_launcher_gets_the_callers_memory(launches):
     (launch,) = launches
     given = {"bias" if name == "e_score_bias" else name: t for name, t in arguments.items() if torch.is_tensor(t)}
     assert {
-        n: (t.data_ptr(), t.dtype) for n, t in launch.named.items() if n != "any_int32" and t.dtype != torch.int16
+        n: (t.data_ptr(), t.dtype) for n, t in launch.named.items() if n != "dummy_value" and t.dtype != torch.int16
     } == {n: (t.data_ptr(), t.dtype) for n, t in given.items()}
     assert launch.stream == STREAM and launch.current == [arguments["hidden_states"].device.index]
     assert launch.from_tensor == {"gate_weight", "w13", "w2"}
@@ -56,7 +56,7 @@ def test_the_host_only_allocates_and_makes_views(launches, kind, tokens):
     with Record():
         workload.call(arguments)
     # Where `moe_layer` is several launches, as in any eager call, it adds the shared expert's result to the routed sum.
-    others = {GroupedMatmul: {"copy_"} if padding.occur() else set(), MoeLayer: {"add_"}}.get(kind, set())
+    others = {GroupedMatmul: {"copy_"} if padding.is_needed() else set(), MoeLayer: {"add_"}}.get(kind, set())
     assert launches and seen - {"empty", "new_empty", "empty_like"} == others
 
 

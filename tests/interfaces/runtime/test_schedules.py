@@ -105,7 +105,7 @@ def test_the_value_that_a_loop_bound_reads_changes_no_result(kind):
     for value in (-(2**31), 2**31 - 1, None):
 
         def run(launch, value=value):
-            filled = launch.with_tensors(any_int32=torch.full_like(launch.tensors["any_int32"], value or 0))
+            filled = launch.with_tensors(dummy_value=torch.full_like(launch.tensors["dummy_value"], value or 0))
             host.interpret(filled.with_options(keeps_schedule=value is None))
             results.append(launch.having(OUTPUT))
 

@@ -47,7 +47,7 @@ def _interpret_once(launch):
     outputs = launch.having(OUTPUT)
     if launch.having(SCRATCH):
         return host.interpret(launch, target())
-    inputs = [tensor for name, tensor in launch.having().items() if name not in outputs and name != "any_int32"]
+    inputs = [tensor for name, tensor in launch.having().items() if name not in outputs and name != "dummy_value"]
     contents = [(t.shape, t.dtype, hash(t.detach().contiguous().view(torch.uint8).numpy().tobytes())) for t in inputs]
     key = target(), launch.kernel, str(launch.keywords), *contents, *(tensor.shape for tensor in outputs.values())
     if key not in _results:
