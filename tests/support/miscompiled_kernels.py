@@ -138,13 +138,10 @@ def gathers_one_column(x: fixed(), index: fixed(), out: fixed()):
 
 
 @pypto.frontend.jit(**jit_options(blocks_in_flight=4))
-def picks_weights_by_value(x: fixed(), w: weight(), ids: fixed(), out: fixed()):
+def picks_rows_by_value(x: fixed(), ids: fixed(), out: fixed()):
     """Three tasks differ only in what they add to the value that they read, and so get the code of one of them."""
     for _ in pypto.loop(1):
-        pypto.set_vec_tile_shapes(16, 64)
-        pypto.set_cube_tile_shapes([16, 16], [64, 64], [64, 64])
-        pypto.set_pass_options(cube_nbuffer_setting={-1: 1})
+        pypto.set_vec_tile_shapes(1, 64)
         first = pypto.cast(ids, pypto.DT_INT32)[0, 0]
         for step in (1, 2, 3):
-            chosen = pypto.view(w, [64, 64], [(first + step) * 64, 0])
-            pypto.assemble(pypto.matmul(x, chosen, FP32), [(step - 1) * 16, 0], out)
+            pypto.assemble(pypto.add(pypto.view(x, [1, 64], [first + step, 0]), 1.0), [step - 1, 0], out)

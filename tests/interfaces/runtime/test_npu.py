@@ -1,5 +1,8 @@
 """The NPU path, down to the call of PyPTO's native launcher. CPU tensors pose as the device's."""
 
+import re
+import traceback
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -192,3 +195,12 @@ def test_unsupported_soc(torch_npu):
     torch_npu.npu.get_soc_version = lambda: 202
     with pytest.raises(pypto_moe.KernelError, match="SoC version 202"):
         npu.chip()
+
+
+def test_a_call_reaches_pypto_through_at_most_six_frames_of_ours(launches, monkeypatch):
+    stacks = []
+    monkeypatch.setattr(type(launches), "append", lambda self, launch: stacks.append(traceback.extract_stack()))
+    pypto_moe.moe_fusion(**MoeFusion(SMALL, 5).arguments())
+    (stack,) = stacks
+    ours = [frame.name for frame in stack if re.search(r"(?<!tests)/interfaces/", frame.filename)]
+    assert "moe_fusion" in ours and len(ours) <= 6, ours

@@ -39,7 +39,7 @@ BREAKERS = [  # the rule, a launch that breaks it, and whether it does so with t
     ("kept_broadcasts", dividing(4, 16, 4, 4), True),
     ("single_layout", launch_of("sums_one_column", ones(7, 16), ones(7, 1, dtype=INT32), ones(7, 1)), ON_WHEEL),
     ("nonzero_masks", launch_of("divides_two_columns", ones(5, 64), ones(5, 1)), True),
-    ("own_reads", launch_of("picks_weights_by_value", ones(16, 64), ones(512, 64), ones(1, 8), ones(48, 64)), True),
+    ("own_reads", launch_of("picks_rows_by_value", ones(8, 64), ones(1, 8), ones(3, 64)), True),
     ("burst_counts", launch_of("copies_a_tall_tile", ones(4096, 2), ones(4096, 2)), True),
     ("padded_gathers", launch_of("gathers_one_column", ones(37, 1), ones(16, 1, dtype=INT32), ones(16, 1)), ON_WHEEL),
     (
