@@ -23,7 +23,14 @@ def _check_matrices(weight: Tensor) -> None:
 
 
 def quantize_per_channel(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """A float weight [..., in, out] as int8, and the fp32 scale [..., out] of each output channel."""
+    """Quantise a weight to int8, with one scale for each output channel.
+
+    Args:
+        weight: [..., in, out] of any floating-point type, with finite values.
+
+    Returns:
+        The int8 weight [..., in, out], and its fp32 scale [..., out].
+    """
     _check_matrices(weight)
     if not weight.is_floating_point():
         raise TypeError(f"weight must have a floating-point dtype, got {weight.dtype}")
@@ -41,7 +48,15 @@ def quantize_per_channel(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def quantize_mx(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """A float weight [in, out] in MXFP8: its e4m3 values, and the uint8 exponents [in / 64, out, 2] of its blocks."""
+    """Quantise a shared expert's weight to MXFP8.
+
+    Args:
+        weight: bf16, fp16, fp32 or fp64 [in, out], with finite values. `in` is a multiple of 64.
+
+    Returns:
+        The float8_e4m3fn values [in, out], and their scale: the uint8 exponents [in / 64, out, 2] of
+        each block of 32 rows.
+    """
     rows, columns = checks.tensor("weight", weight, (*checks.FLOAT, torch.float64), ("in", "out"), None)
     if rows % MX_STEP or weight.numel() == 0:
         raise ValueError(f"weight must have a multiple of {MX_STEP} rows, got shape {list(weight.shape)}")
@@ -74,12 +89,15 @@ def _factors(scale: Tensor, weight: Tensor) -> Tensor:
 
 
 def dequantize(weight: Tensor, scale: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """Undo `quantize_per_channel` or `quantize_mx`. The result [..., in, out] has the layout of `to_nz`.
+    """Undo `quantize_per_channel` or `quantize_mx`.
 
     Args:
-        weight: int8 or fp8 [..., in, out], in any layout that the ops read, NZ included.
-        scale: float [..., out], or for MXFP8 the exponents [in / 64, out, 2].
-        dtype: that of the hidden states that the result will multiply.
+        weight: int8 or float8_e4m3fn [..., in, out], in any layout that the ops read, NZ included.
+        scale: fp32, bf16 or fp16 [..., out], or for MXFP8 the exponents [in / 64, out, 2].
+        dtype: bf16, fp16 or fp32: that of the hidden states that the result will multiply.
+
+    Returns:
+        The weight [..., in, out] in `dtype`, laid out as `to_nz` would give it.
     """
     _check_matrices(weight)
     checks.tensor("weight", weight, (torch.int8, torch.float8_e4m3fn), weight.shape, None)
@@ -98,14 +116,26 @@ def widening_pays(hidden: int, intermediate: int) -> bool:
     """Whether a W8A8 shared expert of this size is likely faster at decode as the 16-bit result of `dequantize`.
 
     That spares two of five stages, and doubles the bytes to load. docs/performance.md shows where the two meet.
+
+    Args:
+        hidden: H, the hidden size.
+        intermediate: I, the shared expert's intermediate size on this rank.
+
+    Returns:
+        True if the 16-bit weights are likely faster.
     """
     return hidden * intermediate <= MOST_WIDENED_ELEMENTS
 
 
 def to_nz(weight: Tensor) -> Tensor:
-    """The weight in the layout that the cube cores load fastest: FRACTAL_NZ on an NPU.
+    """Put a weight into the layout that the cube cores load fastest.
 
-    It stays row-major on the CPU, and where PyPTO has no NZ for its shape or type.
+    Args:
+        weight: [..., in, out] of any type. It may be any view, slice or reshape.
+
+    Returns:
+        The same values, shape and type. On an NPU, that is a copy in FRACTAL_NZ. The result stays
+        row-major (ND) on the CPU, and if PyPTO cannot read NZ of that shape or type: see docs/api.md.
     """
     _check_matrices(weight)
     if not npu.holds(weight):
@@ -115,9 +145,16 @@ def to_nz(weight: Tensor) -> Tensor:
 
 
 def pack_int4(weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The `w`, `scale` and `bias` with which `grouped_matmul_finalize_routing` computes x @ (weight * scale).
+    """Pack int4 weights for `grouped_matmul_finalize_routing`, in torch_npu's layout for A8W4.
 
-    `weight` is int8 [e, k, n] with values from -8 to 7. `scale` is fp32: [e, n], or [e, k groups, n].
+    Args:
+        weight: int8 [e, k, n] with values from -8 to 7: the weights of e experts. n is a multiple of 8.
+        scale: fp32 [e, n]: the scale of each column. Or [e, k-groups, n], with one for each of several
+            equal groups of rows.
+
+    Returns:
+        `(w, scale, bias)`, with which the op computes x @ (weight * scale): int32 [e, k, n / 8],
+        int64 [e, k-groups, n] and fp32 [e, n].
     """
     experts, depth, width = checks.tensor("weight", weight, checks.INT8, ("e", "k", "n"), None)
     per_channel = isinstance(scale, Tensor) and scale.dim() == 2
@@ -138,10 +175,19 @@ def pack_int4(weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def repack_int4(w: Tensor, scale: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """A8W4's `w`, `scale` and `bias`, from torch_npu's layout into the one that runs fastest here. `offset` stays.
+    """Convert A8W4 weights from torch_npu's layout into the one that runs fastest here. `offset` stays as it is.
 
     Each byte of the new `w` is the int8 16 * high + low + 8, with `low` from column j and `high` from column j + n / 2.
     The new scale is plain fp32, and the new bias also has the share of the 8 that torch_npu takes from x.
+
+    Args:
+        w: int32 [e, k, n / 8]: the weights of e experts, eight signed nibbles in each element.
+        scale: int64 [e, k-groups, n]: their scales, with fp32 bits in the low half.
+        bias: fp32 [e, n], or None: the `bias` that `grouped_matmul_finalize_routing` takes with that `w`.
+
+    Returns:
+        `(w, scale, bias)`: uint8 [e, k, n / 2], fp32 [e, k-groups, n] and fp32 [e, n]. Use all three,
+        even if `bias` was None.
     """
     experts, depth, words = checks.tensor("w", w, (torch.int32,), ("e", "k", "n / 8"), None)
     width = 8 * words

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from pypto_moe.interfaces.ops import checks, ffn, launches, strides
+from pypto_moe.interfaces.ops.arguments import documented
 from pypto_moe.interfaces.ops.library import allow_in_graph, operator
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.catalog import SHARED_EXPERT
@@ -51,6 +52,7 @@ def _check_inputs(
     return shape
 
 
+@documented()
 @allow_in_graph
 @takes_activation
 def ffn_shared_expert_quant(
@@ -65,7 +67,11 @@ def ffn_shared_expert_quant(
     mx_round_up: bool = False,
     **activation: Any,
 ) -> Tensor:
-    """The network with `w13` [H, 2I] and `w2` [I, H]: W8A8 if they are int8, MXFP8 if they are fp8, or 16-bit."""
+    """The shared expert: a matmul with `w13`, the activation, and a matmul with `w2`.
+
+    Returns:
+        `ffn_res`: [T, H] in the type of `hidden_states`.
+    """
     weights, spec = (w13, w13_scale, w2, w2_scale, shared_gate_weight), ffn.check_activation(**activation)
     shape = _check_inputs(hidden_states, *weights, spec, mx_round_up)
     result = checks.output("ffn_res", ffn_res, hidden_states.dtype, shape, hidden_states.device)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pypto_moe.interfaces.ops import checks, experts, ffn, fixed_experts, launches, planned_experts, strides
+from pypto_moe.interfaces.ops.arguments import ROUTED_EXPERTS, documented
 from pypto_moe.interfaces.ops.library import allow_in_graph, operator
 from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.interfaces.runtime.launch import Launch
@@ -65,6 +66,13 @@ def _check_inputs(hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor,
     return quantize
 
 
+@documented(
+    **ROUTED_EXPERTS,
+    topk_weights="""fp32 [T, K]: the weight of each of a token's K slots. bf16 and fp16 are cast first, on their
+        device.""",
+    topk_ids="""int32 [T, K]: the global id of each slot's expert. An id that is -1 or not local adds nothing. int64 is
+        cast first, on its device.""",
+)
 @allow_in_graph
 @takes_activation
 def fused_experts(
@@ -83,7 +91,11 @@ def fused_experts(
     quantize_activations: bool = True,
     **activation: Any,
 ) -> Tensor:
-    """For each token, the weighted sum of its local experts' results. An id of -1 or a remote one adds nothing."""
+    """The routed experts: for each token, the weighted sum of its local experts' results.
+
+    Returns:
+        The sums, [T, H] in the type of `hidden_states`.
+    """
     layers = w13, w13_scale, w13_smooth_scale, w2, w2_scale, w2_smooth_scale
     spec, routes, tables = ffn.check_activation(**activation), (topk_weights, topk_ids), (expert_map, expert_mask)
     quantize = _check_inputs(hidden_states, *routes, *layers, *tables, spec, quantize_activations)

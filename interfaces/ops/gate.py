@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pypto_moe.interfaces.ops import checks, launches, router, strides
+from pypto_moe.interfaces.ops.arguments import documented
 from pypto_moe.interfaces.ops.library import allow_in_graph, operator
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.catalog import GATE
@@ -26,9 +27,14 @@ def _gate(hidden_states: Tensor, gate_weight: Tensor, router_logits_out: Tensor)
     yield launches.rowwise(GATE, (hidden, gate_weight.shape[0], 0, operands), tensors)
 
 
+@documented(hidden_states="bf16, fp16 or fp32 [T, H]: T tokens of hidden size H.")
 @allow_in_graph
 def gate(hidden_states: Tensor, gate_weight: Tensor, router_logits_out: Tensor | None = None) -> Tensor:
-    """fp32 logits [T, E] of `hidden_states` [T, H] and `gate_weight` [E, H]."""
+    """The router's matmul: each token's logit for each expert.
+
+    Returns:
+        The logits, fp32 [T, E].
+    """
     num_tokens, hidden = checks.token_matrix("hidden_states", hidden_states, checks.FLOAT, "H", checks.MAX_WIDTH)
     device = hidden_states.device
     num_experts = router.check_gate_weight(gate_weight, hidden, device)

@@ -202,9 +202,31 @@ def grouped_matmul_finalize_routing(
     output_bs: int = 0,
     group_list_type: int = 1,
 ) -> Tensor:
-    """For row r of expert e, add `logit[r] * pertoken_scale[r] * scale[e] * (x[r] @ w[e])` to `out[row_index[r]]`.
+    """Multiply each row of `x` by its expert's weight, scale it, and add it to its row of the result.
 
-    Then add `shared_input_weight * shared_input` from row `shared_input_offset`. Returns fp32 [output_bs, n].
+    Args:
+        x: int8 [m, k]: the rows, sorted by expert.
+        w: the weights of e experts. int8 [e, k, n], ND or NZ. For A8W4, either ND int32 [e, k, n / 8]
+            of signed nibbles, the lowest first, or the uint8 [e, k, n / 2] that `repack_int4` gives.
+        group_list: int64 [e]: how many rows each expert has. The total may be below m.
+        scale: fp32, bf16 or fp16 [e, n], or None: the scale of each column of `w`. A8W4 needs int64
+            [e, k-groups, n] with fp32 bits in the low half, or fp32 of that shape with a repacked `w`.
+        bias: fp32 [e, n] or None, for A8W4 only: added to `(x - 8) @ w * scale`, or to `x @ w * scale`
+            with a repacked `w`.
+        offset: fp32 [e, k-groups, n] or None, for A8W4 only: multiplied by the sum of `x` over each
+            k-group, and added.
+        pertoken_scale: fp32 [m], or None: the scale of each row of `x`.
+        shared_input: fp32, bf16 or fp16 [rows, n], or None: a shared expert's result, which is added last.
+        logit: fp32 [m], or None: the routing weight of each row of `x`.
+        row_index: int64 or int32 [m]: the row of the result that each row of `x` is added to. None keeps
+            each row in its place.
+        shared_input_weight: float: multiplies `shared_input`.
+        shared_input_offset: int: the row of the result at which `shared_input` starts.
+        output_bs: int: how many rows the result has. 0 means m.
+        group_list_type: 1 if `group_list` holds counts, and 0 if it holds their running totals.
+
+    Returns:
+        The sums, fp32 [output_bs, n].
     """
     tensors = x, w, group_list, scale, bias, offset, pertoken_scale, shared_input, logit, row_index
     out_shape, options = _check_inputs(*tensors, shared_input_weight, shared_input_offset, output_bs, group_list_type)

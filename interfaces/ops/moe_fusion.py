@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pypto_moe.interfaces.ops import checks, ffn, launches, router, strides
+from pypto_moe.interfaces.ops.arguments import ROUTER, documented
 from pypto_moe.interfaces.ops.library import allow_in_graph, flatten, operator, unflatten
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.catalog import MOE_FUSION
@@ -82,6 +83,7 @@ def _check_inputs(
     return num_tokens, hidden, num_experts
 
 
+@documented(e_score_bias=ROUTER["e_score_correction_bias"])
 @allow_in_graph
 @takes_activation
 def moe_fusion(
@@ -110,9 +112,14 @@ def moe_fusion(
     mx_round_up: bool = False,
     **activation: Any,
 ) -> tuple[Tensor, Tensor, Any]:
-    """`gate`, `select_experts` and `ffn_shared_expert_quant` as one kernel.
+    """`gate`, `select_experts` and `ffn_shared_expert_quant` in one launch.
 
-    Returns weights, ids and `ffn_res`, which is None if the shared expert's four tensors are.
+    With None for `w13`, `w2` and their scales, it runs the gate and top-k alone. It writes the logits
+    only if `router_logits_out` is given.
+
+    Returns:
+        `(topk_weights, topk_ids, ffn_res)`. The weights and ids are fp32 and int32 [T, K], the best
+        expert first. `ffn_res` is [T, H] in the type of `hidden_states`, or None without a shared expert.
     """
     shared, spec = (w13, w13_scale, w2, w2_scale, shared_gate_weight), ffn.check_activation(**activation)
     num_tokens, hidden, num_experts = _check_inputs(
@@ -146,6 +153,7 @@ def moe_fusion(
     return weights, ids, result
 
 
+@documented()
 @allow_in_graph
 @takes_activation
 def logits_and_shared(
@@ -160,7 +168,14 @@ def logits_and_shared(
     mx_round_up: bool = False,
     **activation: Any,
 ) -> tuple[Tensor, Any]:
-    """The same launch without the top-k, for a caller that routes elsewhere. Returns fp32 logits and `ffn_res`."""
+    """`moe_fusion` without the top-k, for a caller that routes elsewhere.
+
+    With None for `w13`, `w2` and their scales, it runs the gate alone.
+
+    Returns:
+        `(router_logits, ffn_res)`. The logits are fp32 [T, E]. `ffn_res` is [T, H] in the type of
+        `hidden_states`, or None without a shared expert.
+    """
     shared, spec = (w13, w13_scale, w2, w2_scale, shared_gate_weight), ffn.check_activation(**activation)
     num_tokens, hidden, num_experts = _check_inputs(hidden_states, gate_weight, None, *shared, spec, mx_round_up)
     logits = hidden_states.new_empty(num_tokens, num_experts, dtype=torch.float32)

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from pypto_moe.interfaces.ops.arguments import documented
 from pypto_moe.interfaces.ops.formats import has_scales
 from pypto_moe.interfaces.ops.moe_fusion import moe_fusion
 
@@ -36,6 +37,14 @@ def shared_weights(layer: Any) -> list[Any]:
     return [up.mT, None, down.mT, None] if is_out_by_in else [up, None, down, None]
 
 
+@documented(
+    gate_layer="a module whose `weight` [E, H] is the `gate_weight` of `moe_fusion`.",
+    share_layer="""the shared expert's module, or None. The `weight` of its `gate_up_proj` is `w13` [H, 2I], and that of
+        its `down_proj` is `w2` [I, H]. int8 and MXFP8 weights have those shapes, and a `weight_scale` beside them.
+        16-bit weights may also both be transposed. If the module has an `expert_gate`, the weight of that is the
+        `shared_gate_weight`.""",
+    keywords="passed on to `moe_fusion`: its output buffers and its keyword-only arguments.",
+)
 def moe_fusion_pto(
     gate_layer: Any,
     hidden_states: Tensor,
@@ -47,7 +56,13 @@ def moe_fusion_pto(
     e_score_correction_bias: Tensor | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, Tensor, Any]:
-    """`moe_fusion` with the weights of vLLM's gate and shared-expert modules. `share_layer` may be None."""
+    """`moe_fusion` with the weights of vLLM's gate and shared-expert modules.
+
+    The positional arguments are those of PyPTO's GLM-4.5 examples. A module with a `bias` is refused.
+
+    Returns:
+        `(topk_weights, topk_ids, ffn_res)`, as `moe_fusion` does.
+    """
     gate_weight = _weight("gate_layer", gate_layer)
     shared: list[Any] = [None] * 4 if share_layer is None else shared_weights(share_layer)
     if (shared_gate := getattr(share_layer, "expert_gate", None)) is not None:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from pypto_moe.interfaces.ops import checks, experts, ffn, fixed_experts, launches, router, strides
+from pypto_moe.interfaces.ops.arguments import PREFIXED_SHARED_EXPERT, ROUTED_EXPERTS, documented
 from pypto_moe.interfaces.ops.fused_experts import _fused_experts
 from pypto_moe.interfaces.ops.library import allow_in_graph, operator, unflatten
 from pypto_moe.interfaces.ops.moe_fusion import _moe_fusion
@@ -124,6 +125,7 @@ def _check_router(hidden_states: Tensor, gate_weight: Tensor, bias: Any) -> int:
 _check_experts, _check_shared = checks.remembered(experts.check_experts), checks.remembered(ffn.check_shared)
 
 
+@documented(**ROUTED_EXPERTS, **PREFIXED_SHARED_EXPERT)
 @allow_in_graph
 @takes_activation
 def moe_layer(
@@ -157,7 +159,15 @@ def moe_layer(
     quantize_activations: bool = True,
     **activation: Any,
 ) -> Tensor:
-    """This rank's whole result of a MoE layer: the routed experts' sum, plus the shared expert's result."""
+    """A whole MoE layer on one rank: the gate, top-k, shared expert, routed experts and their sum.
+
+    `w13` and `w2` must cover all E experts, or else `expert_map` or `expert_mask` must. Leave out the
+    `shared_` arguments if the layer has no shared expert. Its I may differ from that of the routed
+    experts, but its activation is the same.
+
+    Returns:
+        This rank's part of the layer's result, [T, H] in the type of `hidden_states`.
+    """
     x, bias, spec = hidden_states, e_score_correction_bias, ffn.check_activation(**activation)
     layers, tables = (w13, w13_scale, w13_smooth_scale, w2, w2_scale, w2_smooth_scale), (expert_map, expert_mask)
     shared = shared_w13, shared_w13_scale, shared_w2, shared_w2_scale, shared_gate_weight

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from pypto_moe.interfaces.ops import checks, launches, router, strides
+from pypto_moe.interfaces.ops.arguments import documented
 from pypto_moe.interfaces.ops.library import allow_in_graph, operator, unflatten
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.kernels.catalog import SELECT_EXPERTS
@@ -46,6 +47,7 @@ def _check_inputs(router_logits: Tensor, bias: Tensor | None) -> tuple[int, int]
     return num_tokens, num_experts
 
 
+@documented(router_logits="fp32, bf16 or fp16 [T, E]: the logits of T tokens for E experts.")
 @allow_in_graph
 def select_experts(
     router_logits: Tensor,
@@ -63,9 +65,10 @@ def select_experts(
     tid2eid: Tensor | None = None,
     input_ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """fp32 weights and int32 ids [T, K] of each token's best experts, best first.
+    """Choose each token's best experts, and their weights.
 
-    The outputs may be column slices of wider buffers.
+    Returns:
+        `(topk_weights, topk_ids)`: fp32 and int32 [T, K], the best expert first.
     """
     num_tokens, num_experts = _check_inputs(router_logits, e_score_correction_bias)
     slots, routing = router.check_routing(
