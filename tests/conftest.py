@@ -18,9 +18,9 @@ from support import stand_in
 
 collect_ignore = ["vllm"]  # these need an environment of their own: see .ci/vllm
 
-pytest_plugins = ["support.device_tests", "support.npu_path"]
+pytest_plugins = ["support.device_tests", "support.npu_path", "support.quick"]
 
-ON_NPU = [pytest.mark.soc("910", "950"), pytest.mark.sweep]  # the short list of device tests is in test_chip.py
+ON_NPU = [pytest.mark.soc("910", "950"), pytest.mark.sweep]  # the short list is test_chip.py and the golden tests
 
 
 def pytest_addoption(parser):
@@ -53,9 +53,9 @@ def device(request):
 
 
 @pytest.fixture
-def torch_npu(monkeypatch):
-    """A stand-in for torch_npu."""
-    module = stand_in.TorchNpu()
+def torch_npu(request, monkeypatch):
+    """The real torch_npu in a test that is marked `soc`, and a stand-in in any other."""
+    module = npu.backend() if request.node.get_closest_marker("soc") else stand_in.TorchNpu()
     monkeypatch.setattr(npu, "backend", lambda: module)
     npu.chip.cache_clear()
     yield module

@@ -1,4 +1,7 @@
-"""The short list of device tests. Each has a process of its own, and compiles one variant of each of its kernels."""
+"""The short list of device tests, apart from the golden tests in test_gate.py, test_moe_fusion.py and their like.
+
+Each has a process of its own, and compiles one variant of each of its kernels.
+"""
 
 import pytest
 import torch
@@ -15,9 +18,12 @@ from pypto_moe.tools.workloads import (
     LogitsAndShared,
     MoeFusion,
     MoeLayer,
+    SelectExperts,
+    SharedExpert,
     device,
 )
-from support.cases import DECODE, SMALL, assert_accurate
+from support.cases import SMALL, assert_accurate
+from support.golden_cases import GOLDEN_CASES
 
 ON_CHIP = pytest.mark.soc("910", "950")
 GLM, QWEN, GROUPED = PRESETS["glm-4.5"], PRESETS["qwen3-30b-a3b"], find_model(GROUPED_MATMUL)
@@ -25,13 +31,12 @@ EAGER, REPLAY = device.check_eager, device.check_replay
 
 # Most token counts end in a partial block.
 CASES = {
-    **{f"{kind.op}-eager": (EAGER, kind(GLM, 35, 8)) for kind in (*DECODE, LogitsAndShared)},
-    **{f"{kind.op}-replay": (REPLAY, kind(GLM, 16, 8)) for kind in (*DECODE, LogitsAndShared)},
-    **{f"{name}-replay": (REPLAY, MoeFusion(model, 7, 8)) for name, model in PRESETS.items()},
-    "prefill-eager": (EAGER, MoeFusion(GLM, 1026, 8)),
-    "one-token-replay": (REPLAY, MoeFusion(GLM, 1, 8)),
+    "logits_and_shared-eager": (EAGER, LogitsAndShared(GLM, 35, 8)),
+    **{
+        f"{kind.op}-replay": (REPLAY, kind(GLM, 16, 8)) for kind in (Gate, SelectExperts, SharedExpert, LogitsAndShared)
+    },
+    **{f"{name}-replay": (REPLAY, MoeFusion(model, 7, 8)) for name, model in PRESETS.items() if name != "deepseek-v3"},
     "16-bit-replay": (REPLAY, MoeFusion(GLM, 19, 8, gate_dtype=torch.bfloat16, quant="none")),
-    "fp16-eager": (EAGER, MoeFusion(GLM, 3, 8, dtype=torch.float16)),
     **{
         f"fused_experts-{quant}-{tokens}-{name}": (check, FusedExperts(QWEN, tokens, ep=8, quant=quant))
         for quant in ("w8a8", "none")
@@ -84,4 +89,5 @@ def test_more_eager_launches_than_cann_has_events(chip_device):
 def test_the_list_covers_every_op_in_few_variants():
     counts = [len(workload.launches(ASCEND_950)) for _, workload in CASES.values()]
     assert {workload.op for _, workload in CASES.values()} == set(WORKLOADS) and 20 <= len(CASES) <= 78
+    counts += [2 if "graph" in name else 1 for name in GOLDEN_CASES]  # `warmup` also compiles for eager calls
     assert sum(counts) + 3 <= 60 and max(counts) * ASCEND_950.variant_bytes <= 4e9

@@ -51,8 +51,8 @@ def test_device_tests_fail_too_and_take_turns(tmp_path):
         f"import os, time\nos.mkdir({str(turn)!r})\ntime.sleep(2)\nos.rmdir({str(turn)!r})\n{BROKEN}"
     )
     variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-    tests = Path(__file__).with_name("test_chip.py")
-    command = [sys.executable, "-m", "pytest", tests, "-m", "soc", "-k", "no_warm_up", "-n", "2", "-q"]
+    tests = Path(__file__).with_name("test_gate.py")
+    command = [sys.executable, "-m", "pytest", tests, "-m", "soc", "-n", "2", "-q"]
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.returncode == 1 and "2 failed" in done.stdout
     assert "libhccl.so" in done.stdout and "File exists" not in done.stdout

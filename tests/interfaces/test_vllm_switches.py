@@ -10,7 +10,7 @@ import pytest
 
 from pypto_moe.interfaces.vllm_plugin import entry, releases, switches
 
-pytestmark = pytest.mark.any_pypto
+pytestmark = [pytest.mark.any_pypto, pytest.mark.quick]
 
 ROOT = Path(__file__).parents[2]
 

@@ -4,7 +4,7 @@ import torch
 import pypto_moe
 from support import stand_in
 
-pytestmark = pytest.mark.any_pypto
+pytestmark = [pytest.mark.any_pypto, pytest.mark.quick]
 
 
 def test_quantize_per_channel_by_hand():

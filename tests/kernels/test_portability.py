@@ -13,7 +13,7 @@ from pypto_moe.interfaces.runtime.npu import compiles
 from pypto_moe.kernels import sizes
 from pypto_moe.kernels.releases import Release
 
-pytestmark = pytest.mark.any_pypto
+pytestmark = [pytest.mark.any_pypto, pytest.mark.quick]
 
 SOURCES = sorted(Path(sizes.__file__).parent.rglob("*.py"))
 NAMES = """

@@ -6,7 +6,7 @@ import pytest
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.releases import Release
 
-pytestmark = pytest.mark.any_pypto
+pytestmark = [pytest.mark.any_pypto, pytest.mark.quick]
 
 
 def test_the_installed_pypto_is_recognised():

@@ -9,7 +9,7 @@ import pytest
 import pypto_moe
 from support import surface
 
-pytestmark = pytest.mark.any_pypto
+pytestmark = [pytest.mark.any_pypto, pytest.mark.quick]
 
 SURFACES = {path.parent.name: json.loads(path.read_text()) for path in Path(__file__).parent.glob("*/surface.json")}
 

@@ -10,6 +10,7 @@ import torch
 
 from pypto_moe.interfaces.cpu import host
 from pypto_moe.interfaces.runtime import dispatch, npu
+from support import stand_in_limits
 
 # As in torch_npu 2.10.0.post4. test_device.py compares them with the wheel.
 SCHEMAS = """
@@ -306,4 +307,4 @@ class TorchNpu:
     def __getattr__(self, name):
         if name == "npu_dynamic_mx_quant" and self.npu.get_soc_version() != 260:
             raise RuntimeError(f"{name} needs an Ascend 950")
-        return getattr(torch.ops.npu_stand_in, name)
+        return stand_in_limits.enforcing(name, getattr(torch.ops.npu_stand_in, name))

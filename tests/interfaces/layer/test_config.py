@@ -10,6 +10,8 @@ from pypto_moe.kernels.specs import Activation
 from pypto_moe.tools.common.presets import PRESETS
 from support.models import changed
 
+pytestmark = pytest.mark.quick
+
 GLM = {
     "model_type": "glm4_moe",
     "hidden_size": 5120,

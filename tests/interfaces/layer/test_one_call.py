@@ -12,7 +12,7 @@ from pypto_moe.interfaces.layer.transformers.block import TransformersBlock
 from pypto_moe.interfaces.runtime import dispatch
 from support.hf_models import small_model
 
-pytestmark = pytest.mark.any_pypto
+pytestmark = [pytest.mark.any_pypto, pytest.mark.quick]
 
 
 def block_of(family="glm4_moe"):

@@ -10,6 +10,8 @@ from pypto_moe import MoELayer
 from support import hf_blocks
 from support.cases import assert_identical
 
+pytestmark = pytest.mark.quick
+
 INT8, BF16, FP16 = ("w8a8", torch.bfloat16), (None, torch.bfloat16), (None, torch.float16)
 
 

@@ -12,7 +12,7 @@ from pypto_moe.interfaces.runtime import dispatch
 from pypto_moe.tools.workloads import MoeFusion, MoeLayer, SelectExperts
 from support.cases import DECODE, SMALL, poisoned_outputs
 
-pytestmark = pytest.mark.any_pypto
+pytestmark = [pytest.mark.any_pypto, pytest.mark.quick]
 
 
 @pytest.fixture(autouse=True)

@@ -23,6 +23,8 @@ from support.hf_models import small_model
 from support.launcher import STREAM
 from support.models import changed
 
+pytestmark = pytest.mark.quick
+
 
 def test_the_launcher_gets_the_callers_memory(launches):
     workload = MoeFusion(SMALL, 5)

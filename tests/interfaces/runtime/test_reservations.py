@@ -10,7 +10,7 @@ from pypto_moe.tools.workloads import FusedExperts
 from support.cases import SMALL
 from support.models import changed
 
-pytestmark = pytest.mark.usefixtures("cann_9")
+pytestmark = [pytest.mark.usefixtures("cann_9"), pytest.mark.quick]
 
 W = torch.zeros(2, 32, 32, dtype=torch.int8)
 

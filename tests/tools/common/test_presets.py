@@ -13,7 +13,7 @@ from pypto_moe.tools.common import options
 from pypto_moe.tools.common.presets import PRESETS, find_model
 from pypto_moe.tools.workloads import WORKLOADS
 
-pytestmark = pytest.mark.any_pypto
+pytestmark = [pytest.mark.any_pypto, pytest.mark.quick]
 
 
 @pytest.mark.parametrize(

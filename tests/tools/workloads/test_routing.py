@@ -6,7 +6,7 @@ import torch
 from pypto_moe.tools.workloads import FusedExperts, GroupedMatmul
 from support.models import model_of
 
-pytestmark = pytest.mark.any_pypto
+pytestmark = [pytest.mark.any_pypto, pytest.mark.quick]
 EIGHT = model_of(32, 8, 8, 32)
 
 

@@ -34,7 +34,7 @@ from support.cases import SMALL, assert_identical
 from support.models import changed
 from support.options import BF16, FP16, GATED, HASHED, LIMITED, PLAIN, ROUTED, SITU
 
-pytestmark = pytest.mark.any_pypto
+pytestmark = [pytest.mark.any_pypto, pytest.mark.quick]
 
 ALIGNED = changed(PLAIN, intermediate=64)
 CLAMPED = changed(ALIGNED, swiglu_limit=0.7)
