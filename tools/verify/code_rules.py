@@ -207,17 +207,19 @@ def _address_attribute(leaf: Leaf, tensor: str) -> tuple[int, int] | None:
 def _own_reads(program: Program, launch: Launch) -> Iterator[str]:
     """Tasks that differ only in a constant of a read's expression get one task's code, and so compute the same.
 
-    Only tasks whose result leaves their loop trip count. Others may repeat work, as when each casts the same scales.
+    Only tasks that fill one tensor count. Others may repeat work, as when each casts its own copy of a row of scales.
     """
     for root in program.roots:
-        storing = [task for task in root.tasks if any(root.tensors[at].role == "outcast" for at in task.operands)]
         for number, leaf in program.leaves.items():
-            tasks = [task for task in storing if task.leaf == number]
+            tasks = [task for task in root.tasks if task.leaf == number]
             if len(tasks) < 2 or not (reads := set(map(int, CORE_READ.findall(leaf.source)))):
                 continue
             loads = (_address_attribute(leaf, name) for name in set(LOADED.findall(leaf.source)))
             sources = reads | {load[0] for load in loads if load}
-            inputs = {tuple(tuple(task.attributes[at : at + PLACE_ATTRIBUTES]) for at in sources) for task in tasks}
+            inputs = {
+                (task.operands, *(tuple(task.attributes[at : at + PLACE_ATTRIBUTES]) for at in sources))
+                for task in tasks
+            }
             if len(inputs) < len(tasks):
                 yield f"tasks of {program.kernel} that read a value share their code and all inputs ({leaf.place(1)})"
 
