@@ -6,7 +6,7 @@ import torch
 
 from pypto_moe.interfaces.ops import launches
 from pypto_moe.interfaces.runtime import dispatch
-from pypto_moe.interfaces.runtime.launch import Launch
+from pypto_moe.interfaces.runtime.launch import Launch, dummy_value
 from pypto_moe.interfaces.runtime.npu import compiles, variants
 from pypto_moe.interfaces.runtime.tilings import Choice
 from pypto_moe.kernels.catalog import EMPTY
@@ -24,7 +24,7 @@ def empty_launch(target: torch.device, chip: Chip, trips: int, is_kept: bool, ea
     tensors = {name: torch.zeros(trips, 8, device=target) for name in ("x", "out")}
     scheduling = Scheduling(launch_early_mode=early_mode)
     choice = Choice(chip, Problem(EMPTY.name, TRIPS), RouterTiling(block=1), "default", scheduling)
-    return Launch(EMPTY, tensors | {"dummy_value": dispatch.dummy_value(target)}, {"keeps_schedule": is_kept}, choice)
+    return Launch(EMPTY, tensors | {"dummy_value": dummy_value(target)}, {"keeps_schedule": is_kept}, choice)
 
 
 class LaunchCosts:
