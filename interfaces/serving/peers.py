@@ -37,7 +37,7 @@ class Peers:
         if not self.all_arrive(patience):
             raise RuntimeError(
                 f"pypto-moe waited {patience} for the other ranks, which may be stuck in an exchange that one rank "
-                f"has left. Unset PYPTO_MOE_VLLM to serve without it. This rank had: {value}"
+                f"has left. Unset PYPTO_MOE_VLLM, and use the stock model, to serve without it. This rank had: {value}"
             )
         values: list[Any] = [None] * len(self.ranks)
         torch.distributed.all_gather_object(values, value, group=self.group)

@@ -32,7 +32,7 @@ def _errors(layer: TrialLayer, way: str, tokens: int) -> tuple[float, float]:
     for seed in range(DRAWS):
         x = layer.example(tokens, seed)
         ours = run(layer, x, way)
-        with layer.baseline(way):
+        with layer.baseline(way, tokens):
             stock, unrounded = run(layer, x, STOCK), run(layer, x, UNROUNDED)
         plain.append(row_errors(ours, stock))
         closest.append(plain[-1].minimum(row_errors(ours, unrounded)))

@@ -28,8 +28,8 @@ class TrialLayer(Protocol):
     def batch(self, tokens: int) -> AbstractContextManager[None]:
         """What the engine sets up around a batch of this size."""
 
-    def baseline(self, way: str) -> AbstractContextManager[None]:
-        """Has the stock ops compute what this way is meant to."""
+    def baseline(self, way: str, batch: int) -> AbstractContextManager[None]:
+        """Has the stock ops compute what this way is meant to, in a batch of this size."""
 
     def call(self, x: Tensor, way: str) -> Tensor:
         """The whole layer, inside `batch`. Every rank must call."""

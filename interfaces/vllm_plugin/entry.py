@@ -37,14 +37,24 @@ def _log_through_vllm() -> None:
 
 
 def register() -> None:
-    """Have each worker of this process hand its MoE layers over once it has loaded them."""
+    """Touches no worker unless `PYPTO_MOE_VLLM` is on."""
     _log_through_vllm()  # also for model code that calls our ops itself
-    value = os.environ.get(switches.VARIABLE, "")
-    if not switches.parse(value):
-        return
+    if switches.parse(os.environ.get(switches.VARIABLE, "")):
+        register_vllm()
+
+
+def register_vllm() -> None:
+    """Have each vLLM worker of this process hand its MoE layers over once it has loaded them.
+
+    A model that uses `fuse_vllm_block` calls this from its `vllm.general_plugins` entry point. Other models stay as
+    they are, unless `PYPTO_MOE_VLLM` is on.
+    """
     from vllm import envs
 
-    envs.environment_variables[switches.VARIABLE] = lambda: value  # vLLM hands Ray's workers only those that it lists
+    _log_through_vllm()
+    value = os.environ.get(switches.VARIABLE, "")
+    if switches.parse(value):
+        envs.environment_variables[switches.VARIABLE] = lambda: value  # Ray's workers get only those that vLLM lists
 
     # Ascend's own worker class cannot be imported this early, nor in a process without an NPU.
     from vllm.v1.worker.worker_base import WorkerBase

@@ -4,24 +4,29 @@ Each call reads the layer's own tensors, or a widened copy that follows them, so
 """
 
 import functools
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import pypto_moe
-from pypto_moe.interfaces.serving.widened_copy import WidenedCopy
+from pypto_moe.interfaces.serving.widened_copy import LINEARS, WidenedCopy
 from pypto_moe.interfaces.vllm_plugin import routes
 from pypto_moe.interfaces.vllm_plugin.exchange import Exchange
 from pypto_moe.interfaces.vllm_plugin.gate import Gate
 from pypto_moe.interfaces.vllm_plugin.layer import Layer, Steps
+from pypto_moe.interfaces.vllm_plugin.model_code import ModelCode
 from pypto_moe.interfaces.vllm_plugin.shared_expert import SharedExpert
 from pypto_moe.interfaces.vllm_plugin.shared_tokens import SharedTokens
+from pypto_moe.kernels.tiling.problem import EAGER_BUCKETS
 
 SHARED_WEIGHTS = ("w13", "w13_scale", "w2", "w2_scale")
 
 
 class BoundOps:
+    model_code = ""  # the name of the model's own function, if that makes the launch
+
     def __init__(
         self, layer: Layer, gate: Gate, shared: SharedExpert | None, routes: bool, copy: WidenedCopy | None = None
     ) -> None:
@@ -32,6 +37,9 @@ class BoundOps:
         self.layer, self.stock_gate, self.shared, self.routes = layer, gate, shared, routes
         self.copy = copy
         self.shared_tokens = layer.shared_tokens if shared else SharedTokens()
+
+    def reads_copy(self, tokens: int) -> bool:
+        return self.copy is not None
 
     def _shared_weights(self) -> list[Any]:
         if self.copy is None:
@@ -123,3 +131,31 @@ class BoundOps:
             return [logits]
         weights, ids = logits.softmax(1).topk(self.layer.config.experts_per_token)
         return [x, weights, ids.int()]
+
+
+class ModelCodeOps(BoundOps):
+    """The model's own function makes the launch of `moe_fusion`."""
+
+    def __init__(
+        self, code: ModelCode, layer: Layer, gate: Gate, shared: SharedExpert | None, copy: WidenedCopy | None
+    ) -> None:
+        super().__init__(layer, gate, shared, routes=True, copy=copy)
+        self.code, self.model_code = code, code.name
+
+    def reads_copy(self, tokens: int) -> bool:
+        """Long batches are faster in int8. Eager and captured ranges both end here, so this costs no variant."""
+        return self.copy is not None and tokens <= EAGER_BUCKETS[0]
+
+    def moe_fusion(self, x: Tensor, topk_weights: Tensor | None = None) -> tuple[Any, ...]:
+        shared = self.layer.shared
+        if self.shared and self.copy and self.reads_copy(len(x)):
+            linears = (SimpleNamespace(weight=weight) for weight in self.copy.weights)
+            shared = SimpleNamespace(**dict(zip(LINEARS, linears, strict=True)), expert_gate=self.shared.gate)
+        return self.code.launch(
+            self.code.block,
+            x,
+            shared,
+            routed_scaling_factor=self.layer.routing().factor,
+            topk_weights=topk_weights,
+            mx_round_up=bool(self.shared and self.shared.mx_round_up),
+        )

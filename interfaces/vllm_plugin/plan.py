@@ -11,7 +11,8 @@ from pypto_moe.interfaces.serving.widened_copy import WidenedCopy
 from pypto_moe.interfaces.vllm_plugin.exchange import Exchange
 from pypto_moe.interfaces.vllm_plugin.gate import Gate, find_gate
 from pypto_moe.interfaces.vllm_plugin.layer import Layer, first
-from pypto_moe.interfaces.vllm_plugin.ops import BoundOps
+from pypto_moe.interfaces.vllm_plugin.model_code import ModelCode
+from pypto_moe.interfaces.vllm_plugin.ops import BoundOps, ModelCodeOps
 from pypto_moe.interfaces.vllm_plugin.probing import random_tokens
 from pypto_moe.interfaces.vllm_plugin.shared_expert import SharedExpert
 from pypto_moe.interfaces.vllm_plugin.switches import SEPARATE_OPS, Widening
@@ -27,15 +28,16 @@ class Plan(NamedTuple):
     notes: list[str]
 
 
-def _server_obstacle(exchange: Exchange) -> str | None:
-    config = exchange.config
-    return first(
-        {
-            **exchange.release.obstacles(),
-            "LoRA is on": config.lora_config is not None,
-            "VLLM_BATCH_INVARIANT is on": envs.VLLM_BATCH_INVARIANT,
-        }
-    )
+def _gate(block: Any, layer: Layer, exchange: Exchange) -> Gate:
+    """Raises Unfit if no op could serve this layer."""
+    server_obstacles = {
+        **exchange.release.obstacles(),
+        "LoRA is on": exchange.config.lora_config is not None,
+        "VLLM_BATCH_INVARIANT is on": envs.VLLM_BATCH_INVARIANT,
+    }
+    if reason := first(server_obstacles) or first(layer.obstacles()):
+        raise Unfit(reason)
+    return find_gate(block, layer)
 
 
 def _refusal(op: str, bound: BoundOps, exchange: Exchange) -> str | None:
@@ -68,10 +70,8 @@ def _advantage(layer: Layer, shared: SharedExpert, widening: Widening) -> str | 
     return None if widening is Widening.ALWAYS and shared.int8_shape() else first(layer.shared_advantages())
 
 
-def _fusion(layer: Layer, gate: Gate, exchange: Exchange, widening: Widening) -> Plan:
-    """The deepest launch of `moe_fusion` that fits."""
-    notes = []
-    unrouted = (
+def _routing_obstacle(layer: Layer, gate: Gate, exchange: Exchange) -> str | None:
+    return (
         first(layer.routing_obstacles())
         or first(
             {
@@ -81,7 +81,12 @@ def _fusion(layer: Layer, gate: Gate, exchange: Exchange, widening: Widening) ->
         )
         or _refusal("select_experts", BoundOps(layer, gate, None, routes=True), exchange)
     )
-    if unrouted:
+
+
+def _fusion(layer: Layer, gate: Gate, exchange: Exchange, widening: Widening) -> Plan:
+    """The deepest launch of `moe_fusion` that fits."""
+    notes = []
+    if unrouted := _routing_obstacle(layer, gate, exchange):
         notes.append(f"the top-k stays stock: {unrouted}")
     shared, unshared = _shared_expert(layer, gate, exchange)
     ways = {"ours": BoundOps(layer, gate, shared, routes=not unrouted)}
@@ -131,9 +136,7 @@ def _with_copy(plan: Plan, widening: Widening) -> Plan:
 
 def plan_layer(block: Any, layer: Layer, wanted: tuple[str, ...], exchange: Exchange, widening: Widening) -> Plan:
     """Raises Unfit if no op could serve this layer."""
-    if reason := _server_obstacle(exchange) or first(layer.obstacles()):
-        raise Unfit(reason)
-    gate = find_gate(block, layer)
+    gate = _gate(block, layer, exchange)
     ops, ways, notes = _fusion(layer, gate, exchange, widening) if "moe_fusion" in wanted else Plan((), {}, [])
     others = [op for op in wanted if op == "fused_experts" or (op in SEPARATE_OPS and not ops)]
     shared, unshared = _shared_expert(layer, gate, exchange) if "ffn_shared_expert_quant" in others else (None, None)
@@ -153,3 +156,21 @@ def plan_layer(block: Any, layer: Layer, wanted: tuple[str, ...], exchange: Exch
     if "fused_experts" in ops and False in exchange.all_gathers:
         notes.append("fused_experts only in batches that travel by all-gather")
     return _with_copy(Plan(ops, ways, notes), widening)
+
+
+def plan_model_code(code: ModelCode, layer: Layer, exchange: Exchange) -> Plan:
+    """Raises Unfit unless the model's launch can take the place of the gate, the top-k and any shared expert."""
+    gate = _gate(code.block, layer, exchange)
+    if reason := _routing_obstacle(layer, gate, exchange):
+        raise Unfit(f"the top-k must stay stock: {reason}")
+    shared, reason = _shared_expert(layer, gate, exchange)
+    if layer.shared is not None and not shared:
+        raise Unfit(f"the shared expert must stay stock: {reason}")
+    if reason := _refusal("moe_fusion", ModelCodeOps(code, layer, gate, shared, None), exchange):
+        raise Unfit(f"{code.name} fails: {reason}")
+    notes = [f"in one launch: gate, top-k{', shared expert' if shared else ''}", f"called by {code.name}"]
+    if advantage := shared and first(layer.shared_advantages()):
+        notes.append(f"the stock shared expert may be faster: {advantage}")
+    shape = shared.int8_shape() if shared and code.widen else None
+    copy = WidenedCopy(layer.shared, layer.config.in_dtype) if shape and widening_pays(*shape) else None
+    return Plan(("moe_fusion",), {WIDENED if copy else "ours": ModelCodeOps(code, layer, gate, shared, copy)}, notes)

@@ -19,7 +19,7 @@ from pypto_moe.interfaces.serving.choices import EAGER, REPLAY, Choices, Timings
 from pypto_moe.interfaces.serving.peers import Peers
 from pypto_moe.interfaces.serving.summary import layer_names
 from pypto_moe.interfaces.serving.trial import STOCK, WIDENED, Unfit
-from pypto_moe.interfaces.vllm_plugin import device_limits
+from pypto_moe.interfaces.vllm_plugin import device_limits, model_code
 from pypto_moe.interfaces.vllm_plugin.deployment import Deployment
 from pypto_moe.interfaces.vllm_plugin.exchange import most_tokens
 from pypto_moe.interfaces.vllm_plugin.takeover import Takeover
@@ -52,11 +52,13 @@ class Startup:
 
     @contextlib.contextmanager
     def _on_trial(self, kind: Kind) -> Iterator[None]:
-        """The kind stays stock if it proves unfit. Expert balancing forgets the trial's tokens."""
+        """A kind that proves unfit stays stock, or is refused if it is model code. Balancing forgets these tokens."""
         counts = [(counter, counter.clone()) for takeover in kind for counter in takeover.layer.load_counters()]
         try:
             yield
         except Unfit as reason:
+            if kind[0].model_code:
+                raise model_code.refusal(_name(kind), reason) from None
             self._warn(f"{_name(kind)} will run the stock ops: {reason}")
             for takeover in kind:
                 takeover.decline(str(reason).partition("\n")[0])
@@ -73,6 +75,8 @@ class Startup:
             plans = [rank.get(takeover.name, (None, "")) for rank in by_rank]
             if all(depth == takeover.depth for depth, _ in plans):
                 kinds.setdefault(tuple(kind for _, kind in plans), []).append(takeover)
+            elif takeover.model_code:
+                raise model_code.refusal(_name([takeover]), "another rank does not fuse it in the same way")
             else:
                 takeover.decline("another rank cannot give it the same ops")
         self.kinds = list(kinds.values())

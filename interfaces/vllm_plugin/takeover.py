@@ -43,6 +43,7 @@ class Takeover:
         self.ways = tuple(self.bound)
         self.state = State(Choices(self.ways[0]), tuple(plan.notes))
         self.depth = self.ops, [(way, bound.routes, bool(bound.shared)) for way, bound in self.bound.items()]
+        self.model_code = self.bound[self.ways[0]].model_code
         self.kind = self._kind()
         self.gate = self.bound[self.ways[0]].stock_gate
         self.copy = self.bound[self.ways[-1]].copy
@@ -59,7 +60,7 @@ class Takeover:
         weights = [_described(weight) for module in modules for weight in module.parameters()]
         is_ours = not any(layer.routing_obstacles().values())
         routing = is_ours and (layer.routing(), _described(layer.router.e_score_correction_bias))
-        return str((self.depth, deepest.shared and deepest.shared.activation, routing, weights))
+        return str((self.depth, self.model_code, deepest.shared and deepest.shared.activation, routing, weights))
 
     def _steps(self, x: Tensor) -> Steps:
         way = self.state.choices(batch_tokens(), graph_mode())
@@ -98,8 +99,9 @@ class Takeover:
         """The forward context for `call` and `launches`."""
         return self.exchange.forward_context(tokens)
 
-    def baseline(self, way: str) -> contextlib.AbstractContextManager[None]:
-        if way == WIDENED:
+    def baseline(self, way: str, batch: int) -> contextlib.AbstractContextManager[None]:
+        (tokens,) = self.bound[way].tokens_seen("moe_fusion", batch, self.exchange)
+        if self.bound[way].reads_copy(tokens):
             return stock_in_16_bits(self.layer.shared, self.layer.config.in_dtype)
         return contextlib.nullcontext()
 

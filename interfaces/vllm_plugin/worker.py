@@ -1,6 +1,7 @@
 """The steps that the plugin adds to a worker: after its load, before it sizes the KV cache, and before it captures."""
 
 import time
+from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
@@ -10,24 +11,32 @@ from vllm.distributed import get_ep_group, get_tp_group
 from pypto_moe.interfaces.runtime import environment
 from pypto_moe.interfaces.runtime.log import logger
 from pypto_moe.interfaces.serving import peers
-from pypto_moe.interfaces.vllm_plugin import switches
+from pypto_moe.interfaces.serving.summary import layer_names
+from pypto_moe.interfaces.serving.trial import Unfit
+from pypto_moe.interfaces.vllm_plugin import model_code, switches
 from pypto_moe.interfaces.vllm_plugin.deployment import Deployment
 from pypto_moe.interfaces.vllm_plugin.startup import Startup
 from pypto_moe.interfaces.vllm_plugin.switches import Widening
 from pypto_moe.interfaces.vllm_plugin.widening import follow_updates
 
 
-def _agreeing_peers(config: Any, switched: str) -> peers.Peers | None:
-    """The ranks of this pipeline stage, if all of them will take our steps."""
+def _agreeing_peers(config: Any, switched: str, patience: timedelta) -> peers.Peers:
+    """The ranks of this pipeline stage. Raises Unfit unless all of them will take our steps."""
     if config.parallel_config.enable_elastic_ep:
-        reason = "ranks that join by enable_elastic_ep could not be checked with the others"
-    else:
-        ranks = peers.Peers((get_ep_group() if config.model_config.is_moe else get_tp_group()).cpu_group)
-        if ranks.all_arrive(peers.IN_STEP) and set(ranks.gather(switched)) == {switched}:
-            return ranks
-        reason = f"not every rank has this version and this {switches.VARIABLE}"
-    logger.warning("pypto-moe replaces no MoE layer: %s.", reason)
-    return None
+        raise Unfit("ranks that join by enable_elastic_ep could not be checked with the others")
+    ranks = peers.Peers((get_ep_group() if config.model_config.is_moe else get_tp_group()).cpu_group)
+    if not ranks.all_arrive(patience) or set(ranks.gather(switched)) != {switched}:
+        raise Unfit(f"not every rank has this version and this {switches.VARIABLE}")
+    return ranks
+
+
+def _avoid_stock_caches(key: str) -> None:
+    """Keep vLLM from using what it has stored in a stock run, and a stock run from using what it stores now."""
+    # vLLM keys its compiled graphs by these variables, and not by the model's class. Ours lack the gates that we move.
+    envs.environment_variables[switches.VARIABLE] = lambda: key
+    if getattr(envs, "VLLM_ENABLE_STARTUP_PLAN", False):
+        logger.info("pypto-moe turns VLLM_ENABLE_STARTUP_PLAN off: a stored KV cache size leaves us no room.")
+        vars(envs)["VLLM_ENABLE_STARTUP_PLAN"] = False
 
 
 def _add_checks(worker: Any, startup: Startup) -> None:
@@ -66,21 +75,27 @@ def _add_checks(worker: Any, startup: Startup) -> None:
 def attach(
     worker: Any, release: ModuleType, wanted: tuple[str, ...], measures: bool, widening: Widening = Widening.NEVER
 ) -> None:
+    """`wanted` is empty if only blocks that the model's code fuses are to be served."""
     stock_load = worker.load_model
     key = " ".join([environment.sources(), *wanted])
+    switched = f"{key} {measures} {widening}"
 
     def load_model(*args: Any, **kwargs: Any) -> None:
-        began = time.monotonic()
-        # Before the load, when the ranks have just formed their groups and none is far behind.
-        ranks = _agreeing_peers(worker.vllm_config, f"{key} {measures} {widening}")
-        if ranks:
-            # vLLM keys its compiled graphs by these variables. A graph without the gates that we move must never
-            # serve a stock layer.
-            envs.environment_variables[switches.VARIABLE] = lambda: key
-            if getattr(envs, "VLLM_ENABLE_STARTUP_PLAN", False):
-                logger.info("pypto-moe turns VLLM_ENABLE_STARTUP_PLAN off: a stored KV cache size leaves us no room.")
-                vars(envs)["VLLM_ENABLE_STARTUP_PLAN"] = False
-        stock_load(*args, **kwargs)
+        began, ranks = time.monotonic(), None
+        if wanted:
+            try:  # before the load, when the ranks have just formed their groups and none is far behind
+                ranks = _agreeing_peers(worker.vllm_config, switched, peers.IN_STEP)
+                _avoid_stock_caches(key)
+            except Unfit as reason:
+                logger.warning("pypto-moe replaces no MoE layer: %s.", reason)
+        with model_code.loading():
+            stock_load(*args, **kwargs)
+        if fused := list(model_code.fused_blocks(worker.get_model())):
+            try:
+                ranks = ranks or _agreeing_peers(worker.vllm_config, switched, peers.APART)
+            except Unfit as reason:
+                raise model_code.refusal(layer_names(fused), reason) from None
+            _avoid_stock_caches(" ".join([key, *fused]))  # in time, since vLLM compiles at the model's first call
         if ranks:
             worker.pypto_moe = Deployment(worker, release, wanted, widening)
             if worker.pypto_moe.copies:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from pypto_moe.interfaces.ops.moe_layer import moe_layer as moe_layer
     from pypto_moe.interfaces.ops.select_experts import select_experts as select_experts
     from pypto_moe.interfaces.runtime.launch import KernelError as KernelError
+    from pypto_moe.interfaces.vllm_plugin.entry import register_vllm as register_vllm
+    from pypto_moe.interfaces.vllm_plugin.model_code import fuse_vllm_block as fuse_vllm_block
     from pypto_moe.interfaces.warmup import warmup as warmup
     from pypto_moe.interfaces.weights import dequantize as dequantize
     from pypto_moe.interfaces.weights import pack_int4 as pack_int4
@@ -37,6 +39,7 @@ _HOMES = {
     "MoELayer": "layer.module",
     "dequantize": "weights",
     "ffn_shared_expert_quant": "ops.ffn_shared_expert_quant",
+    "fuse_vllm_block": "vllm_plugin.model_code",
     "fused_experts": "ops.fused_experts",
     "gate": "ops.gate",
     "grouped_matmul_finalize_routing": "ops.grouped_matmul",
@@ -50,6 +53,7 @@ _HOMES = {
     "quantize_per_channel": "weights",
     "reference": "reference",
     "register_transformers": "layer.transformers.experts",
+    "register_vllm": "vllm_plugin.entry",
     "select_experts": "ops.select_experts",
     "to_nz": "weights",
     "warmup": "warmup",

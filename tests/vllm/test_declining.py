@@ -138,7 +138,7 @@ def test_a_block_is_judged_by_what_it_computes(case):
 
 
 def test_elastic_expert_parallelism():
-    worker = mock.Mock(spec=["vllm_config", "load_model"])
+    worker = mock.Mock(spec=["vllm_config", "load_model"], get_model=torch.nn.Module)
     worker.vllm_config.parallel_config.enable_elastic_ep = True
     server, stock_load = serve(checkpoint("glm4_moe"), ""), worker.load_model
     attach(worker, None, ("moe_fusion",), measures=False)

@@ -12,7 +12,7 @@ from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.model_executor.model_loader.reload import layerwise
 from vllm_ascend.worker.worker import NPUWorker
 
-from harness import device
+from harness import device, example
 from harness.checkpoints import checkpoint, clear_tokens
 from harness.comparison import W8A8_TOLERANCE, run
 from harness.server import batches_of, graphs, runner_with, serve
@@ -205,11 +205,12 @@ def sleep_and_write_directly(server):
 @pytest.mark.parametrize(
     "negate", [reload_in_kernel_format, reload_layer_by_layer, update_from_a_trainer, sleep_and_write_directly]
 )
-def test_a_captured_graph_follows_the_weights(monkeypatch, negate):
+@pytest.mark.parametrize("is_model_code", [False, True], ids=["plugin", "model-code"])
+def test_a_captured_graph_follows_the_weights(monkeypatch, negate, is_model_code):
     for name in ("sleep", "wake_up", "finish_weight_update", "_refresh_after_weight_update"):
         monkeypatch.setattr(NPUWorker, name, lambda *_, **__: None, raising=False)  # they need a device
     model, graph = checkpoint("glm4_moe"), device.Graph()
-    server = serve(model, "1,widen")
+    server = example.serve(model) if is_model_code else serve(model, "1,widen")
     with device.capturing(graph):
         server(clear_tokens(model.block, 3))
     result = server.launches[0].tensors["ffn_res"]

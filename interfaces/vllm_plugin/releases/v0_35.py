@@ -44,7 +44,7 @@ class StockLayer(v0_30.StockLayer):
     def shared_obstacles(self) -> Reasons:
         return {
             "MegaMoe runs it": self.executor.megamoe_shared_weights_ready,
-            "it works on the tokens of other data-parallel ranks too": (
+            "shared_expert_tensor_parallel_size gives it the tokens of other data-parallel ranks too": (
                 self.executor.parallel_mode() is Mode.FINE_GRAINED_TENSOR_PARALLEL
             ),
         }

@@ -93,6 +93,7 @@ def install():
     ops |= {op.__name__: op for op in leaf_ops.TORCH_NPU}
     module(
         "torch_npu",
+        __version__=torch.__version__,
         _C=SimpleNamespace(_NPUTaskGroupHandle=object),
         npu=torch.npu,
         npu_fusion_attention=None,
