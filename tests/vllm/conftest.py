@@ -17,7 +17,7 @@ def ranks():
     pair.stop()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def four_ranks():
     four = Ranks(4)
     yield four

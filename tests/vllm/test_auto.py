@@ -14,6 +14,7 @@ from harness import RELEASE, device
 from harness.checkpoints import checkpoint
 from harness.comparison import run
 from harness.server import graphs, serve
+from harness.sweeps import same_on_every_release
 from harness.timed import start, stored
 from pypto_moe.interfaces.runtime import files
 from pypto_moe.interfaces.serving import stored_timings
@@ -51,6 +52,7 @@ def test_ours_serves_only_where_it_wins():
     ]
 
 
+@same_on_every_release
 def test_a_figure_is_the_median_for_one_layer():
     eager_calls = iter(range(10**6))
     server = start(lambda *_: 5000 if next(eager_calls) % 20 == 0 else 50, changes={"num_hidden_layers": 4})
@@ -58,6 +60,7 @@ def test_a_figure_is_the_median_for_one_layer():
     assert rows == [["100.0", "50.0", "ours"]] * 5
 
 
+@same_on_every_release
 def test_if_ours_never_wins():
     server = start(lambda *_: 101)
     assert server.logged().endswith("layer 1: stock\n    the stock ops were as fast or faster at every size")
@@ -84,6 +87,7 @@ def test_the_overlap_is_kept_unless_ours_is_faster():
         assert any(is_apart for _, is_apart in server.stock_calls) == overlaps
 
 
+@same_on_every_release
 def test_a_restart_reads_the_result():
     first = start(lambda way, tokens, replayed: 50 if tokens <= 7 else 200)
     (path,) = stored()
@@ -93,6 +97,7 @@ def test_a_restart_reads_the_result():
     assert ours_at(again, (1, 7, 8)) == [1, 7] and f"read from {path}" in again.logged()
 
 
+@same_on_every_release
 def test_a_restart_compiles_only_what_won():
     start(lambda way, tokens, replayed: 50 if tokens == 4 else 200)
     again = start(lambda *_: 50, fresh=False)
@@ -107,6 +112,7 @@ def _rewritten(change):
     return contextlib.nullcontext()
 
 
+@same_on_every_release
 @pytest.mark.parametrize(
     ("change", "arguments"),
     [
@@ -128,6 +134,7 @@ def test_it_measures_again_after_a_change(change, arguments):
         assert ours_at(start(lambda *_: 50, fresh=False, **arguments), [1]) == [1]
 
 
+@same_on_every_release
 def test_a_cache_that_cannot_be_written():
     with mock.patch.object(files, "write_atomically", side_effect=OSError(28, "No space left on device")):
         server = start(lambda *_: 50)
@@ -160,6 +167,7 @@ def test_ranks_with_unequal_batches_choose_alike(ranks, name):
     assert ranks(served) == [([], True)] * 2
 
 
+@same_on_every_release
 def test_a_rank_that_has_lost_the_result_gets_it_from_the_others(ranks):
     def served():
         start(lambda *_: 50, **TP)

@@ -13,6 +13,7 @@ from pypto_glm.model import Glm4MoeForCausalLM
 from vllm.compilation.counter import compilation_counter
 from vllm.compilation.decorators import support_torch_compile
 from vllm.config import CUDAGraphMode, KVTransferConfig, VllmConfig, set_current_vllm_config
+from vllm_ascend.compilation import compiler_interface
 
 import pypto_moe
 from harness import RELEASE, device, example
@@ -156,6 +157,9 @@ def test_vllm_saves_its_graph_and_keeps_it_apart_from_the_stock_one(monkeypatch,
         counts = (f"num_aot_artifacts_{event}" for event in ("saved", "loaded"))
         return *(getattr(compilation_counter, name) - getattr(before, name) for name in counts), server.kernels
 
+    if RELEASE < "0.35":  # these are made for torch 2.10. On ours, even stock needs what 0.35 does here
+        uncached = torch._functorch.config.patch(enable_autograd_cache=False)
+        monkeypatch.setattr(compiler_interface, "compile_fx", uncached(compiler_interface.compile_fx))
     monkeypatch.setenv("VLLM_USE_MEGA_AOT_ARTIFACT", "0")  # as the Ascend platform sets it
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # vLLM sets it for good
@@ -216,9 +220,12 @@ if RELEASE >= "0.35":
     def test_a_shared_expert_with_its_own_group_is_refused_by_name(ranks):
         def refused():
             ascend = {"finegrained_tp_config": {"shared_expert_tensor_parallel_size": 2}}
-            ascend["recompute_scheduler_enable"] = True  # this and the next are what vLLM-Ascend demands of it
+            ascend["recompute_scheduler_enable"] = True  # vLLM-Ascend allows it only on such a decode node
             decode_node = KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_consumer")
-            with pytest.raises(ValueError, match=f"{REFUSED}.*shared_expert_tensor_parallel_size"):
+            with (
+                mock.patch.object(KVTransferConfig, "has_connector", lambda _, name: name == "PreemptOffloadConnector"),
+                pytest.raises(ValueError, match=f"{REFUSED}.*shared_expert_tensor_parallel_size"),
+            ):
                 example.serve(checkpoint("glm4_moe"), ascend=ascend, kv_transfer_config=decode_node, **DP | graphs())
 
         ranks(refused)

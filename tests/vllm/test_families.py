@@ -6,6 +6,7 @@ from deployments import A3, ALL, DP, LOGITS, ROUTER, TP
 from harness import RELEASE
 from harness.checkpoints import FAMILIES, FORMATS
 from harness.comparison import assert_replaces, both_ways
+from harness.sweeps import sweep_except
 
 STEPS = {"deepseek_v4_hashed": LOGITS, "deepseek_v41": LOGITS, "qwen3_moe": ROUTER, "minimax_m2": ROUTER}
 
@@ -16,7 +17,7 @@ def test_alone(family):
     assert_replaces(STEPS.get(family, ALL), [both_ways(family, formats, {})], family, formats)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sweep_except(FAMILIES, "glm4_moe", "deepseek_v4_hashed", "qwen3_5"))
 def test_with_data_and_expert_parallelism(ranks, family):
     formats, steps = FORMATS.get(family, ()), STEPS.get(family, ALL)
     assert_replaces(steps, ranks(both_ways, family, formats, DP | A3), family, formats)

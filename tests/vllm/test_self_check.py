@@ -15,6 +15,7 @@ from harness import RELEASE, device, release
 from harness.checkpoints import FAMILIES, FORMATS, checkpoint
 from harness.comparison import run
 from harness.server import Runner, batches_of, graphs, serve
+from harness.sweeps import same_on_every_release, sweep_except
 from pypto_moe import KernelError
 from pypto_moe.interfaces.model.comparison import row_error
 from pypto_moe.interfaces.runtime import dispatch
@@ -38,14 +39,14 @@ def assert_stock_everywhere(results, stock, reason):
         assert ours.kernels == [] and ours.result.equal(theirs.result)
 
 
-@pytest.mark.parametrize("name", names(RELEASE))
+@pytest.mark.parametrize("name", sweep_except(names(RELEASE), "tp", "mc2", "flashcomm", "pcp"))
 def test_a_sound_deployment_passes(ranks_for, name):
     row = DEPLOYMENTS[name]
     for log, ours in ranks_for(row.arguments)(started, row.arguments | graphs(), row.family, row.formats):
         assert ours.kernels == ["moe_fusion"], log
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sweep_except(FAMILIES, "glm4_moe", "deepseek_v4_hashed", "kimi_k3"))
 def test_a_sound_family_passes(family):
     log, ours = started({}, family, FORMATS.get(family, ()))
     assert ours.kernels == ["moe_fusion"], log
@@ -193,6 +194,7 @@ def test_a_layer_that_one_rank_cannot_take_over(ranks):
     assert "another rank cannot give it the same ops" in log and first == second == []
 
 
+@same_on_every_release
 @pytest.mark.parametrize("others", ["", "auto", "gate"])
 def test_a_rank_with_another_setting(ranks, others):
     def start():
