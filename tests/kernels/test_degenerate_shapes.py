@@ -55,6 +55,6 @@ def test_the_most_groups_of_a_grouped_matmul():
 
 @pytest.mark.parametrize("chip", [ASCEND_910, pytest.param(ASCEND_950, marks=pytest.mark.sweep)], ids=str)
 def test_an_nz_gate_that_is_split_along_its_inner_axis(chip):
-    workload = MoeFusion(changed(PLAIN, hidden=2064, experts=48), 19, gate_dtype=torch.bfloat16)
+    workload = MoeFusion(changed(PLAIN, hidden=5136, experts=48), 19, gate_dtype=torch.bfloat16)
     assert workload.launches(chip)[0].tiling.gate.splits > 1
     assert_sound(workload, nz=("gate_weight", "w13", "w2"), chip=chip)
