@@ -96,8 +96,7 @@ class FusedExperts(Routed):
     @property
     def stages(self) -> tuple[int, ...]:
         last = 5 if self.quant == "none" else 6  # the network, and the combine
-        is_fixed = self.ep == 1 and SCHEMES[self.quant].format in (specs.W8A8, specs.UNQUANTIZED)
-        return (last,) if self.tokens <= (FIXED_BUCKETS[-1] if is_fixed else EXPERT_BUCKETS[0]) else (2, last)
+        return (last,) if self.tokens <= EXPERT_BUCKETS[0] else (2, last)
 
     def _layer(self, name: str, draw: Draw, inputs: int, outputs: int) -> Arguments:
         format, smooth = SCHEMES[self.quant]

@@ -43,10 +43,11 @@ def test_a_tiling_that_was_measured_on_a_chip_stays(command, small, user_table, 
     assert user_table.read_text() == before
 
 
-def test_a_whole_layer_has_three_ranges_and_shares_them_with_the_routed_experts(command, small):
+def test_a_whole_layer_has_three_ranges_and_shares_two_with_the_routed_experts(command, small):
     layer = command("tune", *small, "--op", "moe_layer", "--tp", 2, "--show").out
     assert [line.split()[-2] for line in layer.splitlines()[::2]] == ["T<=1", "T<=4", "T<=16"]
-    assert command("tune", *small, "--op", "fused_experts", "--tp", 2, "--ep", 1, "--show").out.startswith(layer)
+    routed = command("tune", *small, "--op", "fused_experts", "--tp", 2, "--ep", 1, "--show").out.splitlines()
+    assert routed[:4] == layer.splitlines()[:4] and "fused_experts" in routed[4]  # it sorts from 5 tokens
 
 
 def test_a_whole_layer_is_tuned(command, small, user_table):

@@ -119,8 +119,9 @@ def test_each_variant_is_selected_once():
 
 @pytest.mark.parametrize(("op", "ep"), [("moe_layer", None), ("fused_experts", 1)])
 def test_the_fixed_schedule_is_what_gets_verified(op, ep):
-    chosen = list(variants([op], ["glm-4.5"], [8 if ep else None], [1, 3, 7] if ep else None, False, ASCEND_910, ep))
-    assert [(variant.workload.tp, variant.workload.tokens) for variant in chosen] == [(8, 1), (8, 4 - bool(ep)), (8, 7)]
+    chosen = list(variants([op], ["glm-4.5"], [8 if ep else None], [1, 3] if ep else None, False, ASCEND_910, ep))
+    sizes = [(8, 1), (8, 3)] if ep else [(8, 1), (8, 4), (8, 7)]
+    assert [(variant.workload.tp, variant.workload.tokens) for variant in chosen] == sizes
     for variant in chosen:
         for subject in (variant.workload, variant.workload.for_interpreting()):
             assert [launch.kernel for launch in subject.launches()] == [DECODE_LAYER]
