@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import traceback
 from datetime import timedelta
 from unittest import mock
 
@@ -113,7 +114,9 @@ def does_not_compile(launch):
 
 
 def fails_on_real_tokens(launch):
-    if len(launch.first) == 7 and is_forward_context_available():  # in the middle of a layer, before its exchange
+    """In the middle of a layer, before its exchange. The launches that only compile have a forward context too."""
+    is_compiling = any(frame.name == "_compile" for frame in traceback.extract_stack())
+    if len(launch.first) == 7 and is_forward_context_available() and not is_compiling:
         raise KernelError("out of memory")
 
 
