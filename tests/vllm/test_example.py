@@ -139,6 +139,8 @@ class Compiled(torch.nn.Module):
         return self.block(x)
 
 
+# Where CI is set, torch refuses an op that returns its input, as vLLM-Ascend's all-reduce does. Users get a warning.
+@torch._functorch.config.patch(error_on_custom_op_aliasing=False)
 def test_vllm_saves_its_graph_and_keeps_it_apart_from_the_stock_one(monkeypatch, tmp_path):
     model = checkpoint("glm4_moe")
     x = clear_tokens(model.block, 3)

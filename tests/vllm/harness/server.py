@@ -245,5 +245,8 @@ def serve(checkpoint, switches, ascend=None, runner=Runner, chip="A2", balances=
         worker.init_snapshot = MemorySnapshot(
             free_memory=device.TOTAL, total_memory=device.TOTAL, device=worker.device, auto_measure=False
         )
-        worker.load_model()
+        try:
+            worker.load_model()
+        finally:  # a failed load ends a real worker, so 0.23 leaves the model's type as torch's default
+            torch.set_default_dtype(torch.float32)
     return Server(worker, checkpoint, log)
