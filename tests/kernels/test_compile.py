@@ -1,7 +1,6 @@
 """The kernels through all compiler passes, the pass verifier and the chip rules."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -85,10 +84,12 @@ def test_sorted_experts_pass_every_checkpoint_when_no_gather_is_shared(monkeypat
     monkeypatch.setattr(
         host, "_checkpoints", lambda trace, chip: ["InferDynShape", "InferParamIndex", "CodegenPreproc"]
     )
-    workload = FusedExperts(FEW, 19)
-    launch = workload.launches()[-1]
-    one_gather = replace(launch.tiling, quant_rows=launch.tiling.block)
-    assert verification.on_host(workload, ASCEND_910, tilings={launch.problem: one_gather}).failures == []
+    workload = FusedExperts(FEW, 9)
+    program = host.generate(workload.launches()[-1])
+    gathering = {number for number, leaf in program.leaves.items() if "tgather" in leaf.source.lower()}
+    tasks = [task.leaf for root in program.roots for task in root.tasks if task.leaf in gathering]
+    assert program.kernel == "experts_sorted" and len(tasks) == len(gathering) > 0
+    assert verification.on_host(workload, ASCEND_910).failures == []
 
 
 ROUTED_SHAPES = [*PRESETS.values()] + [

@@ -37,12 +37,12 @@ class Event:
 
 class Graph(list):
     def __init__(self, chip):
-        self.chip = chip
+        self.chip, self.noises = chip, itertools.cycle(chip.noises)
         chip.graph = self
 
     def replay(self):
         self.chip.now += REPLAY_US
-        self.chip.after_stock_op, self.chip.noise = False, next(self.chip.noises)
+        self.chip.after_stock_op, self.chip.noise = False, next(self.noises)
         for step in self:
             step()
 
@@ -52,7 +52,7 @@ class ClockedChip:
 
     def __init__(self, torch_npu, launches, monkeypatch):
         self.ours, self.stock = lambda tokens, is_widened: 30, lambda tokens, has_shared_expert: 40
-        self.noises, self.noise = itertools.repeat(0), 0  # added to each of our calls in a replay
+        self.noises, self.noise = [0], 0  # a graph's replays add these in turn to each of our calls
         self.slowdown = lambda now: 1
         self.now, self.l2, self.after_stock_op, self.is_checking = 0.0, OrderedDict(), False, False
         self.torch_npu, self.launches = torch_npu, launches

@@ -55,7 +55,7 @@ def gathers_by_part_of_an_index(x: fixed(), positions: fixed(), out: weight(3)):
 
 @pypto.frontend.jit(**jit_options(blocks_in_flight=4))
 def scatters_into_equal_tiles(columns: fixed(), out: fixed()):
-    """PyPTO 0.2.0 gives both tiles of zeros one buffer."""
+    """PyPTO 0.2.0 and 9.2 give both tiles of zeros one buffer."""
     for _ in pypto.loop(1):
         pypto.set_vec_tile_shapes(8, 64)
         pypto.set_pass_options(sg_set_scope=1)  # one task makes both
@@ -139,7 +139,7 @@ def gathers_one_column(x: fixed(), index: fixed(), out: fixed()):
 
 @pypto.frontend.jit(**jit_options(blocks_in_flight=4))
 def picks_rows_by_value(x: fixed(), ids: fixed(), out: fixed()):
-    """Three tasks differ only in what they add to the value that they read, and so get the code of one of them."""
+    """Three tasks differ only in what they add to the value that they read. PyPTO 0.2.0 gives all the code of one."""
     for _ in pypto.loop(1):
         pypto.set_vec_tile_shapes(1, 64)
         first = pypto.cast(ids, pypto.DT_INT32)[0, 0]

@@ -7,8 +7,9 @@ import torch
 
 from pypto_moe import pack_int4, reference, repack_int4
 from pypto_moe.interfaces.ops import checks
-from pypto_moe.kernels import specs
+from pypto_moe.kernels import releases, specs
 from pypto_moe.kernels.chips import Chip
+from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.specs import Number
 from pypto_moe.kernels.tiling.problem import EAGER_EXPERT_BUCKETS, EXPERT_BUCKETS, FIXED_BUCKETS, Problem
 from pypto_moe.tools.common.names import ROUTINGS, SCHEMES
@@ -22,7 +23,7 @@ MOST_INTERPRETED_WEIGHTS = 1 << 22  # of one projection, over all local experts
 
 
 def _fp8_as_interpreted(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The 950's quantisation in PyPTO's interpreter, whose cast to e4m3 first rounds to a whole number."""
+    """The 950's quantisation in the interpreter of PyPTO 0.2.0, whose cast to e4m3 first rounds to a whole number."""
     scale = x.abs().amax(dim=-1, keepdim=True).clamp(min=1e-30) / 224
     return (x / scale).round().to(FP8), scale
 
@@ -127,7 +128,8 @@ class FusedExperts(Routed):
         return {"experts": accuracy.ffn_error(actual, expected, is_fp8=SCHEMES[self.quant].format is specs.FP8)}
 
     def check_interpreted(self, arguments: Arguments, actual: Any, chip: Chip) -> Accuracy:
-        expected = reference.fused_experts_with(_fp8_as_interpreted) if chip.has_fp8 else reference.fused_experts
+        rounds_twice = chip.has_fp8 and releases.installed() is Release.WHEEL
+        expected = reference.fused_experts_with(_fp8_as_interpreted) if rounds_twice else reference.fused_experts
         return self.compare(arguments, actual, expected(**arguments))
 
     def _local_ids(self, arguments: Arguments) -> torch.Tensor:

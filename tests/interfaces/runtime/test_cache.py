@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import pypto_moe
-from pypto_moe.interfaces.cpu import toolchain
+from pypto_moe.interfaces.cpu import dialects, toolchain
 from pypto_moe.interfaces.runtime import cache, files
 from pypto_moe.interfaces.runtime.npu import compiles
 
@@ -116,7 +116,7 @@ def test_two_pyptos_of_one_version_do_not_share_an_interpreter(tmp_path, monkeyp
 
     def library(name, source):
         package = tmp_path / name
-        for file in ("frontend/parser/entry.py", "lib/calculator/src/calc_torch.cpp"):
+        for file in ("frontend/parser/entry.py", f"lib/{dialects.installed().calculator}/calc_torch.cpp"):
             (package / file).parent.mkdir(parents=True)
             (package / file).write_text(source)
         monkeypatch.setattr(toolchain.releases, "folder", lambda: package)

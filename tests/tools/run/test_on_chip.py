@@ -1,6 +1,5 @@
 """`pypto-moe run` and `bench` as on an NPU: through the launcher to the interpreter, with planted times and faults."""
 
-import itertools
 import json
 
 import pytest
@@ -50,7 +49,7 @@ def unfair(small):
 def test_few_compiles_give_the_whole_answer(run, chip, launches):
     chip.ours = lambda tokens, is_widened: {1: (45, 30), 16: (40.5, 40), 64: (70, 60)}[tokens][is_widened]
     chip.stock = lambda tokens, has_shared_expert: 40 if has_shared_expert else 20
-    chip.noises = itertools.cycle([-1, 0, 1])
+    chip.noises = [-1, 0, 1]
     done, report = run()
     assert report["verdict"] == (
         "The results are right. Under replay: win at 1 token; tie at 16 tokens; loss at 64 tokens. "

@@ -16,6 +16,7 @@ from support.cases import SMALL
 from support.emulation import damaged, launch_of
 
 ON_WHEEL = releases.installed() is Release.WHEEL
+ON_9_1 = releases.installed() is Release.CANN_9_1
 ones, INT32 = torch.ones, torch.int32
 
 
@@ -28,7 +29,7 @@ def dividing(rows, columns, reduced, divided):
 GATHERING = ones(64, 5120).bfloat16(), ones(2, 8, dtype=INT32), ones(2, 8, 1), ones(2, 8, 5120)
 BREAKERS = [  # the rule, a launch that breaks it, and whether it does so with this PyPTO
     ("bound_addresses", launch_of("gathers_by_part_of_an_index", ones(32, 64), ones(1, 16), ones(1, 16, 64)), ON_WHEEL),
-    ("own_scatter_targets", launch_of("scatters_into_equal_tiles", ones(16, 8, dtype=INT32), ones(1, 64)), ON_WHEEL),
+    ("own_scatter_targets", launch_of("scatters_into_equal_tiles", ones(16, 8, dtype=INT32), ones(1, 64)), not ON_9_1),
     ("free_flags", launch_of("weights_what_it_gathers", *GATHERING), ON_WHEEL),
     (
         "free_flags",
@@ -39,7 +40,7 @@ BREAKERS = [  # the rule, a launch that breaks it, and whether it does so with t
     ("kept_broadcasts", dividing(4, 16, 4, 4), True),
     ("single_layout", launch_of("sums_one_column", ones(7, 16), ones(7, 1, dtype=INT32), ones(7, 1)), ON_WHEEL),
     ("nonzero_masks", launch_of("divides_two_columns", ones(5, 64), ones(5, 1)), True),
-    ("own_reads", launch_of("picks_rows_by_value", ones(8, 64), ones(1, 8), ones(3, 64)), True),
+    ("own_reads", launch_of("picks_rows_by_value", ones(8, 64), ones(1, 8), ones(3, 64)), ON_WHEEL),
     ("burst_counts", launch_of("copies_a_tall_tile", ones(4096, 2), ones(4096, 2)), True),
     ("padded_gathers", launch_of("gathers_one_column", ones(37, 1), ones(16, 1, dtype=INT32), ones(16, 1)), ON_WHEEL),
     (

@@ -1,6 +1,5 @@
 """The timing method, on a stand-in whose ops take planted times."""
 
-import itertools
 
 import pytest
 import torch
@@ -55,7 +54,7 @@ def test_the_number_of_copies(torch_npu):
 def test_the_time_is_the_median_and_the_spread_leaves_out_the_extremes(chip):
     # No mean, extreme, first, middle or last of these is their median. The filler's replay takes every other value.
     rounds = [900] * 3 + [4] * 3 + [5] + [9] * 8 + [500] * 2 + [1] * 5 + [-20] * 2
-    chip.noises = (noise for noise in rounds for _ in range(2))
+    chip.noises = rounds
     time = timing.under_replay({"ours": contest.our_side(FUSION, CPU)}, CPU)["ours"]
     assert time == pytest.approx((35, 8))
 
@@ -71,7 +70,7 @@ def test_a_chip_that_slows_down_favours_no_side(chip):
     [(37, "win", "not comparable"), (39, "tie", "not comparable"), (41, "tie", "not comparable"), (43, "loss", "loss")],
 )
 def test_outcomes(chip, ours, fair, unfair):
-    chip.ours, chip.noises = lambda tokens, is_widened: ours, itertools.cycle([-1, 0, 1])
+    chip.ours, chip.noises = lambda tokens, is_widened: ours, [-1, 0, 1]
     rows = [contest.hold(workload, CPU, replayed=True) for workload in (FUSION, UNFAIR)]
     assert [row["outcome"] for row in rows] == [fair, unfair] and rows[0]["spread_us"] == pytest.approx(2)
     assert ["stock_caveats" in row for row in rows] == [False, True]

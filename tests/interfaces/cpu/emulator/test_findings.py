@@ -17,6 +17,7 @@ from pypto_moe.kernels.releases import Release
 from support.emulation import adds_one, damaged, launch_of
 
 MISCOMPILES = releases.installed() is Release.WHEEL
+SHARES_TILES = releases.installed() is not Release.CANN_9_1
 LOADED = r"(?:set|wait)_flag\(PIPE_MTE2, PIPE_V, \w+\);"
 COMPUTED = r"(?:set|wait)_flag\(PIPE_V, PIPE_MTE3, \w+\);"
 
@@ -63,7 +64,7 @@ def test_inspection_needs_neither_clang_nor_headers(chip, monkeypatch):
         pickle.loads(pickle.dumps(host.generate(launch, chip))) for launch in (gather(), scatter())
     )
     assert bool(inspection.unbound_addresses(gathering)) == MISCOMPILES
-    assert bool(inspection.shared_scatter_targets(scattering)) == MISCOMPILES
+    assert bool(inspection.shared_scatter_targets(scattering)) == SHARES_TILES
     assert not inspection.unbound_addresses(scattering) and not inspection.shared_scatter_targets(gathering)
 
 
@@ -88,7 +89,7 @@ def test_an_address_of_another_type_is_unbound():
 @pytest.mark.emulator
 def test_shared_scatter_target():
     launch = scatter()
-    if MISCOMPILES:
+    if SHARES_TILES:
         (finding,) = findings_of(launch)
         assert finding.kind == Kind.SHARED_SCATTER_TARGET and "scatter" in line_at(finding).lower()
     else:
