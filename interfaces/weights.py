@@ -15,6 +15,11 @@ from pypto_moe.kernels.specs import MX_STEP, MXFP8, W8A8
 MOST_WIDENED_ELEMENTS = 4 << 20  # H * I
 
 
+def _require_values(weight: Tensor) -> None:
+    if weight.is_meta:
+        raise ValueError("weight must hold values, got a tensor on the meta device")
+
+
 def _check_matrices(weight: Tensor) -> None:
     if not isinstance(weight, Tensor):
         raise TypeError(f"weight must be a torch.Tensor, got {type(weight).__name__}")
@@ -34,6 +39,7 @@ def quantize_per_channel(weight: Tensor) -> tuple[Tensor, Tensor]:
     _check_matrices(weight)
     if not weight.is_floating_point():
         raise TypeError(f"weight must have a floating-point dtype, got {weight.dtype}")
+    _require_values(weight)
     matrices = weight.detach().reshape(-1, *weight.shape[-2:])
     quantized = torch.empty(matrices.shape, dtype=torch.int8, device=weight.device)
     scales = torch.empty(len(matrices), weight.shape[-1], dtype=torch.float32, device=weight.device)
@@ -60,6 +66,7 @@ def quantize_mx(weight: Tensor) -> tuple[Tensor, Tensor]:
     rows, columns = checks.tensor("weight", weight, (*checks.FLOAT, torch.float64), ("in", "out"), None)
     if rows % MX_STEP or weight.numel() == 0:
         raise ValueError(f"weight must have a multiple of {MX_STEP} rows, got shape {list(weight.shape)}")
+    _require_values(weight)
     blocks = weight.detach().float().reshape(-1, MX_STEP // 2, columns)
     if not blocks.isfinite().all():
         raise ValueError("weight must be finite, got NaN or Inf")
@@ -102,13 +109,15 @@ def dequantize(weight: Tensor, scale: Tensor, dtype: torch.dtype = torch.bfloat1
     _check_matrices(weight)
     checks.tensor("weight", weight, (torch.int8, torch.float8_e4m3fn), weight.shape, None)
     checks.one_of("dtype", dtype, checks.FLOAT)
+    _require_values(weight)
     factors, values = _factors(scale, weight), _row_major(weight.detach())
     wide = torch.empty(weight.shape, dtype=dtype, device=weight.device)
     for index in numpy.ndindex(weight.shape[:-2]):  # one fp32 copy at a time
-        exact = (values[index].float().unflatten(0, (factors.shape[-3], -1)) * factors[index]).flatten(0, 1)
-        wide[index] = exact
-        if (wide[index].isinf() & exact.isfinite()).any():
-            raise ValueError(f"dtype must hold the weight, but {exact.nan_to_num().abs().max():g} overflows {dtype}")
+        blocks, scales = values[index].float().unflatten(0, (factors.shape[-3], -1)), factors[index]
+        wide[index] = (blocks * scales).flatten(0, 1)
+        if (wide[index].view_as(blocks).isinf() & scales.isfinite()).any():
+            peak = (blocks.cpu().double() * scales.cpu()).nan_to_num(posinf=0, neginf=0).abs().max()
+            raise ValueError(f"dtype must hold the weight, but {peak:g} overflows {dtype}")
     return to_nz(wide)
 
 
@@ -167,6 +176,7 @@ def pack_int4(weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             f"weight must have n in multiples of 8 and k in multiples of the {scale.shape[1]} groups, "
             f"got {list(weight.shape)}"
         )
+    _require_values(weight)
     if weight.min() < -8 or weight.max() > 7:
         raise ValueError(f"weight must hold values from -8 to 7, got {weight.min().item()} to {weight.max().item()}")
     packed = reinterpreted(((weight[..., 0::2] & 15) | (weight[..., 1::2] << 4)).contiguous(), torch.int32)

@@ -1,7 +1,7 @@
 """`MoELayer`: router, shared expert and routed experts as one module."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -244,10 +244,21 @@ class MoELayer(torch.nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[prefix + state.SHARE] = state.share_of(self.shard)
 
-    def _load_from_state_dict(self, stored: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+    def _fit(self, stored: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
         state.to_buffers(stored, prefix, metadata.get("version"), self.shard, self.shared_w2)
         state.fit_to(self._buffers, stored, prefix, metadata.get("assign_to_params_buffers", False))
+
+    def _load_from_state_dict(self, stored: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+        self._fit(stored, prefix, metadata)
         super()._load_from_state_dict(stored, prefix, metadata, *rest)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """As in torch, but a state that is refused leaves the layer unchanged."""
+        if strict and isinstance(state_dict, Mapping):
+            stored, metadata = dict(state_dict), getattr(state_dict, "_metadata", {}).get("", {})
+            self._fit(stored, "", metadata | {"assign_to_params_buffers": assign})
+            state.require_keys(stored.keys(), self.state_dict().keys() - {state.SHARE})
+        return super().load_state_dict(state_dict, strict, assign)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MoELayer":
         """Follow a model to another device, but not to another dtype, which would narrow the bias and the scales."""

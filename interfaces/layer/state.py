@@ -3,11 +3,13 @@
 Version 1 had no `share`, and stored a 16-bit shared expert as a stack of one.
 """
 
+from collections.abc import Set
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pypto_moe.interfaces.layer.messages import some
 from pypto_moe.interfaces.layer.shard import Shard
 
 VERSION = 2
@@ -19,7 +21,12 @@ def _owner(prefix: str) -> str:
     return f"the state dict of {prefix.rstrip('.') or 'this MoELayer'}"
 
 
-def _described(rank: int, ranks: int, parallel: int) -> str:
+def _described(share: Any, prefix: str) -> str:
+    if not isinstance(share, Tensor) or share.is_meta or share.shape != (3,) or share[2].item() not in (0, 1):
+        raise ValueError(
+            f"{SHARE} in {_owner(prefix)} must be a tensor of the rank, the number of ranks, and 0 or 1, got {share!r}"
+        )
+    rank, ranks, parallel = map(int, share.tolist())
     return "the whole layer" if ranks == 1 else f"rank {rank} of {ranks} under {PARALLELS[parallel]} parallelism"
 
 
@@ -33,7 +40,7 @@ def _upgrade_version_1(state: dict[str, Any], prefix: str, shared_w2: Tensor | N
         return
     for key in (prefix + name for name in ("shared_w13", "shared_w2") if prefix + name in state):
         # The first release quantised a shared expert that its checkpoint kept in 16 bits.
-        if f"{key}_scale" in state:
+        if f"{key}_scale" in state and state[key].dtype == torch.int8:
             state[key] = (state[key] * state.pop(f"{key}_scale")).to(shared_w2.dtype)
         elif state[key].dim() == 3:
             state[key] = state[key].squeeze(0)
@@ -48,7 +55,7 @@ def to_buffers(state: dict[str, Any], prefix: str, version: int | None, shard: S
         )
     if (stored := state.pop(prefix + SHARE, None)) is None:
         return _upgrade_version_1(state, prefix, shared_w2)
-    theirs, ours = (_described(*map(int, share.tolist())) for share in (stored, share_of(shard)))
+    theirs, ours = (_described(share, prefix) for share in (stored, share_of(shard)))
     if theirs != ours:
         raise ValueError(f"{_owner(prefix)} holds {theirs}, but this layer is {ours}. Load each rank's own state.")
 
@@ -60,7 +67,9 @@ def _converted(stored: Tensor, dtype: torch.dtype) -> Tensor | None:
     if stored.is_meta or stored.is_floating_point() != dtype.is_floating_point:
         return None
     converted = stored.to(dtype)
-    return converted if converted.to(stored.dtype).equal(stored) else None
+    # An integer that wraps around, as a uint8 of 200 does in int8, would survive the way back.
+    common = stored.dtype if stored.is_floating_point() else torch.int64
+    return converted if converted.to(common).equal(stored.to(common)) else None
 
 
 def fit_to(buffers: dict[str, Tensor | None], state: dict[str, Any], prefix: str, assign: bool) -> None:
@@ -80,6 +89,8 @@ def fit_to(buffers: dict[str, Tensor | None], state: dict[str, Any], prefix: str
             raise refusal(f"has {name}, which this layer does not")
         if stored.is_meta and not (own.is_meta or assign):
             raise ValueError(f"{name} in {_owner(prefix)} must hold values, got a tensor on the meta device")
+        if stored.layout != own.layout:
+            raise refusal(f"has {name} in the layout {stored.layout}, but this layer's is dense")
         if stored.shape != own.shape:
             raise refusal(f"has {name} of shape {list(stored.shape)}, but this layer's is {list(own.shape)}")
         if (converted := _converted(stored, own.dtype)) is None:
@@ -87,4 +98,11 @@ def fit_to(buffers: dict[str, Tensor | None], state: dict[str, Any], prefix: str
         partner = name.removesuffix("_scale") if name.endswith("_scale") else f"{name}_scale"
         if buffers.get(partner) is not None and prefix + partner not in state:
             raise refusal(f"has {name} without {partner}")
-        state[key] = converted
+        state[key] = converted.detach().contiguous() if assign else converted  # it then becomes the buffer
+
+
+def require_keys(stored: Set[str], own: Set[str]) -> None:
+    """As a strict load does, with torch's type of error. torch itself looks only after it has copied the rest."""
+    differences = {"lacks the keys": own - stored, "has the unexpected keys": stored - own}
+    if found := [f"{what} {some(sorted(keys))}" for what, keys in differences.items() if keys]:
+        raise RuntimeError(f"{_owner('')} {' and '.join(found)}. To load the rest, pass strict=False.")

@@ -97,3 +97,22 @@ INT8, FP8 = torch.ones(64, 8, dtype=torch.int8), torch.ones(64, 8).to(torch.floa
 def test_dequantize_names_what_it_wanted_and_what_it_got(arguments, error, message):
     with pytest.raises(error, match=message):
         pypto_moe.dequantize(*arguments)
+
+
+def test_dequantize_refuses_a_product_beyond_fp32():
+    with pytest.raises(ValueError, match=r"3e\+40 overflows torch.bfloat16"):
+        pypto_moe.dequantize(torch.full((2, 2), 100, dtype=torch.int8), torch.full((2,), 3e38))
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda weight: pypto_moe.quantize_per_channel(weight),
+        lambda weight: pypto_moe.quantize_mx(weight),
+        lambda weight: pypto_moe.dequantize(weight.char(), weight[0]),
+        lambda weight: pypto_moe.pack_int4(weight.char()[None], weight[:1]),
+    ],
+)
+def test_a_weight_that_is_not_loaded_yet_is_refused(prepare):
+    with pytest.raises(ValueError, match="weight must hold values, got a tensor on the meta device"):
+        prepare(torch.empty(64, 8, device="meta"))

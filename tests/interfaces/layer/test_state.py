@@ -44,6 +44,9 @@ def state_of(kind, **changes):
         (INT8, {"share": lambda _: None}, BF16, "w13 in torch.int8"),
         (FP16, {}, BF16, "in torch.float16"),
         (INT8, {"shared_w2": torch.Tensor.bfloat16}, INT8, "shared_w2 in torch.bfloat16"),
+        (INT8, {"w2": lambda weight: weight.byte() + 128}, INT8, "w2 in torch.uint8"),
+        (BF16, {"share": lambda _: None, "shared_w2_scale": lambda _: torch.ones(64)}, BF16, "shared_w2_scale, which"),
+        (BF16, {"w2": torch.Tensor.to_sparse}, BF16, "w2 in the layout torch.sparse_coo"),
         (INT8, {"bias": lambda bias: bias.double() / 3}, INT8, "bias in torch.float64"),
         (INT8, {"w2_scale": lambda _: None}, INT8, "w2 without w2_scale"),
         (INT8, {"shared_w13": lambda _: None}, INT8, "shared_w13_scale without shared_w13"),
@@ -56,6 +59,31 @@ def test_a_state_that_does_not_fit_changes_nothing(saved, changes, loading, mess
     with pytest.raises(ValueError, match=f"state dict of mlp has .*{message}"):
         model.load_state_dict(state_of(saved, **changes), **options)
     assert_identical(tuple(model.buffers()), tuple(blank_model(loading).buffers()))
+
+
+@pytest.mark.parametrize("share", [[0, 1, 0], torch.tensor([0, 1]), torch.tensor([0, 2, 5]), torch.ones(3).to("meta")])
+def test_a_damaged_share_is_named(share):
+    with pytest.raises(ValueError, match="share in the state dict of mlp must be"):
+        blank_model(INT8).load_state_dict(state_of(INT8, share=lambda _: share))
+
+
+def test_a_strict_load_with_other_keys_changes_nothing():
+    layer, state = blank_model(INT8)["mlp"], layer_of(*INT8).state_dict()
+    with pytest.raises(RuntimeError, match="has the unexpected keys extra"):
+        layer.load_state_dict(state | {"extra": torch.ones(1)})
+    del state["bias"]
+    with pytest.raises(RuntimeError, match="lacks the keys bias"):
+        layer.load_state_dict(state)
+    assert_identical(tuple(layer.buffers()), tuple(blank_model(INT8).buffers()))
+    assert layer.load_state_dict(state, strict=False).missing_keys == ["bias"]
+
+
+def test_assigned_tensors_become_contiguous_buffers():
+    model = blank_model(BF16)
+    state = state_of(BF16, w13=torch.nn.Parameter, w2=lambda weight: weight.mT.contiguous().mT)
+    model.load_state_dict(state, assign=True)
+    assert_identical(tuple(model.buffers()), tuple(layer_of(*BF16).buffers()))
+    assert model["mlp"].w2.is_contiguous()
 
 
 @pytest.mark.parametrize("assign", [False, True])
