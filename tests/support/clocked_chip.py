@@ -99,7 +99,7 @@ class ClockedChip:
     def _mm(self, real, x, weight, **keywords):
         if self.is_checking:
             return real(x, weight, **keywords)
-        self._queue(functools.partial(self._spend, FILLER_US, [], True))  # it keeps its weights out of L2
+        self._queue(functools.partial(self._spend, FILLER_US, [weight], True))
 
     def _rival(self, real, rival, arguments):
         is_layer = "shared_w2" in arguments

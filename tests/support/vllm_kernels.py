@@ -67,7 +67,8 @@ def npu_dequant_swiglu_quant(
     x, *, weight_scale, activation_scale, group_index=None, quant_mode=0, swiglu_mode=0, clamp_limit=0.0, glu_alpha=1.0,
     glu_bias=0.0,
 ):  # fmt: skip
-    _require(quant_mode == 1 and x.shape[1] % 128 == 0, "x must have a multiple of 64 columns for each half")
+    step = 64 if group_index is None else 128
+    _require(quant_mode == 1 and x.shape[1] >= 128 and x.shape[1] % step == 0, f"x needs 128 + n * {step} columns")
     numbers = (clamp_limit, glu_alpha, glu_bias) if swiglu_mode else (0,)
     return stand_in.npu_dynamic_quant(_swiglu(_dequantized(x, weight_scale, activation_scale, group_index), *numbers))
 

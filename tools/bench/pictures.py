@@ -60,6 +60,8 @@ def plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
     figure = Figure(figsize=(8, 4.6), layout="constrained")
     axes = figure.subplots()
     for key, (label, colour, style) in SERIES.items():
+        if key == "stock_cycles" and any("stock_caveats" in row for row in rows):
+            label += " (vLLM-Ascend is faster)"
         if points := sorted((row["tokens"], row[key]) for row in rows if row.get(key)):
             axes.loglog(*zip(*points, strict=True), style, color=colour, label=label, markersize=4)
     ticks = [tokens for tokens in sorted({row["tokens"] for row in rows}) if len(rows) < 8 or tokens.bit_count() == 1]

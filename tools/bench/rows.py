@@ -58,7 +58,7 @@ def row_of(subject: Workload, npu: torch.device | None, chip: Chip) -> dict[str,
     row["compulsory_bytes"] = subject.compulsory_bytes(arguments)
     row["upstream_cycles"] = upstream.cycles(subject) if chip == ASCEND_910 and not npu else None
     rival = row["upstream_cycles"] or row.get("stock_cycles")
-    is_comparable = rival and row.get("outcome") != contest.Outcome.NOT_COMPARABLE.value
+    is_comparable = rival and "stock_caveats" not in row  # even a loss would look smaller than it is
     row["speedup"] = round(rival / row["cycles"], 3) if is_comparable else None
     return row | {"note": subject.note} if subject.note else row
 
@@ -82,7 +82,7 @@ def print_table(rows: list[dict[str, Any]], title: str, chip: Chip) -> None:
     out.print("\nAll times are in microseconds.")
     for column in shown.values():
         out.print(f"  {column.heading:<11}{column.meaning}", soft_wrap=True)
-    for note in filter(None, [rows[0].get("note"), *contest.notes(rows)]):
+    for note in contest.notes(rows):
         out.print(note, soft_wrap=True)
     if gains := [row["speedup"] for row in rows if row["speedup"]]:
         out.print(f"Gain: {statistics.geometric_mean(gains):.2f}x in geometric mean, {min(gains):.2f}x at worst.")

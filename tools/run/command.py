@@ -28,6 +28,7 @@ def run(
     report: flags.Report = None,
 ) -> None:
     """Check an op, or a checkpoint's layer. On an NPU, also check the installation and time the op beside stock ops."""
+    from pypto_moe.interfaces.ops import checks
     from pypto_moe.tools.common import options
     from pypto_moe.tools.run import on_chip, runs
 
@@ -39,9 +40,10 @@ def run(
         raise ValueError(
             "--model, --op, --tp, --ep and --gate-dtype describe random weights, so they cannot go with --checkpoint"
         )
+    checks.integer("--seed", seed, -(2**63), 2**63 - 1)
     require_writable(report)
     counts = options.token_counts(tokens) if tokens else None
-    npu, chip = options.target(soc, device)
+    npu, chip = options.target(soc, device, times_stock=checkpoint is None)
     if checkpoint is not None and layer is not None:
         rows = [runs.run_layer(checkpoint, layer, quant, count, seed, npu, chip) for count in counts or [16]]
         is_right = runs.conclude(rows, chip, report)

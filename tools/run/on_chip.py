@@ -67,7 +67,8 @@ def _row(subject: Workload, replayed: bool, seed: int, target: torch.device) -> 
     row = row_of(subject.tokens, errors) | contest.hold(subject, target, replayed, seed, others)
     if row["failures"]:
         row |= dict.fromkeys(row.keys() & {"outcome", "outcome_without_shared"}, verdict.WRONG)
-    return row | {"no_golden": subject.why_no_golden} if subject.why_no_golden else row
+    texts = {"no_golden": subject.why_no_golden, "no_golden_top_k": subject.why_no_golden_top_k, "note": subject.note}
+    return row | {key: text for key, text in texts.items() if text}
 
 
 def run(subjects: list[Workload], model: str, seed: int, target: torch.device, chip: Chip, report: Path | None) -> bool:

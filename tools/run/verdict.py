@@ -11,6 +11,10 @@ from pypto_moe.tools.workloads import contest
 
 TIMES = {"": "ours", "widened_": "ours, widened", "stock_": "stock", "stock_without_shared_": "stock without shared"}
 MODES = {"replay": "Under replay", "eager": "Eagerly"}
+WITHOUT_GOLDEN = {
+    "no_golden": "Checked against our reference alone",
+    "no_golden_top_k": "The top-k is checked against our reference alone",
+}
 WRONG = "wrong result"  # in the place of an outcome
 
 
@@ -28,7 +32,7 @@ def print_rows(rows: list[Row]) -> None:
         table.add_row(row["mode"], str(row["tokens"]), *times, row["outcome"], f"{max(row['errors'].values()):.1e}")
     out.print(table)
     out.print("Times are in microseconds, with their spread in brackets. A difference within the spread is a tie.")
-    alone = [f"Checked against our reference alone: {row['no_golden']}" for row in rows if "no_golden" in row]
+    alone = [f"{opening}: {row[key]}" for row in rows for key, opening in WITHOUT_GOLDEN.items() if key in row]
     for note in [*dict.fromkeys(alone or ["Checked against our reference and torch_npu."]), *contest.notes(rows)]:
         out.print(note, soft_wrap=True)
 

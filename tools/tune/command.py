@@ -51,7 +51,7 @@ def tune(
     kind = options.workload(op, shape, 1, tp, gate_dtype, ep, quant, input_dtype, routing, seed)
     ends = [min(most, 2048) for most, is_eager in kind.own_ranges() if not is_eager]
     counts = options.token_counts(tokens) if tokens else ends
-    npu, chip = options.target(soc, device, cores)
+    npu, chip = options.target(soc, device, cores, times_stock=False)
     jobs = {}
     for count in counts:
         subject = dataclasses.replace(kind, tokens=count)

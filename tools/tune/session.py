@@ -18,7 +18,7 @@ from pypto_moe.tools.common import options
 from pypto_moe.tools.common.options import out
 from pypto_moe.tools.tune import search
 from pypto_moe.tools.tune.journal import Journal
-from pypto_moe.tools.workloads import device
+from pypto_moe.tools.workloads import device, measure
 from pypto_moe.tools.workloads.base import Workload
 
 
@@ -54,6 +54,8 @@ def tune_all(
         probe(cache_dir())
     if npu:
         device.require_graphs()
+        for subject in jobs.values():
+            measure.require_timeable(subject)
     else:
         toolchain.interpreter_library()
     workers = 1 if npu else min(pool.MAX_WORKERS, len(jobs))

@@ -132,10 +132,10 @@ class Workload(abc.ABC):
         weights = self.nz_weights if nz and not self.transposed else ()
         return moved | {name: pypto_moe.to_nz(moved[name]) for name in weights if moved[name] is not None}
 
-    def with_own_weights(self, arguments: Arguments) -> Arguments:
-        """Arguments on a device, as another layer of the model has them: the same tokens, and weights elsewhere."""
-        copies = {name: weight.clone() for name, weight in weights_of(arguments).items()}
-        return self.to_device(arguments | copies, next(iter(copies.values())).device) if copies else arguments
+    def copied_weights(self, on_host: Arguments, device: torch.device) -> Arguments:
+        """One more copy of the weights on a device. A 950 cannot clone an NZ tensor, so each comes from the host."""
+        copies = {name: weight.to(device, copy=True) for name, weight in weights_of(on_host).items()}
+        return weights_of(self.to_device(on_host | copies, device))
 
     def held_bytes(self, arguments: Arguments) -> int:
         """Of all weights and their scales."""
@@ -206,6 +206,11 @@ class Workload(abc.ABC):
     def why_no_golden(self) -> str | None:
         """Why a result is compared with the reference alone. If there is no reason, torch_npu must take the call."""
         return self.why_no_rival
+
+    @property
+    def why_no_golden_top_k(self) -> str | None:
+        """Why the golden of an op with several steps takes its top-k from the reference."""
+        return None
 
     @property
     def note(self) -> str | None:

@@ -31,11 +31,11 @@ def outcome(ours: Time, stock: Time | None, is_fair: bool = True) -> Outcome:
 
 
 def our_side(workload: Workload, target: torch.device, seed: int = 0) -> Call:
-    return timing.rotating(workload, workload.to_device(workload.arguments(seed), target), workload.call)
+    return timing.rotating(workload, workload.arguments(seed), target, workload.call)
 
 
 def _stock_side(rival: Rival, target: torch.device, seed: int) -> Call:
-    return timing.rotating(rival.workload, rival.arguments(target, seed), rival.call)
+    return timing.rotating(rival.workload, rival.arguments(seed), target, rival.call)
 
 
 def _figures(times: Mapping[str, Time]) -> dict[str, float]:
@@ -52,11 +52,12 @@ def hold(
     """The keys of a report's row. `others` take their turns too, and one named `WIDENED` may stand for us."""
     sides = {OURS: our_side(subject, target, seed), **(others or {})}
     rival = None if subject.why_no_rival else rival_of(subject)
-    if rival:
-        sides[STOCK] = _stock_side(rival, target, seed)
-        if shorter := rival.without_shared_expert():
-            sides[WITHOUT_SHARED] = _stock_side(shorter, target, seed)
-    times = timing.under_replay(sides, target) if replayed else timing.eagerly(sides)
+    rivals = {STOCK: rival} if rival else {}
+    if rival and (shorter := rival.without_shared_expert()):
+        rivals[WITHOUT_SHARED] = shorter
+    sides |= {name: _stock_side(each, target, seed) for name, each in rivals.items()}
+    fillers = max(map(timing.fillers_needed, [subject, *(each.workload for each in rivals.values())]))
+    times = timing.under_replay(sides, target, fillers) if replayed else timing.eagerly(sides)
 
     widens = WIDENED in times and times[WIDENED].beats(times[OURS])  # its copy takes memory, so a tie is not enough
     best, is_fair = times[WIDENED if widens else OURS], not (rival and rival.missing)
@@ -72,8 +73,10 @@ def hold(
 
 
 def notes(rows: list[dict[str, Any]]) -> list[str]:
-    """What a reader of these rows must know about the rival."""
+    """What a reader of these rows must know about the work and the rival."""
+    own = [row["note"] for row in rows if "note" in row]
     absent = [f"No stock time: {row['stock_error']}" for row in rows if "stock_error" in row]
     used = dict.fromkeys(name for row in rows for name in row.get("vllm_kernels", ()))
     kernels = [f"The stock time includes vLLM-Ascend's own {', '.join(used)}."] if used else []
-    return list(dict.fromkeys([*absent, *kernels, *(text for row in rows for text in row.get("stock_caveats", ()))]))
+    caveats = [text for row in rows for text in row.get("stock_caveats", ())]
+    return list(dict.fromkeys([*own, *absent, *kernels, *caveats]))

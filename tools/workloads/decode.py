@@ -149,6 +149,10 @@ class MoeFusion(SharedExpert):
     def stages(self) -> tuple[int, ...]:
         return super().stages if self.intermediate else (self._as(Gate).stages[0] + 1,)
 
+    @property
+    def why_no_golden_top_k(self) -> str | None:
+        return self._as(SelectExperts).why_no_golden
+
     def _as(self, kind: type[Workload]) -> Workload:
         return kind(**{field.name: getattr(self, field.name) for field in fields(kind)})
 
@@ -187,6 +191,7 @@ class LogitsAndShared(MoeFusion):
     """The form of that kernel with no top-k."""
 
     op = "logits_and_shared"
+    why_no_golden_top_k = None
 
     def draw(self, draw: Draw) -> Arguments:
         return self._as(Gate).draw(draw) | SharedExpert.draw(self, draw)

@@ -25,6 +25,7 @@ class MoeLayer(FusedExperts):
     """As in vLLM, `tp` cuts the routed experts only if `ep` is 1.
 
     The cost model sees no ids that a kernel computes, so its experts get the routing that `--routing` draws.
+    On a chip the gate routes, and `seed` draws other inputs for it.
     """
 
     op = "moe_layer"
@@ -57,9 +58,17 @@ class MoeLayer(FusedExperts):
 
     @property
     def note(self) -> str:
-        return "The figures leave out the exchange between ranks and, with several launches, the last addition."
+        return (
+            "The figures leave out the exchange between ranks. "
+            "With several launches, modelled ones also leave out the last addition."
+        )
+
+    @property
+    def why_no_golden_top_k(self) -> str | None:
+        return self.fusion.why_no_golden_top_k
 
     def draw(self, draw: Draw) -> Arguments:
+        draw = Draw(draw.generator.initial_seed() + self.seed, draw.values)
         routed = {name: value for name, value in self.routed.draw(draw).items() if not name.startswith("topk_")}
         return routed | {RENAMED.get(name, name): value for name, value in self.fusion.draw(draw).items()}
 

@@ -16,6 +16,7 @@ from pypto_moe.kernels.catalog import DECODE_LAYER
 from pypto_moe.kernels.chips import ASCEND_910, Chip
 from pypto_moe.tools.workloads import contest, timing, unused_places
 from pypto_moe.tools.workloads.base import Arguments, Workload
+from pypto_moe.tools.workloads.layer import MoeLayer
 
 
 def modelled_launches(workload: Workload, chip: Chip = ASCEND_910, arguments: Arguments | None = None) -> list[Launch]:
@@ -65,11 +66,21 @@ def modelled(workload: Workload, chip: Chip = ASCEND_910) -> dict[str, Any]:
     return row | {"uncorrected_cycles": spared + sum(run.cycles for run in runs)} if spared else row
 
 
+def require_timeable(workload: Workload) -> None:
+    if isinstance(workload, MoeLayer) and workload.routing == "skewed":
+        raise ValueError(
+            "--routing skewed cannot be timed for moe_layer on an NPU, where its gate chooses the experts. "
+            "Use --op fused_experts, or model it with --soc."
+        )
+
+
 def replay_us(workload: Workload, target: torch.device) -> float:
-    return timing.under_replay({contest.OURS: contest.our_side(workload, target)}, target)[contest.OURS].us
+    sides = {contest.OURS: contest.our_side(workload, target)}
+    return timing.under_replay(sides, target, timing.fillers_needed(workload))[contest.OURS].us
 
 
 def measured(workload: Workload, target: torch.device, chip: Chip) -> dict[str, Any]:
+    require_timeable(workload)
     parts = [contest.our_side(part, target) for part in workload.unfused()]
     others = {"unfused": lambda: [part() for part in parts]} if parts else {}
     row: dict[str, Any] = {"source": "device", "unfused_cycles": None}

@@ -27,18 +27,21 @@ def _types_after_loading(arguments: Arguments) -> dict[str, torch.dtype]:
 class Rival:
     workload: Workload  # in the format that the stock ops take
 
-    def arguments(self, device: torch.device | str, seed: int = 0) -> Arguments:
+    def arguments(self, seed: int = 0) -> Arguments:
+        """On the CPU."""
         drawn = self.workload.arguments(seed)
         for name, dtype in _types_after_loading(drawn).items():
             if drawn.get(name) is not None and drawn[name].itemsize > 1:  # an MXFP8 scale stays one byte
                 drawn[name] = drawn[name].to(dtype)
-        return self.workload.to_device(drawn, device)
+        return drawn
 
     def call(self, arguments: Arguments) -> Any:
         return stock.SEQUENCES[self.workload.op](**arguments, exact=False)
 
     def _kernels(self, are_found: bool) -> list[vllm_kernels.Kernel]:
         wanted = stock.faster_kernels(self.workload.arguments(values=False))
+        if isinstance(self.workload, MoeLayer) and self.workload.model.gated_shared and self.workload.tp == 1:
+            wanted.append(vllm_kernels.GATE_AND_ADD)
         return [kernel for kernel in dict.fromkeys(wanted) if (vllm_kernels.find(kernel) is not None) == are_found]
 
     @property

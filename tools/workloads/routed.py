@@ -99,6 +99,11 @@ class FusedExperts(Routed):
         last = 5 if self.quant == "none" else 6  # the network, and the combine
         return (last,) if self.tokens <= EXPERT_BUCKETS[0] else (2, last)
 
+    @property
+    def note(self) -> str | None:
+        text = f"No local expert gets a token at --tokens {self.tokens}, so that row times no expert's matmul."
+        return None if self.used_experts() else text
+
     def _layer(self, name: str, draw: Draw, inputs: int, outputs: int) -> Arguments:
         format, smooth = SCHEMES[self.quant]
         shape = self.local_experts, inputs, outputs

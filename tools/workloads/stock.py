@@ -222,7 +222,9 @@ def fused_experts(
         else:
             x, scale = ops.npu_dynamic_quant(_activate(scaled(x, scale, w13, w13_scale), activation, exact))
         rows = scaled(x, scale, w2, w2_scale)
-    return ops.npu_moe_token_unpermute(rows, places.abs(), topk_weights.to(dtype))
+    if exact or not npu.chip().is_950:  # a 950 takes the -1 of a slot that has no local expert
+        places = places.abs()
+    return ops.npu_moe_token_unpermute(rows, places, topk_weights.to(dtype))
 
 
 def moe_layer(e_score_correction_bias: Tensor | None, **arguments: Any) -> Tensor:

@@ -48,10 +48,20 @@ def weight_copies(workload: Workload, arguments: Arguments) -> int:
     return max(1, min(wanted, CALLS_PER_GRAPH, MOST_COPIED_BYTES // workload.held_bytes(arguments)))
 
 
-def rotating(workload: Workload, arguments: Arguments, call: Callable[[Arguments], Any]) -> Call:
+def fillers_needed(workload: Workload) -> int:
+    """Before each call. Where too few copies of the weights fit to overflow L2, more fillers read the rest."""
+    sizes, overflow = workload.arguments(values=False), L2_OVERFLOW * npu.chip().l2_bytes
+    if not (read := workload.weight_bytes(sizes)):
+        return 1
+    lacking = overflow // weight_copies(workload, sizes) - read
+    return max(1, ceil_div(lacking * FILLER_WEIGHTS, overflow))
+
+
+def rotating(workload: Workload, on_host: Arguments, target: torch.device, call: Callable[[Arguments], Any]) -> Call:
     """`call` with the next copy of the weights each time. A model's layer never finds its weights in L2."""
-    others = [workload.with_own_weights(arguments) for _ in range(weight_copies(workload, arguments) - 1)]
-    copies = itertools.cycle([arguments, *others])
+    first = workload.to_device(on_host, target)
+    others = [first | workload.copied_weights(on_host, target) for _ in range(weight_copies(workload, on_host) - 1)]
+    copies = itertools.cycle([first, *others])
     return lambda: call(next(copies))
 
 
@@ -74,9 +84,9 @@ def _repeated(times: int, *calls: Call) -> Call:
     return run
 
 
-def under_replay(sides: Mapping[str, Call], target: torch.device) -> dict[str, Time]:
-    """What one call of each side adds to a graph of filler ops, and under `FILLER` the time of one of those."""
-    filler = _filler(target)
+def under_replay(sides: Mapping[str, Call], target: torch.device, fillers: int = 1) -> dict[str, Time]:
+    """What one call of each side adds to a graph of filler ops, and under `FILLER` the time of those before a call."""
+    filler = _repeated(fillers, _filler(target))
     layers = {FILLER: (filler,)} | {name: (filler, call) for name, call in sides.items()}
     graphs = {name: device.capture(_repeated(CALLS_PER_GRAPH, *calls))[0] for name, calls in layers.items()}
     samples = turns.samples_us({name: graph.replay for name, graph in graphs.items()}, WARM_UPS, ROUNDS)

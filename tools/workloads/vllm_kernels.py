@@ -1,8 +1,10 @@
 """The kernels with which vLLM-Ascend does in one launch what takes torch_npu several, and the calls that get them."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,12 +28,17 @@ class Kernel(NamedTuple):
     is_usable: bool = True  # False where we know no way to call it for this chip or these weights
 
 
+# A Triton kernel, for a gated shared expert that is whole on its rank.
+GATE_AND_ADD = Kernel("shared_expert_gate_add", "the shared expert's gate with the last addition", is_usable=False)
+
+
 def _call_utility(name: str) -> Any:
     """The result of a function in `vllm_ascend.utils`, or None where vLLM-Ascend is absent or broken."""
     try:
         if importlib.util.find_spec("vllm_ascend") is None:
             return None
-        return getattr(importlib.import_module("vllm_ascend.utils"), name)()
+        with contextlib.redirect_stdout(sys.stderr):  # vLLM logs to stdout, which would spoil `bench --json`
+            return getattr(importlib.import_module("vllm_ascend.utils"), name)()
     except Exception as error:  # it imports vLLM, which can fail in many ways
         warn_once(f"vLLM-Ascend is installed, but its kernels do not load, so the stock ops run without them: {error}")
         return None
@@ -62,9 +69,9 @@ def _only_clamps(activation: Activation) -> bool:
     return activation == Activation(swiglu_limit=activation.swiglu_limit)
 
 
-def _for_swiglu_with_numbers(activation: Activation, intermediate: int) -> Kernel | None:
-    """torch_npu fuses a plain SwiGLU itself. On a 950, this kernel takes a limit but no alpha or beta."""
-    if activation.name != "swiglu" or activation == Activation() or not stock_limits.has_fused_swiglu(intermediate):
+def _for_swiglu(activation: Activation, intermediate: int) -> Kernel | None:
+    """None where torch_npu fuses it itself. On a 950, this kernel takes a limit but no alpha or beta."""
+    if activation.name != "swiglu" or (activation == Activation() and stock_limits.has_fused_swiglu(intermediate)):
         return None
     return Kernel("npu_dequant_swiglu_quant", ACTIVATION, _only_clamps(activation) or not npu.chip().is_950)
 
@@ -73,7 +80,7 @@ def for_shared_expert(activation: Activation, w2: Tensor) -> Kernel | None:
     if w2.dtype == torch.int8:
         if activation.name == "situ":
             return Kernel(SITU, ACTIVATION, not npu.chip().is_950)
-        return _for_swiglu_with_numbers(activation, len(w2))
+        return _for_swiglu(activation, len(w2)) if len(w2) >= 64 and len(w2) % 32 == 0 else None
     if w2.dtype != torch.float8_e4m3fn or activation.name == "gelu":
         return None
     if _only_clamps(activation):
@@ -87,4 +94,5 @@ def for_routed_experts(activation: Activation, w13: Tensor) -> Kernel | None:
     if _only_clamps(activation) and w13.shape[2] <= 10240:
         is_usable = fits_nz(w13) and not npu.chip().is_950
         return Kernel(GROUPED_SWIGLU, "the routed experts' first matmul with its activation", is_usable)
-    return _for_swiglu_with_numbers(activation, w13.shape[2] // 2)
+    intermediate = w13.shape[2] // 2
+    return _for_swiglu(activation, intermediate) if stock_limits.has_fused_swiglu(intermediate) else None

@@ -10,6 +10,7 @@ from pypto_moe.interfaces.runtime import npu
 from pypto_moe.kernels import releases
 from pypto_moe.kernels.catalog import OUTPUT
 from pypto_moe.kernels.chips import ASCEND_910
+from pypto_moe.tools.bench import pictures
 from pypto_moe.tools.common.presets import PRESETS
 from pypto_moe.tools.doctor.findings import Finding
 from pypto_moe.tools.run import launch_costs, on_chip
@@ -76,6 +77,7 @@ def test_a_win_over_a_rival_that_is_slower_than_vllm_ascend_is_not_comparable(ru
     done, report = run("--tokens", 1)
     assert "Under replay: not comparable at 1 token. Eagerly: loss at 1 token." in report["verdict"]
     assert done.status == 0 and report["results"][0]["stock_caveats"][0] in done.out
+    assert "The top-k is checked against our reference alone: torch_npu has no top-k for sqrtsoftplus" in done.out
 
 
 @pytest.mark.usefixtures("unfair")
@@ -84,6 +86,28 @@ def test_bench_shows_no_gain_that_is_not_comparable(chip, command, small):
     assert (row["us"], row["stock_cycles"], row["speedup"]) == (30, 72_000, None)
     done = command("bench", *small, "--tokens", 1)
     assert "not comparable" in done.out and "Gain" not in done.out
+
+
+@pytest.mark.usefixtures("unfair")
+def test_bench_does_not_understate_a_loss_to_such_a_rival(chip, command, small, tmp_path, monkeypatch):
+    chip.ours, figures = lambda tokens, is_widened: 50, []
+    monkeypatch.setattr(pictures, "_save", lambda figure, path: figures.append(figure))
+    (row,) = json.loads(command("bench", *small, "--tokens", 1, "--json", "--plot", tmp_path / "a.png").out)
+    assert (row["outcome"], row["speedup"]) == ("loss", None)
+    assert "stock ops (vLLM-Ascend is faster)" in [text.get_text() for text in figures[0].legends[0].get_texts()]
+
+
+def test_it_says_when_no_expert_gets_a_token(run, command, small):
+    flags = "--op", "fused_experts", "--ep", 16, "--tokens"
+    done, report = run(*flags, 1)
+    assert "No local expert gets a token" in report["results"][0]["note"] in done.out
+    assert "No local expert gets a token" in command("bench", *small, *flags, "16,1").out
+
+
+@pytest.mark.parametrize("name", ["bench", "tune"])
+def test_a_layer_on_a_chip_cannot_be_given_a_routing(chip, command, small, name):
+    done = command(name, *small, "--op", "moe_layer", "--tp", 2, "--tokens", 1, "--routing", "skewed")
+    assert done.status == 2 and "--routing skewed" in done.err and "its gate" in done.err
 
 
 def refuse(*arguments, **keywords):

@@ -88,6 +88,7 @@ def test_a_layer_of_a_trained_model(command, quant):
         ("run --model glm", "--model must be one of glm-4.5"),
         ("run --tp 7", "--tp must divide"),
         ("run --tokens 0", "--tokens must be from 1"),
+        (f"run --seed {2**64}", "--seed must be from"),
         ("run --layer 3", "needs --checkpoint"),
         ("run --checkpoint nowhere --layer 3", "nowhere is none"),
         ("run --device 1", "there is none"),

@@ -52,7 +52,7 @@ def test_the_figures_of_several_launches_add_up(bench):
 def test_its_rival_computes_the_layer(torch_npu):
     workload = MoeLayer(SMALL, 5)
     rival = rival_of(workload)
-    (error,) = workload.check(workload.arguments(), rival.call(rival.arguments("cpu"))).values()
+    (error,) = workload.check(workload.arguments(), rival.call(rival.arguments())).values()
     assert 0 < error.value < 0.035
 
 

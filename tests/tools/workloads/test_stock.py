@@ -25,6 +25,7 @@ from pypto_moe.tools.workloads import (
     accuracy,
     device,
     stock,
+    timing,
     vllm_kernels,
 )
 from pypto_moe.tools.workloads.rivals import rival_of
@@ -65,7 +66,7 @@ def assert_right(workload, on_host, result):
 
 def launched(rival):
     """The names of the ops that compute something, in order. Those of vLLM-Ascend start with "vllm."."""
-    names, arguments = [], rival.arguments("cpu")
+    names, arguments = [], rival.arguments()
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -104,7 +105,7 @@ STOCK_FORMS = {
 def assert_stock_computes_the_same(workload, target):
     on_host, rival = workload.arguments(), rival_of(workload)
     assert_right(workload, on_host, stock.golden(workload.op, workload.to_device(on_host, target)))
-    rival.call(rival.arguments(target))
+    rival.call(rival.workload.to_device(rival.arguments(), target))
 
 
 @pytest.mark.parametrize("form", STOCK_FORMS)
@@ -125,7 +126,7 @@ def test_the_stock_sequence_of_a_950_computes_the_same(npu_device, quant):
 
 def test_the_rival_ranks_groups_as_vllm_ascend_does(torch_npu):
     rival = rival_of(MoeFusion(changed(SMALL, has_bias=False), 64))
-    ids, arguments = rival.call(rival.arguments("cpu"))[1], rival.workload.arguments()
+    ids, arguments = rival.call(rival.arguments())[1], rival.workload.arguments()
     assert ids.equal(reference.moe_fusion(**arguments | {"group_score": "top2_sum"})[1])
     assert not ids.equal(reference.moe_fusion(**arguments)[1])
 
@@ -173,7 +174,10 @@ FASTER = {
     "routed": (FusedExperts(SMALL, 7, ep=2), "910", [GROUPED]),
     "routed, alpha and beta": (FusedExperts(changed(ROUTED, intermediate=64), 7), "910", [SWIGLU]),
     "layer": (MoeLayer(LIKE_V4, 7), "910", [SWIGLU, TOP_K, GROUPED]),
-    "too narrow to fuse": (SharedExpert(LIMITED, 7), "910", []),
+    "a multiple of 32": (SharedExpert(changed(PLAIN, intermediate=96), 7), "910", [SWIGLU]),
+    "deepseek-v4.1-flash": (SharedExpert(PRESETS["deepseek-v4.1-flash"], 7, 8), "910", [SWIGLU]),
+    "too narrow to fuse": (SharedExpert(changed(LIMITED, intermediate=32), 7), "910", []),
+    "no multiple of 32": (SharedExpert(changed(LIMITED, intermediate=80), 7), "910", []),
     "16-bit": (MoeLayer(CLAMPED, 7, quant="none"), "910", []),
 }
 
@@ -185,7 +189,7 @@ def test_the_rival_uses_vllm_ascends_kernels(torch_npu, with_vllm, case):
     rival = rival_of(workload)
     assert [name.removeprefix("vllm.") for name in launched(rival) if name.startswith("vllm.")] == kernels
     assert rival.vllm_kernels == kernels and rival.missing == []
-    assert_right(workload, workload.arguments(), rival.call(rival.arguments("cpu")))
+    assert_right(workload, workload.arguments(), rival.call(rival.arguments()))
 
 
 @pytest.mark.sweep
@@ -194,7 +198,8 @@ def test_the_rival_uses_vllm_ascends_kernels(torch_npu, with_vllm, case):
 def test_the_rival_is_right_on_the_chip(chip_device, case):
     vllm_kernels.announce()
     rival = rival_of(FASTER[case][0])
-    assert_right(rival.workload, rival.workload.arguments(), rival.call(rival.arguments(chip_device)))
+    result = rival.call(rival.workload.to_device(rival.arguments(), chip_device))
+    assert_right(rival.workload, rival.workload.arguments(), result)
 
 
 @pytest.mark.parametrize("case", FASTER)
@@ -204,7 +209,7 @@ def test_without_them_it_names_what_it_lacks(torch_npu, without_vllm, case):
     rival = rival_of(workload)
     assert [phrase.split()[0] for phrase in rival.missing] == kernels and rival.vllm_kernels == []
     assert all(f"that has {name}." in text for name, text in zip(kernels, rival.caveats, strict=True))
-    assert_right(workload, workload.arguments(), rival.call(rival.arguments("cpu")))
+    assert_right(workload, workload.arguments(), rival.call(rival.arguments()))
 
 
 @pytest.mark.parametrize(
@@ -213,6 +218,7 @@ def test_without_them_it_names_what_it_lacks(torch_npu, without_vllm, case):
         (FusedExperts(SMALL, 7), "950"),
         (FusedExperts(changed(SMALL, intermediate=88), 7), "910"),
         (SharedExpert(SITU, 7), "950"),
+        (MoeLayer(changed(ALIGNED, gated_shared=True), 7, quant="none"), "910"),
         (SharedExpert(changed(LIMITED, intermediate=64), 7), "950"),
         (SharedExpert(changed(LIMITED, intermediate=64), 7, quant="mxfp8"), "950"),
     ],
@@ -224,10 +230,22 @@ def test_a_kernel_that_we_cannot_call_is_still_missing(torch_npu, with_vllm, wor
     assert not any(name.startswith("vllm.") for name in launched(rival))
 
 
+def test_a_gated_shared_expert_that_is_cut_has_no_faster_kernel(torch_npu, with_vllm):
+    assert not rival_of(MoeLayer(changed(ALIGNED, gated_shared=True), 7, tp=2, quant="none")).missing
+
+
+@pytest.mark.parametrize("soc", ["910", "950"])
+def test_only_a_910_takes_absolute_places_before_it_combines(torch_npu, without_vllm, soc):
+    on_chip(torch_npu, soc, 24)
+    rival = rival_of(workload := FusedExperts(SMALL, 7, ep=2, quant="none"))
+    assert ("abs" in launched(rival)) == (soc == "910")
+    assert_right(workload, workload.arguments(), rival.call(rival.arguments()))
+
+
 def test_the_plain_torch_activation_of_a_950_is_right(torch_npu, without_vllm):
     on_chip(torch_npu, "950", 28)
     rival = rival_of(workload := SharedExpert(LIMITED, 7, quant="none"))
-    assert_right(workload, workload.arguments(), rival.call(rival.arguments("cpu")))
+    assert_right(workload, workload.arguments(), rival.call(rival.arguments()))
 
 
 def test_a_golden_uses_none_of_them(torch_npu, monkeypatch):
@@ -272,6 +290,30 @@ def test_the_kernels_come_from_the_installed_package(
     assert ("libcust_opapi.so is gone" in caplog.text) == is_logged
 
 
+def test_what_vllm_logs_stays_out_of_our_output(vllm_package, capsys):
+    """It logs to the stdout that it finds when it is imported, where `bench --json` must print nothing else."""
+    vllm_package(
+        "import sys\nstream = sys.stdout\nbootstrap_custom_op_env = lambda: None\n"
+        "enable_custom_op = lambda: print('WARNING Failed to register custom ops', file=stream)"
+    )
+    vllm_kernels.announce()
+    vllm_kernels.library()
+    out, err = capsys.readouterr()
+    assert not out and "Failed to register" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "times_stock"),
+    [("run", True), ("bench", True), ("tune", False), ("run --checkpoint a --layer 0", False)],
+)
+def test_only_a_command_that_times_the_stock_ops_imports_vllm(command, monkeypatch, arguments, times_stock):
+    def stop(*_, times_stock=True):
+        raise ValueError(f"{times_stock=}")
+
+    monkeypatch.setattr(options, "target", stop)
+    assert f"{times_stock=}" in command(*arguments.split()).err
+
+
 @pytest.mark.parametrize("times_stock", [True, False])
 def test_cann_is_told_of_them_before_the_device_is_opened(torch_npu, monkeypatch, times_stock):
     steps = []
@@ -287,7 +329,7 @@ def test_the_rival_without_its_shared_expert(torch_npu, without_vllm):
     whole = rival_of(MoeFusion(changed(CLAMPED, gated_shared=True), 7, gate_dtype=BF16))
     rest = whole.without_shared_expert()
     assert launched(rest) == ["mm", "npu_moe_gating_top_k"] and whole.missing and not rest.missing
-    assert_identical(rest.call(rest.arguments("cpu"))[:2], whole.call(whole.arguments("cpu"))[:2])
+    assert_identical(rest.call(rest.arguments())[:2], whole.call(whole.arguments())[:2])
     layer = rival_of(MoeLayer(ALIGNED, 7))
     assert "npu_quant_matmul" in set(launched(layer)) - set(launched(layer.without_shared_expert()))
     for workload in (rest.workload, SharedExpert(PLAIN, 7), FusedExperts(PLAIN, 7), SelectExperts(PLAIN, 7)):
@@ -345,10 +387,14 @@ def test_verify_says_why_it_has_no_golden(command, monkeypatch):
         assert done.status == 0 and ("Compared with the reference alone: torch_npu" in done.out) == is_said
 
 
+def two_copies(workload):
+    call = timing.rotating(workload, workload.arguments(), torch.device("cpu"), lambda arguments: arguments)
+    return call(), call()
+
+
 @pytest.mark.parametrize("kind", WORKLOADS.values())
-def test_a_copy_has_its_own_weights_and_the_same_tokens(kind):
-    arguments = (workload := kind(changed(SMALL, gated_shared=True), 3)).arguments()
-    copy = workload.with_own_weights(arguments)
+def test_a_copy_has_its_own_weights_and_the_same_tokens(torch_npu, kind):
+    arguments, copy = two_copies(workload := kind(changed(SMALL, gated_shared=True), 3))
     tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value)}
     assert all(copy[name].equal(value) for name, value in tensors.items())
     own = {name for name, value in tensors.items() if copy[name].data_ptr() != value.data_ptr()}
@@ -358,14 +404,21 @@ def test_a_copy_has_its_own_weights_and_the_same_tokens(kind):
     assert workload.held_bytes(arguments) == sum(tensors[name].nbytes for name in own)
 
 
-def test_a_copy_keeps_the_layout(torch_npu, monkeypatch):
+def test_a_copy_keeps_the_layout(torch_npu):
+    assert two_copies(SharedExpert(SMALL, 3, quant="none", transposed=True))[1]["w2"].mT.is_contiguous()
+
+
+def test_a_copy_is_nz_and_no_clone_of_nz(torch_npu, monkeypatch):
+    """On a 950, torch_npu's `clone` and `copy_` refuse an internal format."""
+
+    def clone(tensor, **keywords):
+        assert npu.storage_format(tensor) != stand_in.NZ
+        return torch.clone(tensor, **keywords)
+
     monkeypatch.setattr(npu, "holds", lambda tensor: True)
-    workload = SharedExpert(SMALL, 3)
-    arguments = workload.to_device(workload.arguments(), "cpu")
-    copy = workload.with_own_weights(arguments)["w2"]
-    assert npu.storage_format(copy) == stand_in.NZ and copy.data_ptr() != arguments["w2"].data_ptr()
-    transposed = SharedExpert(SMALL, 3, quant="none", transposed=True)
-    assert transposed.with_own_weights(transposed.arguments())["w2"].mT.is_contiguous()
+    monkeypatch.setattr(torch.Tensor, "clone", clone)
+    first, second = (copy["w2"] for copy in two_copies(SharedExpert(SMALL, 3)))
+    assert npu.storage_format(second) == stand_in.NZ and first.data_ptr() != second.data_ptr()
 
 
 def test_a_call_reads_only_the_experts_that_get_a_token():

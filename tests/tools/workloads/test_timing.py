@@ -1,12 +1,11 @@
 """The timing method, on a stand-in whose ops take planted times."""
 
-
 import pytest
 import torch
 
 from pypto_moe.kernels.chips import ASCEND_910
 from pypto_moe.tools.common.presets import PRESETS
-from pypto_moe.tools.workloads import FusedExperts, Gate, MoeFusion, SelectExperts, contest, measure, timing
+from pypto_moe.tools.workloads import FusedExperts, Gate, MoeFusion, MoeLayer, SelectExperts, contest, measure, timing
 from support import clocked_chip
 from support.cases import SMALL
 from support.clocked_chip import FILLER_US, HOST_US, HOT_SHARE, SET_UP_US
@@ -30,9 +29,13 @@ def test_both_sides_read_cold_weights_and_the_filler_is_subtracted(chip):
     assert (row["outcome"], row["outcome_without_shared"]) == ("win", "loss")
 
 
-def test_one_copy_of_the_weights_would_be_read_from_l2(chip, monkeypatch):
+def test_more_fillers_evict_weights_that_are_too_large_to_copy(chip, monkeypatch):
     monkeypatch.setattr(timing, "MOST_COPIED_BYTES", 0)
-    assert measure.replay_us(FUSION, CPU) == pytest.approx(30 * HOT_SHARE)
+    row = contest.hold(FUSION, CPU, replayed=True)
+    assert (row["weight_copies"], row["us"], row["stock_us"]) == pytest.approx((1, 30, 40))
+    assert measure.replay_us(FUSION, CPU) == pytest.approx(30)
+    with_one_filler = timing.under_replay({"ours": contest.our_side(FUSION, CPU)}, CPU)
+    assert with_one_filler["ours"].us == pytest.approx(30 * (1 + 59 * HOT_SHARE) / 60)  # only the first call is cold
 
 
 def test_an_eager_time_hides_nothing(chip):
@@ -90,3 +93,8 @@ def test_bench_has_the_same_times_in_cycles(chip):
 def test_a_format_that_the_stock_ops_lack_is_not_comparable(chip):
     row = measure.measured(FusedExperts(SMALL, 3, ep=8, quant="fp8"), CPU, ASCEND_910)
     assert row["outcome"] == "not comparable" and "fp8" in row["stock_error"] and "stock_cycles" not in row
+
+
+def test_the_seed_changes_the_routing_that_a_layer_computes():
+    draws = [draw.arguments() for draw in MoeLayer(SMALL, 3).draws()]
+    assert len({draw["hidden_states"].sum().item() for draw in draws}) == 3
