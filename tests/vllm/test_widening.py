@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from deployments import ALL, DEPLOYMENTS
 from safetensors.torch import load_file
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.model_executor.model_loader.reload import layerwise
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 from vllm_ascend.worker.worker import NPUWorker
 
 from harness import device, example
@@ -165,7 +167,7 @@ def test_the_self_check_catches_a_wrong_copy(monkeypatch):
 
 
 def negated(server):
-    return [(DOWN, -server.worker.get_model().get_parameter(DOWN).data)]
+    return [(DOWN, -server.worker.model_runner.model.get_parameter(DOWN).data)]
 
 
 def reload_in_kernel_format(server):
@@ -178,13 +180,49 @@ def reload_layer_by_layer(server):
     tensors[DOWN] = -tensors[DOWN]
     with set_current_vllm_config(server.config):
         layerwise.initialize_layerwise_reload(shared)
-        server.worker.get_model().load_weights(item for item in tensors.items() if "shared_experts" in item[0])
+        server.worker.model_runner.model.load_weights(item for item in tensors.items() if "shared_experts" in item[0])
         layerwise.finalize_layerwise_reload(shared, server.config.model_config)
 
 
+def negate_directly(model):
+    model.get_parameter(DOWN).data.neg_()
+
+
+class Trainer:
+    """A worker extension. vLLM gives its methods to the worker's class."""
+
+    def receive_weights(self):
+        negate_directly(self.model_runner.model)
+
+
+def step(server, tokens):
+    server.worker.model_runner.execute_model(SimpleNamespace(total_num_scheduled_tokens=tokens))
+
+
 def update_from_a_trainer(server):
-    server.worker.get_model().get_parameter(DOWN).data.neg_()
+    negate_directly(server.worker.model_runner.model)
     server.worker.finish_weight_update()
+
+
+def apply_a_function(server):
+    server.worker.apply_model(negate_directly)
+
+
+def call_an_extension(server):
+    server.worker.receive_weights()
+
+
+def reach_through_the_wrapper(server):
+    """The wrapper is what `collective_rpc` gives a function, and is an executor's `driver_worker`."""
+    wrapper = WorkerWrapperBase()
+    wrapper.worker = server.worker
+    negate_directly(wrapper.model_runner.model)
+
+
+def wake_and_then_write(server):
+    server.worker.sleep(level=2)
+    server.worker.wake_up()
+    negate_directly(server.worker.model_runner.model)
 
 
 def sleep_and_write_directly(server):
@@ -194,31 +232,49 @@ def sleep_and_write_directly(server):
     server.worker.sleep(level=2)
     with mock.patch.object(widened_copy, "dequantize", side_effect=AssertionError("the weights have no memory")):
         server.worker.wake_up(tags=["kv_cache"])
+        step(server, 0)  # one that only reports a finished request
     for tensor in (*shared.state_dict().values(), *copy.weights):
         tensor.fill_(3)
     with mock.patch.object(widened_copy, "dequantize", side_effect=ValueError("it overflows")):
         server.worker.wake_up(tags=["weights"])
+        step(server, 1)  # as an idle data-parallel rank runs
     shared.load_state_dict(kept | {"down_proj.weight": -kept["down_proj.weight"]})
     server.worker.wake_up(tags=["kv_cache"])
 
 
-@pytest.mark.parametrize(
-    "negate", [reload_in_kernel_format, reload_layer_by_layer, update_from_a_trainer, sleep_and_write_directly]
+UPDATES = (
+    reload_in_kernel_format,
+    reload_layer_by_layer,
+    update_from_a_trainer,
+    apply_a_function,
+    call_an_extension,
+    reach_through_the_wrapper,
+    wake_and_then_write,
+    sleep_and_write_directly,
 )
+
+
+@pytest.mark.parametrize("negate", UPDATES)
 @pytest.mark.parametrize("is_model_code", [False, True], ids=["plugin", "model-code"])
 def test_a_captured_graph_follows_the_weights(monkeypatch, negate, is_model_code):
     for name in ("sleep", "wake_up", "finish_weight_update", "_refresh_after_weight_update"):
         monkeypatch.setattr(NPUWorker, name, lambda *_, **__: None, raising=False)  # they need a device
-    model, graph = checkpoint("glm4_moe"), device.Graph()
-    server = example.serve(model) if is_model_code else serve(model, "1,widen")
+    monkeypatch.setattr(NPUWorker, "receive_weights", Trainer.receive_weights, raising=False)
+    model, graph, extended = checkpoint("glm4_moe"), device.Graph(), {"worker_extension_cls": f"{__name__}.Trainer"}
+    server = example.serve(model, **extended) if is_model_code else serve(model, "1,widen", **extended)
     with device.capturing(graph):
         server(clear_tokens(model.block, 3))
-    result = server.launches[0].tensors["ffn_res"]
-    with torch.inference_mode():
+
+    @torch.inference_mode()
+    def replayed():
+        step(server, 3)
         graph.replay()
-    before = result.clone()
+        return server.launches[0].tensors["ffn_res"].clone()
+
+    before = replayed()
     negate(server)
-    with torch.inference_mode():
-        graph.replay()
+    after = replayed()
+    with mock.patch.object(widened_copy, "dequantize", side_effect=AssertionError("nothing has changed")):
+        replayed()
     graph.reset()
-    assert before.any() and result.equal(-before)
+    assert before.any() and after.equal(-before)

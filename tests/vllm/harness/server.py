@@ -79,6 +79,9 @@ class Runner:
         for name, weight in weights_iterator:
             self.model.get_parameter(name).data.copy_(weight)
 
+    def execute_model(self, scheduler_output, intermediate_tensors=None):
+        """Every executor's step comes here. A test then runs a block or replays a graph itself."""
+
     def get_kv_cache_layer_configs(self):
         return {}
 
