@@ -123,7 +123,12 @@ class Startup:
         return dict.fromkeys(kind[0].ways, self._sizes())
 
     def _won(self, kind: Kind, timings: Timings) -> dict[str, Sizes]:
-        return {way: choices.sizes_of(way, timings) for way in kind[0].ways}
+        won = {way: choices.sizes_of(way, timings) for way in kind[0].ways}
+        for sizes in won.values():
+            # The longest of the ranks' batches decides for all, and eager batches are not padded to it.
+            if sizes[EAGER] and kind[0].exchange.gathered_ranks > 1:
+                sizes[EAGER] = sorted({1, *sizes[EAGER]})
+        return won
 
     def _hold_copies(self, kind: Kind, needed: dict[str, Sizes]) -> None:
         """Make the widened copies if any size needs them, and otherwise free them."""

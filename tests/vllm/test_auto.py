@@ -13,7 +13,7 @@ from vllm.config import CUDAGraphMode
 from harness import RELEASE, device
 from harness.checkpoints import checkpoint
 from harness.comparison import run
-from harness.server import graphs, serve
+from harness.server import batches_of, graphs, serve
 from harness.sweeps import same_on_every_release
 from harness.timed import start, stored
 from pypto_moe.interfaces.runtime import files
@@ -165,6 +165,23 @@ def test_ranks_with_unequal_batches_choose_alike(ranks, name):
         return ours.kernels, ours.result.equal(stock.result)
 
     assert ranks(served) == [([], True)] * 2
+
+
+def test_a_restart_compiles_for_a_short_batch_beside_a_long_one(ranks):
+    """Ours wins only at 65 tokens, and so also serves the other rank's 3."""
+
+    def served():
+        def variants():
+            return {str((launch.keywords, launch.options)) for launch in server.launches}
+
+        arguments, sizes = DP | batches_of(65) | {"enforce_eager": True, "compilation_config": {}}, [65, 3]
+        for fresh in (True, False):
+            server = start(lambda way, tokens, replayed: 50 if tokens == 65 else 200, fresh=fresh, **arguments)
+        compiled = variants()
+        server(torch.zeros(sizes[torch.distributed.get_rank()], 192, dtype=torch.bfloat16), tokens_across_dp=sizes)
+        return server.kernels, variants() <= compiled
+
+    assert ranks(served) == [(["moe_fusion"], True)] * 2
 
 
 @same_on_every_release
