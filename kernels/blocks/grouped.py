@@ -11,9 +11,12 @@ from pypto_moe.kernels.blocks.matmul import partial_products, total
 from pypto_moe.kernels.blocks.quant import to_int8
 from pypto_moe.kernels.blocks.rows import ONE_ROW, Index, Rows, row_of, row_sums, tile_rows, to_fp32
 from pypto_moe.kernels.blocks.unpack import INT4_EXCESS, high_nibbles, unpack_int4
-from pypto_moe.kernels.jit import across_inputs
+from pypto_moe.kernels.jit import RELEASE, across_inputs
+from pypto_moe.kernels.releases import Release
 from pypto_moe.kernels.sizes import ceil_div
 from pypto_moe.kernels.tiling.classes import GroupedTiling
+
+WHOLE_ROW = 2048  # the most columns of which a vector core can sum 8 rows at once
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,13 @@ def _piece(matrix: pypto.Tensor, row: Index, first: int, width: int) -> pypto.Te
 
 
 def _sums_of(x: pypto.Tensor, tiling: GroupedTiling) -> pypto.Tensor:
-    pypto.set_vec_tile_shapes(tiling.out_rows, 16 * 1024 // max(tiling.out_rows, 32) // 32 * 32)
+    """Larger tiles than these would spill, and 9.2's cost model stops on that."""
+    depth = x.shape[1]
+    # Whole rows are three times as fast. But 0.2.0 puts their sums into one task with all that reads them.
+    if depth <= WHOLE_ROW and RELEASE >= Release.CANN_9_2:
+        pypto.set_vec_tile_shapes(min(tiling.out_rows, WHOLE_ROW // depth * 8), depth)
+    else:
+        pypto.set_vec_tile_shapes(tiling.out_rows, 8 * 1024 // max(tiling.out_rows, 32) // 32 * 32)
     return row_sums(to_fp32(pypto.cast(x, pypto.DT_FP16)))
 
 
@@ -128,7 +137,9 @@ def store_repacked_product(rows: Rows, x: Weighted, layer: Int4, tiling: Grouped
         pypto.set_pass_options(sg_set_scope=-1)
         for group, part in enumerate(parts):
             packed = pypto.view(layer.packed, [depth, width], [group * depth, first])
+            pypto.set_pass_options(sg_set_scope=2)  # or 9.2 makes a task of each tile's first cast
             operands = packed, high_nibbles(packed, tiling.product.n)
+            pypto.set_pass_options(sg_set_scope=-1)
             products.append([partial_products(rows, part, w, tiling.product) for w in operands])
 
         lows, highs = [], []

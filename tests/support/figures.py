@@ -46,7 +46,7 @@ def _row(command, named):
     flags = {name: text for name, text in named.items() if name.startswith("--")}
     seeds = [["--seed", seed] for seed in flags.pop("--seed", "").split(", ") if seed] or [[]]
     words = [*command.split(), *(word for name, text in flags.items() for word in (name, text.replace(",", "")))]
-    figures = {tuple(name.split(", ")): text for name, text in named.items() if ", " in name and text != "-"}
+    figures = {tuple(name.split(", ")): text for name, text in named.items() if ", " in name}
     cells = {(name, PYPTOS[pypto]): text for (name, pypto), text in figures.items() if pypto in PYPTOS}
     return Row([[*words, *seed, "--json"] for seed in seeds], cells)
 

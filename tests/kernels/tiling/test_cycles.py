@@ -96,7 +96,7 @@ def test_the_grouped_matmul_grows_linearly():
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(("quant", "most"), [("w4a8", 400_000), ("w4a8-npu", 1_380_000)])
-@ON_0_2_0
+@pytest.mark.cycles_of(Release.WHEEL, Release.CANN_9_2)
 def test_int4_weights(quant, most):
     assert grouped(72, quant=quant)["cycles"] <= most
 
