@@ -67,7 +67,7 @@ def grouped_matmul_finalize_routing(
     width = out.shape[1]
     stack = Stack.of(W8A8, w, scale)
     plan = Plan(order, slot_ends, shifts)
-    num_rows = clamp(ends[num_experts - 1, 0], 0, x.shape[0])
+    num_rows = x.shape[0]
     low_words = pypto.tensor([width], pypto.DT_INT32, "low_words")  # where each int64 scale has its fp32 bits
     for _ in pypto.loop(1):
         await_input(ends[0, 0], products, 0)
@@ -111,8 +111,7 @@ def grouped_matmul_finalize_routing(
         for start in pypto.loop(low, high, tiling.tokens):
             tokens = Rows.at(start, tiling.tokens, high)
             sums = pypto.tensor([tiling.tokens, width], pypto.DT_FP32, "sums")
-            rounds = plan.rounds(tokens)
-            for done in pypto.loop(rounds):  # from the last round to the first
+            for done in pypto.loop(plan.rounds(tokens)):  # round 0 comes last, since most tokens have no other
                 if pypto.is_loop_end(done):
                     total = first_sum(tokens, first_rows, rows_to_sum)
                     if done > 0:
@@ -122,7 +121,7 @@ def grouped_matmul_finalize_routing(
                             total = _plus_shared(total, tokens, shared_input, shared_begin, shared_weight)
                     tokens.store(total, out)
                 else:
-                    total = later_sum(tokens, plan, rounds - 1 - done, rows_to_sum)
+                    total = later_sum(tokens, plan, done + 1, rows_to_sum)
                     if done > 0:
                         total = pypto.add(total, sums)
                     sums[:] = total

@@ -21,7 +21,8 @@ TaskKey = tuple[int, int]  # its batch and its id
 TENSOR_GRAPH, BLOCK_GRAPH = 0, 3  # a function's "graphtype" in program.json
 DIALECT = dialects.installed()
 TASK_BITS = 16  # of a task's id. Those above them number its loop trip
-CONSTANT = 0  # the kind of a dumped expression that is a number
+CONSTANT, OPERATION = 0, 2  # kinds of a dumped expression
+CALL, MIN, MAX = 16, 17, 18  # the operations that are followed by their number of operands
 TILE_MARK = " in tiles of "  # between an op's file and its vector tile, in a trace
 DTYPES = {int(dtype): name.removeprefix("DT_") for name, dtype in pypto.DataType.__members__.items()}
 
@@ -86,14 +87,30 @@ def _functions(folder: Path, graph_type: int) -> list[dict[str, Any]]:
     return [function for function in graphs["functions"] if function["graphtype"] == graph_type]
 
 
+def _compared(expression: list[Any]) -> Iterator[int]:
+    """The number of operands of each min and max. The dump is in prefix order, as kinds and their values."""
+    words = iter(expression)
+    for kind, value in zip(words, words, strict=True):
+        if kind == OPERATION and value in (CALL, MIN, MAX):
+            count = next(words)
+            yield 0 if value == CALL else count
+
+
 def _ops(function: dict[str, Any]) -> Iterator[Op]:
     storage = {raw["rawmagic"]: raw for raw in function["rawtensors"]}
     operands = {}
     for tensor in function["tensors"]:
         raw = storage[tensor["rawtensor"]]
-        is_partial = any(kind != CONSTANT for kind, *_ in tensor.get("dynvalidshape", ()))
+        valid_shape = tensor.get("dynvalidshape", ())
+        is_partial = any(kind != CONSTANT for kind, *_ in valid_shape)
+        most_compared = max((count for size in valid_shape for count in _compared(size)), default=0)
         operands[tensor["magic"]] = Operand(
-            DTYPES[raw["datatype"]], tuple(tensor["shape"]), raw["format"] == 1, tensor["magic"], is_partial
+            DTYPES[raw["datatype"]],
+            tuple(tensor["shape"]),
+            raw["format"] == 1,
+            tensor["magic"],
+            is_partial,
+            most_compared,
         )
     for op in function["operations"]:
         file, _, tile = op.get("file", "").partition(TILE_MARK)

@@ -9,6 +9,7 @@ class Operand(NamedTuple):
     is_nz: bool
     number: int  # the same wherever one tensor is used
     is_partial: bool  # how much of it is valid is known only at launch
+    most_compared: int  # the operands of the longest min or max in that valid shape
 
 
 class Op(NamedTuple):

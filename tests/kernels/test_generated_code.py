@@ -193,6 +193,10 @@ def test_group_shapes(quant, k_groups):
     assert_sound(replace(workload, tokens=300))
 
 
+def test_a_late_token_with_several_rounds_of_rows():
+    assert_sound(GroupedMatmul(changed(RAGGED, experts=5), 19), row_index=torch.arange(95).clamp(max=18))
+
+
 @sweep
 @pytest.mark.parametrize(
     "changes",

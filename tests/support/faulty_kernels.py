@@ -91,3 +91,11 @@ def stores_a_padded_view(x: fixed(), out: per_token(), other: per_token()):
         padded = pypto.view(x, [8, 64], [0, 0], valid_shape=[out.shape[0], 64])
         pypto.assemble(padded, [0, 0], out)
         pypto.assemble(pypto.add(padded, 1.0), [0, 0], other)
+
+
+@pypto.frontend.jit(**jit_options(blocks_in_flight=4))
+def takes_the_least_of_three(x: per_token(), out: per_token()):
+    for _ in pypto.loop(1):
+        pypto.set_vec_tile_shapes(4, 64)
+        rows = pypto.min(pypto.min(x.shape[0], out.shape[0]), 8)
+        pypto.assemble(pypto.add(pypto.view(x, [8, 64], [0, 0], valid_shape=[rows, 64]), 1.0), [0, 0], out)

@@ -214,3 +214,11 @@ def _stored_valid_shape(program: Program) -> Iterator[str]:
         whole, view = op.inputs[0], op.outputs[0]
         if view.is_partial and not whole.is_partial and view.number in stored and readers[view.number] > 1:
             yield f"{_at(op)} is padded, and is stored as it is beside another use"
+
+
+@rule("api/operation/pypto-view.md")
+def _paired_extremes(program: Program) -> Iterator[str]:
+    """The page does not say so, but from 9.1 a min or max in a valid shape keeps only its first two operands."""
+    for op in program.trace.ops:
+        if (count := max((operand.most_compared for operand in op.outputs), default=0)) > 2:
+            yield f"{_at(op)} has a valid shape that takes the min or max of {count} values"

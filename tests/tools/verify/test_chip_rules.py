@@ -22,6 +22,9 @@ BREAKERS = {rule: faulty_launch(rule) for rule in RULES} | {
         "support.faulty_kernels:stores_a_padded_view",
         {"x": torch.randn(8, 64), "out": torch.zeros(5, 64), "other": torch.zeros(5, 64)},
     ),
+    "paired_extremes": launch_of(
+        "support.faulty_kernels:takes_the_least_of_three", {"x": torch.randn(8, 64), "out": torch.zeros(5, 64)}
+    ),
     "scratch_written": launch_of(
         "support.faulty_kernels:reads_unwritten_scratch", {"x": torch.randn(8, 64), "out": torch.zeros(16, 64)}
     ),
