@@ -8,7 +8,7 @@ import torch
 
 from pypto_moe import KernelError
 from pypto_moe.interfaces.cpu import host
-from pypto_moe.interfaces.ops import fused_experts
+from pypto_moe.interfaces.ops import planned_experts
 from pypto_moe.interfaces.runtime import tilings
 from pypto_moe.kernels.chips import ASCEND_910, ASCEND_950
 from pypto_moe.kernels.tiling.classes import MatmulTiling, StripTiling
@@ -140,7 +140,7 @@ def test_routed_types(quant, activation, dtype, tokens):
 @pytest.mark.parametrize(("tokens", "quant", "dtype"), [(2, "fp8", FP16), (19, "w8a16", BF16)])
 def test_weights_that_are_widened_in_strips_and_batches(monkeypatch, tokens, quant, dtype):
     """`w13` takes a whole strip and a partial one, and there is room for two experts."""
-    monkeypatch.setattr(fused_experts, "WIDE_BYTES", 24 << 20)
+    monkeypatch.setattr(planned_experts, "WIDE_BYTES", 24 << 20)
     workload = FusedExperts(model_of(2075, 10, 3, 803), tokens, dtype=dtype, ep=2, quant=quant)
     assert len(workload.launches()[-1].tensors["w13_wide"]) == 2 * 2075
     assert_sound(workload)
