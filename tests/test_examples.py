@@ -47,3 +47,8 @@ def test_the_page_on_model_code_quotes_the_glm_example():
 def test_a_block_cannot_be_fused(block, launch, error, message):
     with pytest.raises(error, match=message):
         pypto_moe.fuse_vllm_block(block, launch)
+
+
+def test_widen_is_not_taken_for_its_truth():
+    with pytest.raises(TypeError, match="widen must be True or False, got 'no'"):
+        pypto_moe.fuse_vllm_block(torch.nn.Module(), print, widen="no")

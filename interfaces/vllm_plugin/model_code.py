@@ -42,6 +42,8 @@ def fuse_vllm_block(block: Module, launch: Callable[..., tuple[Tensor, ...]], *,
         raise TypeError(f"block must be a torch.nn.Module, got a {type(block).__name__}")
     if not callable(launch):
         raise TypeError(f"launch must be callable, got a {type(launch).__name__}")
+    if not isinstance(widen, bool):
+        raise TypeError(f"widen must be True or False, got {widen!r}")
     if not _is_loading.get():
         raise RuntimeError(
             "fuse_vllm_block must be called while a worker of vLLM-Ascend loads the model, and the entry point that "

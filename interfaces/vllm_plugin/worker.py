@@ -17,7 +17,7 @@ from pypto_moe.interfaces.vllm_plugin import model_code, switches
 from pypto_moe.interfaces.vllm_plugin.deployment import Deployment
 from pypto_moe.interfaces.vllm_plugin.startup import Startup
 from pypto_moe.interfaces.vllm_plugin.switches import Widening
-from pypto_moe.interfaces.vllm_plugin.widening import follow_updates
+from pypto_moe.interfaces.vllm_plugin.weight_updates import follow_updates
 
 
 def _agreeing_peers(config: Any, switched: str, patience: timedelta) -> peers.Peers:

@@ -242,10 +242,9 @@ def sleep_and_write_directly(server):
     server.worker.wake_up(tags=["kv_cache"])
 
 
+RELOADS = reload_in_kernel_format, reload_layer_by_layer, update_from_a_trainer
 UPDATES = (
-    reload_in_kernel_format,
-    reload_layer_by_layer,
-    update_from_a_trainer,
+    *RELOADS,
     apply_a_function,
     call_an_extension,
     reach_through_the_wrapper,
@@ -266,14 +265,15 @@ def test_a_captured_graph_follows_the_weights(monkeypatch, negate, is_model_code
         server(clear_tokens(model.block, 3))
 
     @torch.inference_mode()
-    def replayed():
-        step(server, 3)
+    def replayed(steps=True):
+        if steps:
+            step(server, 3)
         graph.replay()
         return server.launches[0].tensors["ffn_res"].clone()
 
     before = replayed()
     negate(server)
-    after = replayed()
+    after = replayed(steps=negate not in RELOADS)
     with mock.patch.object(widened_copy, "dequantize", side_effect=AssertionError("nothing has changed")):
         replayed()
     graph.reset()
