@@ -66,11 +66,11 @@ def test_those_options_with_nz_weights(name):
 
 @sweep
 @pytest.mark.parametrize("tokens", [1, 19, 259])
-@pytest.mark.parametrize("quant", MoeFusion.quants)
+@pytest.mark.parametrize("quant", MoeFusion.quants_for(ASCEND_950))
 @pytest.mark.parametrize("model", ["glm-5", "deepseek-v4-flash", "qwen3.5-35b-a3b", "minimax-m2"])
 def test_newer_models_at_full_size(model, quant, tokens):
     for form in MoeFusion(PRESETS[model], tokens, 8, gate_dtype=BF16, quant=quant).forms():
-        assert_sound(form)
+        assert_sound(form, chip=ASCEND_950 if quant == "mxfp8" else ASCEND_910)
 
 
 def test_an_expert_mask():
