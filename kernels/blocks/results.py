@@ -9,12 +9,21 @@ from pypto_moe.kernels.blocks.rows import Index, Rows, cast, to_fp32
 from pypto_moe.kernels.sizes import ALIGNMENT, VECTOR_ELEMENTS, round_up, tile_columns
 
 FINISHED_BF16_ELEMENTS = 16 * 1024  # of a tile. Such rows need the fewest temporaries
+LONGEST_CHAIN = 12
 DROPPED = -(2.0**127)  # stands for the weight of a slot with no expert
 
 
 def _per_slot(column: pypto.Tensor, width: int) -> pypto.Tensor:
     shape = [*column.shape[:2], width]
     return pypto.expand_clone(column, shape, valid_shape=shape)
+
+
+def _add_slots(terms: list[pypto.Tensor]) -> pypto.Tensor:
+    """In order. For a 950, PyPTO's time to compile a chain of 3-D additions doubles with each one."""
+    total = add_in_order(terms[:LONGEST_CHAIN])
+    if rest := terms[LONGEST_CHAIN:]:
+        return _add_slots([pypto.where(pypto.ge(total, 0.0), total, total), *rest])  # a copy that ends the chain
+    return total
 
 
 @dataclass(frozen=True)
@@ -89,6 +98,6 @@ class Results:
                 weighted = pypto.where(pypto.eq(factors, DROPPED), 0.0, weighted)
             elif slots.keeps_dropped_weights:  # which may be NaN
                 weighted = pypto.where(pypto.eq(unscaled, 0.0), 0.0, weighted)
-            total = add_in_order([pypto.view(weighted, [size, 1, shape[2]], [0, slot, 0]) for slot in range(top_k)])
+            total = _add_slots([pypto.view(weighted, [size, 1, shape[2]], [0, slot, 0]) for slot in range(top_k)])
             tiles.append((first, pypto.cast(total, dtype)))
         return tiles

@@ -73,6 +73,11 @@ def test_newer_models_at_full_size(model, quant, tokens):
         assert_sound(form, chip=ASCEND_950 if quant == "mxfp8" else ASCEND_910)
 
 
+def test_the_most_slots_on_a_950():
+    """As one run of additions, this compiles for longer than a job may take."""
+    assert_sound(FusedExperts(model_of(4096, 32, 32, 32), 5, quant="none"), chip=ASCEND_950)
+
+
 def test_an_expert_mask():
     assert_sound(FusedExperts(ROUTED, 3, ep=2), expert_map=None, expert_mask=ints([0, 1, 1, 0, 1, 0, 0, 1]))
 
