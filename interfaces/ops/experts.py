@@ -127,3 +127,15 @@ class Stacks(NamedTuple):
     @property
     def operands(self) -> Operands:
         return Operands(None, self.format.tiled_as, self.options["activation"].name)
+
+
+def result_dtype(hidden_states: torch.dtype) -> torch.dtype:
+    """Of an expert's result, which can be too large for fp16 until it is weighted."""
+    return torch.bfloat16 if hidden_states == torch.bfloat16 else torch.float32
+
+
+def unscaled_dtype(format: Format, hidden_states: torch.dtype) -> torch.dtype:
+    """Of an expert's last product, before any scale."""
+    if format is specs.UNQUANTIZED:
+        return result_dtype(hidden_states)
+    return torch.int32 if format is specs.W8A8 else torch.float32

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from pypto_moe.interfaces.ops.experts import Stacks
+from pypto_moe.interfaces.ops.experts import Stacks, unscaled_dtype
 from pypto_moe.interfaces.runtime import targets, tilings
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.interfaces.runtime.npu import schedules
@@ -25,13 +24,12 @@ def serves(x: Tensor, stacks: Stacks, known_ids: int) -> bool:
 
 def launch(x: Tensor, stacks: Stacks, routing: Routing, routes: dict[str, Any], out: Tensor) -> Launch:
     """`routes` has the kernel's tensors that choose the experts."""
-    (num_tokens, hidden), format = x.shape, stacks.format
+    num_tokens, hidden = x.shape
     block = bucket(num_tokens, FIXED_BUCKETS)
     most_used = routing.top_k if block == 1 else min(stacks.num_experts, block * routing.top_k)
     problem = Problem("moe_layer", block, hidden, most_used, stacks.intermediate, stacks.operands)
     choice = tilings.choose(targets.target_chip(x), problem)
-    # A result can be too large for fp16 until it is weighted.
-    dtype = torch.int32 if format is W8A8 else torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
+    dtype = unscaled_dtype(stacks.format, x.dtype)
     scratch = {"place_results": x.new_empty(choice.tiling.places * block, hidden, dtype=dtype)}
     tensors = {"hidden_states": x, **stacks.tensors, **routes, **scratch, "out": out.unsqueeze(1)}
     return Launch(DECODE_LAYER, tensors, stacks.options | ROUTED_ALONE | {"routing": routing}, choice)

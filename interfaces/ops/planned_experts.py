@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypto_moe.interfaces.ops.experts import Stacks
+from pypto_moe.interfaces.ops.experts import Stacks, result_dtype, unscaled_dtype
 from pypto_moe.interfaces.runtime import targets, tilings
 from pypto_moe.interfaces.runtime.launch import Launch
 from pypto_moe.interfaces.runtime.npu import schedules
@@ -69,13 +69,11 @@ def _listed(launch: Launch, capacity: int, routes: dict[str, Any]) -> tuple[Laun
 
 
 def _results(x: Tensor, rows: int, format: Format, is_listed: bool) -> dict[str, Tensor]:
-    """Scratch for the experts' rows. A result can be too large for fp16 until it is weighted."""
-    dtype = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
-    if not is_listed or format is specs.UNQUANTIZED:
-        return {"results": x.new_empty(rows, x.shape[1], dtype=dtype)}
-    sums = {"results": x.new_empty(rows, x.shape[1], dtype=torch.int32 if format is specs.W8A8 else torch.float32)}
-    has_scales = format.activation is not Number.FLOAT16
-    return sums | {"result_scales": x.new_empty(rows, 1, dtype=torch.float32)} if has_scales else sums
+    """Scratch for the experts' rows. Those of a list are left unscaled."""
+    dtype = unscaled_dtype(format, x.dtype) if is_listed else result_dtype(x.dtype)
+    results = {"results": x.new_empty(rows, x.shape[1], dtype=dtype)}
+    has_scales = is_listed and format.activation is not Number.FLOAT16
+    return results | {"result_scales": x.new_empty(rows, 1, dtype=torch.float32)} if has_scales else results
 
 
 def _sorted(launch: Launch, capacity: int, routes: dict[str, Any], out: Tensor) -> Iterator[Launch]:
