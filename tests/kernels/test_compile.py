@@ -103,8 +103,9 @@ ROUTED_SHAPES = [*PRESETS.values()] + [
 @pytest.mark.sweep
 @pytest.mark.parametrize("model", ROUTED_SHAPES, ids=str)
 def test_routed_shapes_compile(model):
+    ranks = 8 if model is PRESETS["kimi-k3"] else 1  # its experts take 59 GB
     for tokens in FusedExperts.token_ranges:
-        assert_compiles(FusedExperts(model, tokens))
+        assert_compiles(FusedExperts(model, tokens, ep=ranks))
 
 
 @pytest.mark.sweep
