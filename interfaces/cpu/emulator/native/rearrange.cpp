@@ -154,7 +154,9 @@ void transpose_blocks(int out_register, int in_register, Int repeats, Int out_st
   for (int block = 0; block < 16; block++) {
     char *from = block_address(in_register, block), *to = block_address(out_register, block);
     require_aligned(from);
-    announce(Access::READ, {from + first * in_stride * BLOCK, BLOCK, repeats, in_stride * BLOCK});
+    // The headers leave the address 0 for the rows past a tile's last, which become padding.
+    bool is_padding = block && from == reinterpret_cast<char*>(UB_BASE);
+    if (!is_padding) announce(Access::READ, {from + first * in_stride * BLOCK, BLOCK, repeats, in_stride * BLOCK});
     announce(Access::WRITE, {to + first * out_stride * BLOCK, BLOCK, repeats, out_stride * BLOCK});
   }
   for (Int repeat = first; repeat < first + repeats; repeat++) {
