@@ -12,7 +12,7 @@ import pypto
 from pypto_moe.kernels.blocks.experts import await_input, renamed
 from pypto_moe.kernels.blocks.ffn import Experts, Ffn
 from pypto_moe.kernels.blocks.linear import Operand, Stack
-from pypto_moe.kernels.blocks.results import Results, Slots
+from pypto_moe.kernels.blocks.results import Results, Slots, tokens_per_task
 from pypto_moe.kernels.blocks.rows import Index, Rows, at_most, row_of, tile_rows
 from pypto_moe.kernels.jit import can_combine, fixed, given, jit_options, keep_out_of_l2, per_token, scales, weight
 from pypto_moe.kernels.sizes import COMBINE_BLOCK, GATHER_ROWS
@@ -20,7 +20,6 @@ from pypto_moe.kernels.specs import Activation, Format
 from pypto_moe.kernels.tiling.blocks import Blocks
 from pypto_moe.kernels.tiling.classes import FfnTiling
 
-COMBINE_TASK_ROWS = 2
 ONE_GATHERING_TASK = 2  # a scope. PyPTO would make one task of the search for tokens, and another of each gather
 
 
@@ -155,6 +154,6 @@ def experts_sorted(
     in_blocks = 0 if blocks.is_listed else num_tokens - num_tokens % COMBINE_BLOCK
     if not blocks.is_listed:
         for start in pypto.loop(0, in_blocks, COMBINE_BLOCK, submit_before_loop=True):
-            _store_sums(start, COMBINE_BLOCK, COMBINE_TASK_ROWS, sorted_rows, blocks.most_rows, out)
+            _store_sums(start, COMBINE_BLOCK, tokens_per_task(slot_rows.shape[1]), sorted_rows, blocks.most_rows, out)
     for start in pypto.loop(in_blocks, num_tokens, submit_before_loop=blocks.is_listed):
         _store_sums(start, 1, 1, sorted_rows, blocks.most_rows, out)

@@ -9,7 +9,7 @@ from pypto_moe.kernels.blocks.rows import Index, Rows, cast, to_fp32
 from pypto_moe.kernels.sizes import ALIGNMENT, VECTOR_ELEMENTS, round_up, tile_columns
 
 FINISHED_BF16_ELEMENTS = 16 * 1024  # of a tile. Such rows need the fewest temporaries
-LONGEST_CHAIN = 12
+LONGEST_CHAIN = 12  # of additions. For a 950, PyPTO's time to compile such a chain doubles with each one
 DROPPED = -(2.0**127)  # stands for the weight of a slot with no expert
 
 
@@ -18,12 +18,18 @@ def _per_slot(column: pypto.Tensor, width: int) -> pypto.Tensor:
     return pypto.expand_clone(column, shape, valid_shape=shape)
 
 
+def tokens_per_task(top_k: int) -> int:
+    """Two, unless their chain of additions would take minutes to compile."""
+    return 2 if top_k <= 16 else 1
+
+
 def _add_slots(terms: list[pypto.Tensor]) -> pypto.Tensor:
-    """In order. For a 950, PyPTO's time to compile a chain of 3-D additions doubles with each one."""
+    """In order. Only a single token's chain is cut: from PyPTO 9.1, this `where` is wrong for a second one."""
+    if len(terms) <= LONGEST_CHAIN or terms[0].shape[0] > 1:
+        return add_in_order(terms)
     total = add_in_order(terms[:LONGEST_CHAIN])
-    if rest := terms[LONGEST_CHAIN:]:
-        return _add_slots([pypto.where(pypto.ge(total, 0.0), total, total), *rest])  # a copy that ends the chain
-    return total
+    copy = pypto.where(pypto.ge(total, 0.0), total, total)  # PyPTO would drop a `clone`
+    return _add_slots([copy, *terms[LONGEST_CHAIN:]])
 
 
 @dataclass(frozen=True)

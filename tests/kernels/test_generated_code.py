@@ -78,6 +78,11 @@ def test_the_most_slots_on_a_950():
     assert_sound(FusedExperts(model_of(4096, 32, 32, 32), 5, quant="none"), chip=ASCEND_950)
 
 
+@pytest.mark.parametrize("top_k", [pytest.param(16, marks=sweep), 17])
+def test_many_slots_of_many_tokens(top_k):
+    assert_sound(FusedExperts(model_of(40, 17, top_k, 32), 70, quant="none"))
+
+
 def test_an_expert_mask():
     assert_sound(FusedExperts(ROUTED, 3, ep=2), expert_map=None, expert_mask=ints([0, 1, 1, 0, 1, 0, 0, 1]))
 
